@@ -1,0 +1,3 @@
+"""Plan, render and launch language-model fine-tunes that fit on the first try."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The GPU table, and what this machine has."""

@@ -1,0 +1,109 @@
+"""What this machine has, found without importing torch."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptlaunch.hardware.gpus import lookup
+
+_MIB = 2**20
+_QUERY = "--query-gpu=index,uuid,name,memory.total,memory.free,compute_cap"
+# ROCm has no stable query tool, so torch is asked, in a child process and in nvidia-smi's format.
+_ROCM_QUERY = """
+import torch
+for i in range(torch.cuda.device_count()):
+    free, total = torch.cuda.mem_get_info(i)
+    print(i, i, torch.cuda.get_device_name(i), total >> 20, free >> 20, 9.0, sep=",")
+"""
+# nvidia-smi's total includes what the driver keeps for itself: up to 3% on the cards in the table.
+_USABLE_SHARE = 0.97
+
+
+class Device(NamedTuple):
+    index: str
+    uuid: str
+    name: str
+    total: int
+    free: int
+    capability: float
+
+    @property
+    def gpu_type(self) -> str:
+        gpu = lookup(self.name)
+        return gpu.name if gpu else self.name.lower()
+
+    @property
+    def usable(self) -> int:
+        """The memory that torch would report."""
+        gpu = lookup(self.name)
+        if gpu and 0.9 * self.total <= gpu.memory <= self.total:
+            return gpu.memory
+        return int(self.total * _USABLE_SHARE)
+
+
+def visible_devices() -> list[Device]:
+    """The GPUs that a process started now would see, in its order."""
+    if not shutil.which("nvidia-smi"):
+        return _query([sys.executable, "-c", _ROCM_QUERY]) if Path("/dev/kfd").exists() else []
+    devices = _query(["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"])
+    if (selection := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return devices
+    visible: list[Device] = []
+    for name in (name.strip() for name in selection.split(",")):
+        named = (
+            d for d in devices if name == d.index or (name.startswith("GPU-") and d.uuid.startswith(name))
+        )
+        device = next(named, None)
+        if device is None or device in visible:
+            break  # CUDA ignores everything from the first invalid entry on
+        visible.append(device)
+    return visible
+
+
+def _query(command: list[str]) -> list[Device]:
+    import subprocess
+
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    devices = []
+    for line in output.splitlines():
+        try:
+            index, uuid, name, total, free, capability = (cell.strip() for cell in line.split(","))
+            devices.append(Device(index, uuid, name, int(total) * _MIB, int(free) * _MIB, float(capability)))
+        except ValueError:
+            continue  # a warning line, or a card that reports [N/A]
+    return devices
+
+
+def host_memory(root: Path = Path("/")) -> int:
+    """This machine's RAM, or the limit of its container or job if that is lower."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = [
+        _read(folder / name)
+        for folder in memory_cgroups(root)
+        for name in ("memory.max", "memory.limit_in_bytes")
+    ]
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def memory_cgroups(root: Path = Path("/")) -> list[Path]:
+    """This process's memory cgroup and its parents, whose limits bind it too; version 2 or 1."""
+    folders = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers == "" or "memory" in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+            own = Path(group.lstrip("/"))
+            folders += [mount / part for part in (own, *own.parents)]
+    return folders
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,122 @@
+"""The GPU table.
+
+Memory is the total that torch reports, which is less than the name says. Where drivers disagree it is the
+lower figure. Compute and memory bandwidth are the makers' dense figures, with fp32 accumulation. The two
+links are what collectives and pinned copies reach in practice, in one direction.
+"""
+
+import re
+from typing import NamedTuple
+
+from ckptlaunch.job.errors import InputError, did_you_mean, shown
+from ckptlaunch.job.values import GIB
+
+
+class Gpu(NamedTuple):
+    name: str
+    generation: str
+    gibibytes: float
+    half_tflops: float
+    single_tflops: float
+    memory_bandwidth: float  # GB/s, like the links
+    gpu_link: float
+    host_link: float
+    peer_to_peer: bool = True
+
+    @property
+    def memory(self) -> int:
+        return int(self.gibibytes * GIB)
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.generation not in ("volta", "turing")
+
+    @property
+    def has_flash_attention(self) -> bool:
+        return self.has_bf16  # both arrived with Ampere
+
+    @property
+    def node_link(self) -> float:
+        """NVLink servers usually come with eight 200 Gb/s ports; others with 100 Gb/s in all."""
+        return 200.0 if self.gpu_link >= 200 else 12.5
+
+
+CPU = Gpu("cpu", "cpu", 0, 0.1, 0.1, 10, 1, 10)
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("t4", "turing", 14.56, 65, 8.1, 320, 4, 6),
+        Gpu("v100-16gb", "volta", 15.77, 125, 15.7, 900, 110, 12),
+        Gpu("v100-32gb", "volta", 31.73, 125, 15.7, 900, 110, 12),
+        Gpu("rtx-3060", "ampere", 11.63, 25.5, 12.7, 360, 5, 22, peer_to_peer=False),
+        Gpu("rtx-3090", "ampere", 23.56, 71, 35.6, 936, 5, 22, peer_to_peer=False),
+        Gpu("rtx-a5000", "ampere", 23.55, 111, 27.8, 768, 8, 22),
+        Gpu("rtx-a6000", "ampere", 47.40, 155, 38.7, 768, 8, 22),
+        Gpu("a10", "ampere", 21.98, 125, 31.2, 600, 8, 22),
+        Gpu("a10g", "ampere", 21.98, 70, 31.5, 600, 5, 12, peer_to_peer=False),
+        Gpu("a40", "ampere", 44.34, 150, 37.4, 696, 8, 22),
+        Gpu("a100-40gb", "ampere", 39.38, 312, 19.5, 1555, 200, 22),
+        Gpu("a100-80gb", "ampere", 79.15, 312, 19.5, 2039, 200, 22),
+        Gpu("a100-80gb-pcie", "ampere", 79.15, 312, 19.5, 1935, 12, 22),
+        Gpu("a800-80gb", "ampere", 79.15, 312, 19.5, 2039, 140, 22),
+        Gpu("rtx-4080", "ada", 15.57, 97, 48.7, 717, 5, 22, peer_to_peer=False),
+        Gpu("rtx-4090", "ada", 23.51, 165, 82.6, 1008, 8, 22, peer_to_peer=False),
+        Gpu("rtx-6000-ada", "ada", 47.38, 364, 91.1, 960, 12, 22),
+        Gpu("l4", "ada", 21.95, 121, 30.3, 300, 8, 12),
+        Gpu("l40", "ada", 44.32, 181, 90.5, 864, 12, 22),
+        Gpu("l40s", "ada", 44.32, 362, 91.6, 864, 12, 22),
+        Gpu("h100-80gb", "hopper", 79.10, 989, 67, 3350, 350, 45),
+        Gpu("h100-80gb-pcie", "hopper", 79.10, 756, 51, 2000, 25, 45),
+        Gpu("h100-nvl", "hopper", 93.00, 835, 60, 3900, 25, 45),
+        Gpu("gh200", "hopper", 94.50, 989, 67, 4000, 350, 300),
+        Gpu("h200", "hopper", 139.72, 989, 67, 4800, 350, 45),
+        Gpu("rtx-5090", "blackwell", 31.35, 209, 104.8, 1792, 15, 45, peer_to_peer=False),
+        Gpu("rtx-pro-6000", "blackwell", 94.97, 503, 126, 1792, 25, 45),
+        Gpu("b200", "blackwell", 178.35, 2250, 75, 8000, 650, 45),
+        Gpu("gb200", "blackwell", 184.00, 2500, 80, 8000, 650, 150),
+        Gpu("mi300x", "cdna3", 191.98, 1307, 163, 5300, 300, 45),
+    )
+}
+
+# A name that leaves the size out means the smaller card: a plan for it fits on both.
+_SHORT_NAMES = {"a100": "a100-40gb", "v100": "v100-16gb", "a800": "a800-80gb", "h100": "h100-80gb"}
+_SHORT_NAMES |= {"h100-pcie": "h100-80gb-pcie", "a100-40gb-pcie": "a100-40gb"}
+_NOISE = r"nvidia|tesla|geforce|amd|instinct|oam|sxm\d?|hbm\d?e?|generation|blackwell|workstation|server|edition|super"
+
+
+def lookup(spelling: str) -> Gpu | None:
+    """The card that a name means, as typed or as nvidia-smi spells it."""
+    text = re.sub(
+        r"(\d+)\s*g(i?b)?\b", lambda size: size[0] if size[1] == "10" else f"{size[1]}gb", spelling.lower()
+    )
+    text = re.sub(r"rtx(?=[a\d])", "rtx-", text)
+    words = [word for word in re.split(r"[\s_-]+", text) if word and not re.fullmatch(_NOISE, word)]
+    words.sort(key=lambda word: word == "pcie")
+    if words == ["cpu"]:
+        return CPU
+    no_bus = [word for word in words if word != "pcie"]
+    no_size = [word for word in no_bus if not word.endswith("gb")]
+    for name in ("-".join(words), "-".join(no_bus)):
+        if gpu := GPUS.get(_SHORT_NAMES.get(name, name)) or GPUS.get(f"rtx-{name}"):
+            return gpu
+    # "rtx-4090-24gb" is the table's card; "rtx-4090-48gb" is not.
+    gpu = GPUS.get("-".join(no_size))
+    sizes = [int(word[:-2]) for word in no_bus if re.fullmatch(r"\d{1,4}gb", word)]
+    return (
+        gpu
+        if gpu and sizes and (0.85 < gpu.gibibytes / max(sizes[0], 1) <= 1 or gpu.name == "gh200")
+        else None
+    )
+
+
+def find_gpu(spelling: str, memory: int | None = None) -> Gpu:
+    """A card outside the table is accepted when its memory is given, with a mid-range card's speed."""
+    if gpu := lookup(spelling):
+        return gpu
+    if memory is None:
+        raise InputError(
+            f"gpu_type: unknown GPU {shown(spelling)}.{did_you_mean(spelling, GPUS)} "
+            "`ckptlaunch gpus` lists the table; for another card, add --gpu-memory."
+        )
+    return GPUS["a10"]._replace(name=spelling, gibibytes=memory / GIB)

@@ -1,0 +1,39 @@
+"""Recognise tokens, so that none is written to a file or a log."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+_SECRET_NAME = (
+    r"(?i)(^|_)(hf|hub|auth|access|api|github|session|bearer)_?token$|^token$"
+    r"|secret|passw(or)?d|(api|access|private)_?key|credential"
+)
+_SECRET_VALUE = r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
+HIDDEN = "<hidden>"
+
+
+def is_secret(name: str, value: str) -> bool:
+    name = name.lstrip("-").replace("-", "_")
+    # `--eos_token` is no secret, but a variable called SOMETHING_TOKEN is.
+    return bool(re.search(_SECRET_NAME, name) or name.endswith("_TOKEN") or re.search(_SECRET_VALUE, value))
+
+
+def public_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if not is_secret(name, value)}
+
+
+def secret_arguments(arguments: Sequence[str]) -> list[str]:
+    """The values of flags such as --hub_token."""
+    found = []
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        name, equals, value = argument.partition("=")
+        value = value if equals else following
+        if name.startswith("--") and value and not value.startswith("--") and is_secret(name, value):
+            found.append(value)
+    return found
+
+
+def hide(text: str, known: Sequence[str] = ()) -> str:
+    for secret in known:
+        if len(secret) >= 6:  # a shorter one would match inside ordinary words
+            text = text.replace(secret, HIDDEN)
+    return re.sub(_SECRET_VALUE, HIDDEN, text)

@@ -1,0 +1,205 @@
+"""Parsers that turn what people type into a key's one clean value. Each accepts its own output."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ckptlaunch.job.documents import parse_document
+from ckptlaunch.job.errors import InputError, did_you_mean, shown
+
+Parser = Callable[[Any], Any]
+
+GIB = 2**30
+_QUANTITY = r"(\+?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*([a-z/]*)"
+_BINARY_COUNTS = {"": 1, "k": 2**10, "m": 2**20}
+_DECIMAL_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_GIGABYTES_A_SECOND = {"": 1, "gb/s": 1, "gbps": 1 / 8, "gbit/s": 1 / 8, "gbit": 1 / 8}
+_NOTHING = ("", "none", "no", "off", "false", "[]")
+LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "bitsandbytes")
+
+
+def word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _quantity(value: Any, units: Mapping[str, float], expected: str) -> float:
+    digits = re.sub(r"(?<=\d)(_|[, ](?=\d{3}(?!\d)))", "", word(value)[:64])
+    match = re.fullmatch(_QUANTITY, digits)
+    if not match or match[2] not in units or not math.isfinite(float(match[1]) * units[match[2]]):
+        raise InputError(f"expected {expected}, got {shown(value)}.")
+    return float(match[1]) * units[match[2]]
+
+
+def count(low: int, high: int, units: Mapping[str, float] = _BINARY_COUNTS) -> Parser:
+    expected = f"a whole number from {low} to {high:,}"
+
+    def parse(value: Any) -> int:
+        number = _quantity(value, units, expected)
+        if abs(number - round(number)) > 1e-6 or not low <= number <= high:
+            raise InputError(f"expected {expected}, got {shown(value)}.")
+        return round(number)
+
+    return parse
+
+
+token_total = count(1, 10**15, _DECIMAL_COUNTS)
+
+
+def positive(value: Any) -> float:
+    number = _quantity(value, {"": 1}, "a number above 0")
+    if number == 0:
+        raise InputError("expected a number above 0, got 0.")
+    return int(number) if number.is_integer() else number
+
+
+def probability(value: Any) -> float:
+    number = _quantity(value, {"": 1}, "a number from 0 up to 1, such as 0.05")
+    if number >= 1:
+        raise InputError(f"expected a number from 0 up to 1, such as 0.05, got {shown(value)}.")
+    return number
+
+
+def memory(value: Any) -> int:
+    size = _quantity(value, _BYTES, "a size such as 24GiB or 80 GB")
+    if not 2**20 <= size <= 2**60:
+        raise InputError(f"expected a size with its unit, such as 24GiB or 80 GB, got {shown(value)}.")
+    return int(size)
+
+
+def bandwidth(value: Any) -> float:
+    # Gb/s and GB/s differ by letter case alone, so this is the one place where case counts.
+    spelled = str(value).replace("Gb/s", "gbps")
+    return positive(_quantity(spelled, _GIGABYTES_A_SECOND, "a speed such as 25GB/s or 200Gbps"))
+
+
+def boolean(value: Any) -> bool:
+    if word(value) in ("true", "yes", "on", "1", "y", "t"):
+        return True
+    if word(value) in ("false", "no", "off", "0", "n", "f"):
+        return False
+    raise InputError(f"expected true or false, got {shown(value)}.")
+
+
+def text(value: Any) -> str:
+    if isinstance(value, dict | list | tuple) or not str(value).strip():
+        raise InputError(f"expected a name, got {shown(value)}.")
+    if not str(value).strip().isprintable() or len(str(value)) > 4096:
+        raise InputError(f"expected one short line of text, got {shown(value)}.")
+    return str(value).strip()
+
+
+def lower_case_text(value: Any) -> str:
+    return text(value).lower()
+
+
+def choice(*names: str, **aliases: str) -> Parser:
+    def squashed(name: str) -> str:
+        return re.sub(r"[-_ ]", "", name.removeprefix("torch."))
+
+    spellings = {squashed(name): name for name in names} | {squashed(a): n for a, n in aliases.items()}
+
+    def parse(value: Any) -> str:
+        if (name := spellings.get(squashed(word(value)))) is None:
+            hint = did_you_mean(word(value), names)
+            raise InputError(f"expected one of {', '.join(names)}; got {shown(value)}.{hint}")
+        return name
+
+    return parse
+
+
+def names(value: Any) -> tuple[str, ...]:
+    """A list, or names separated by commas or spaces."""
+    if isinstance(value, list | tuple):
+        return tuple(dict.fromkeys(text(item) for item in value))
+    if word(value) in _NOTHING:
+        return ()
+    if re.search(r"[*|\\(]", text(value)):  # a regular expression, as PEFT takes
+        return (text(value),)
+    return tuple(dict.fromkeys(re.findall(r"[^\s,\[\]'\"]+", text(value))))
+
+
+def targets(value: Any) -> tuple[str, ...]:
+    found = names(value)
+    if not found:
+        raise InputError("expected all-linear or layer names such as q_proj,v_proj, got none.")
+    every = any(word(name).replace("_", "-") in ("all-linear", "all") for name in found)
+    return ("all-linear",) if every else found
+
+
+_OFFLOADS = ("activations", "optimizer", "params")
+_offload_name = choice(*_OFFLOADS, activation="activations", param="params", parameters="params")
+
+
+def offloads(value: Any) -> tuple[str, ...]:
+    chosen = {_offload_name(name) for name in names(value) if word(name) not in _NOTHING}
+    return tuple(name for name in _OFFLOADS if name in chosen)
+
+
+def checkpointing(value: Any) -> str | int:
+    if word(value) in (*_NOTHING, "0"):
+        return "none"
+    if word(value) in ("full", "all", "true", "yes", "on"):
+        return "full"
+    try:
+        return int(count(1, 2**16)(value))
+    except InputError:
+        raise InputError(f"expected none, full or a number of layers, got {shown(value)}.") from None
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    """A mapping, or on the command line its JSON or YAML text."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        return parse_document(value, "the value").data
+    if not isinstance(value, Mapping):
+        raise InputError(f"expected a mapping such as '{{key: value}}', got {shown(value)}.")
+    return dict(value)
+
+
+def _text_pairs(value: Any) -> dict[str, str]:
+    """Like `mapping`, with values kept as written (4.50 is not 4.5); also takes `a=1,b=2`."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = parse_document(value, "the value").texts
+    elif isinstance(value, str) and "=" in value:
+        value = dict(pair.partition("=")[::2] for pair in re.split(r",(?=\s*[\w-]+=)", value))
+    pairs = {str(name).strip(): "" if item is None else item for name, item in mapping(value).items()}
+    return {name: text(item) if item != "" else "" for name, item in pairs.items()}
+
+
+def environment(value: Any) -> dict[str, str]:
+    variables = _text_pairs(value)
+    for name in variables:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise InputError(f"{shown(name)} is not a variable name. Use letters, digits and _.")
+    return variables
+
+
+def versions(value: Any) -> dict[str, str]:
+    found = {word(name): version.lstrip("=v") for name, version in _text_pairs(value).items()}
+    for name, version in found.items():
+        if name not in LIBRARIES:
+            raise InputError(f"expected one of {', '.join(LIBRARIES)}; got {shown(name)}.")
+        if not re.fullmatch(r"\d{1,6}(\.\d{1,6})*([.+a-z][\w.+]*)?", version):
+            raise InputError(f"expected a version of {name} such as 1.2.0, got {shown(version)}.")
+    return found
+
+
+def slurm(value: Any) -> dict[str, Any]:
+    settings = mapping(value)
+    if unknown := sorted(settings.keys() - {"setup", "options"}):
+        raise InputError(f"expected setup and options, got {shown(unknown[0])}. Directives go in options.")
+    setup = settings.get("setup") or []
+    lines = setup if isinstance(setup, list) else str(setup).splitlines()
+    options = {
+        name.lstrip("-").replace("_", "-"): v
+        for name, v in _text_pairs(settings.get("options") or {}).items()
+    }
+    for name in options:
+        if not re.fullmatch(r"[a-z][a-z-]+", name):
+            raise InputError(f"{shown(name)} is not an sbatch option. Use its long name, such as partition.")
+    return {"setup": [text(line) for line in lines if str(line).strip()], "options": options}

@@ -1,0 +1,1 @@
+"""Facts about the training libraries, by version, and readers of their files and arguments."""

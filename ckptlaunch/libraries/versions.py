@@ -1,0 +1,95 @@
+"""Which library versions are in use, and the one table of what differs between versions."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from functools import cache
+
+from ckptlaunch.job import InputError
+
+TESTED = {
+    "torch": "2.13.0",
+    "transformers": "5.27.1",
+    "accelerate": "1.16.0",
+    "peft": "0.22.0",
+    "trl": "1.20.0",
+    "deepspeed": "0.20.3",
+    "bitsandbytes": "0.50.2",
+}
+
+# The oldest that `run` launches with. Older ones can still be planned for.
+OLDEST = {
+    "torch": "2.7",
+    "transformers": "5.0",
+    "accelerate": "1.10",
+    "peft": "0.18",
+    "trl": "1.0",
+    "deepspeed": "0.19.3",
+    "bitsandbytes": "0.48",
+}
+
+# Feature: the library, and the first release in which the feature was seen. Where the exact release
+# is not known, the side of the gap that needs more memory is taken.
+_SINCE = {
+    "fused_adamw_by_default": ("torch", "2.8"),
+    "shared_loss_function": ("transformers", "4.46"),  # 16-bit logits outlive their fp32 copy
+    "loss_shifts_labels": ("transformers", "4.49"),  # before, it shifted a copy of the logits
+    "sdpa_groups_queries": ("transformers", "4.54"),  # before, K and V were always expanded
+    "fused_experts": ("transformers", "5.0"),  # one 3-D tensor, which bitsandbytes leaves alone
+    "non_reentrant_by_default": ("transformers", "5.0"),
+    "checkpoint_every_n_layers": ("transformers", "5.16"),
+    "checkpoint_offload": ("transformers", "5.17"),
+    "softcap_needs_eager": ("transformers", "5.20"),
+    "activation_checkpointing_argument": ("transformers", "5.23"),  # was gradient_checkpointing
+    "other_ranks_load_on_meta": ("transformers", "5.27"),
+    "fsdp2_splits_root": ("accelerate", "1.14"),  # embeddings and head are units of their own
+    "lora_reaches_fused_experts": ("peft", "0.19"),
+    "trl_fused_head": ("trl", "1.15"),
+    "zero3_non_reentrant_lora": ("deepspeed", "0.19.3"),
+}
+
+
+@cache
+def release(version: str) -> tuple[int, ...]:
+    """`2.13.0+cpu` is (2, 13, 0)."""
+    match = re.match(r"\d+(\.\d+)*", version)
+    numbers = [int(number) for number in match[0].split(".")] if match else []
+    return tuple([*numbers, 0, 0, 0][:3])
+
+
+def has(feature: str, versions: Mapping[str, str]) -> bool:
+    library, since = _SINCE[feature]
+    return release(versions[library]) >= release(since)
+
+
+@cache
+def installed() -> dict[str, str]:
+    """Read from the names of dist-info folders: importlib.metadata would add a fifth to `plan`'s time."""
+    found: dict[str, str] = {}
+    for folder in sys.path:
+        try:
+            entries = os.listdir(folder or ".")  # noqa: PTH208
+        except OSError:
+            continue
+        for entry in entries:
+            if entry.endswith(".dist-info"):
+                name, _, version = entry.removesuffix(".dist-info").partition("-")
+                found.setdefault(name.lower(), version.partition("+")[0])
+    return found
+
+
+def in_use(named: Mapping[str, str]) -> dict[str, str]:
+    """Those that the job names, else those installed, else the newest tested."""
+    return {library: named.get(library) or installed().get(library) or TESTED[library] for library in TESTED}
+
+
+def require(library: str, purpose: str) -> None:
+    version = installed().get(library)
+    if version is None:
+        raise InputError(f"{purpose} needs {library}, which is not installed. Run `pip install {library}`.")
+    if release(version) < release(OLDEST.get(library, "0")):
+        raise InputError(
+            f"{purpose} needs {library} {OLDEST[library]} or later, and {version} is installed. "
+            f"Run `pip install -U {library}`."
+        )

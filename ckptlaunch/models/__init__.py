@@ -1,0 +1,1 @@
+"""A size, catalogue name, hub id or folder, turned into a ModelShape."""

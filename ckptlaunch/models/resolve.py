@@ -1,0 +1,111 @@
+"""Find the config that a job's `model` names, and make its shape."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ckptlaunch.job.documents import read_document
+from ckptlaunch.job.errors import InputError, did_you_mean, shown
+from ckptlaunch.job.secrets import hide
+from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
+from ckptlaunch.models.config import Config
+from ckptlaunch.models.families import known_shape
+from ckptlaunch.models.shape import ModelShape, Quantization
+from ckptlaunch.models.sizes import parameters_named, typical_shape
+
+
+def find_model(name: str, revision: str = "main", trust_remote_code: bool = False) -> ModelShape:
+    """A path wins over a size, a size over the catalogue, and the catalogue over the hub."""
+    if path := local_config(name):
+        return shape_from_config(name, read_document(path).data, "its config.json", trust_remote_code, path)
+    if (parameters := parameters_named(name)) is not None:
+        return typical_shape(name, parameters)
+    if revision == "main" and (entry := catalogue_name(name)):
+        return shape_from_config(name, CATALOGUE[entry], f"{entry} in the catalogue")
+    path = _hub_config(name, revision)
+    origin = "its config.json on the hub"
+    return shape_from_config(name, read_document(path).data, origin, trust_remote_code, name, revision)
+
+
+def local_config(name: str) -> Path | None:
+    try:
+        path = Path(name).expanduser()
+        if path.is_file():
+            return path
+        if (path / "config.json").is_file():
+            return path / "config.json"
+    except (OSError, RuntimeError):  # too long to be a path, or an unknown ~user
+        return None
+    return None
+
+
+def shape_from_config(
+    name: str,
+    config: Mapping[str, Any],
+    origin: str,
+    trust_remote_code: bool = False,
+    location: str | Path | None = None,
+    revision: str = "main",
+) -> ModelShape:
+    if not isinstance(config.get("model_type"), str):
+        raise InputError(
+            f"model: the config of {name} has no model_type. Name a transformers model's config.json."
+        )
+    shape = known_shape(name, config)
+    if shape is None:
+        from ckptlaunch.models.traced import traced_shape
+
+        remote = {"location": str(location), "revision": revision} if trust_remote_code and location else None
+        shape = traced_shape(name, config, remote)
+        origin += f"; {shape.model_type} has no formula, so its real code was traced"
+    return replace(shape, origin=origin, quantization=_quantization(name, config))
+
+
+def _quantization(name: str, config: Mapping[str, Any]) -> Quantization | None:
+    if not isinstance(values := config.get("quantization_config"), dict):
+        return None
+    method = str(values.get("quant_method", "bitsandbytes")).lower()
+    if method in ("gptq", "awq"):
+        settings = Config(name, values, {})
+        # A group size of -1 means one group for each row.
+        group = 2**24 if values.get("group_size") == -1 else settings.size("group_size", 128)
+        return Quantization(method, settings.size("bits", 4, largest=8), group)
+    if method != "bitsandbytes":
+        return Quantization(method)  # mxfp4 and fp8 checkpoints are dequantised to be trained
+    if values.get("load_in_8bit"):
+        return Quantization("int8", 8)
+    kind = "nf4" if values.get("bnb_4bit_quant_type") == "nf4" else "fp4"
+    return Quantization(kind, double=bool(values.get("bnb_4bit_use_double_quant")))
+
+
+def _hub_config(name: str, revision: str) -> Path:
+    hint = did_you_mean(name, CATALOGUE if "/" in name else [entry.partition("/")[2] for entry in CATALOGUE])
+    ways = f"{hint} Give a size such as 7b, a name from `ckptlaunch models`, a hub id or a folder with config.json."
+    if not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name):
+        raise InputError(f"model: there is no config.json at {shown(name)}.{ways}")
+    if Path(name).is_dir():
+        raise InputError(
+            f"model: the folder {name} holds no config.json. Name the base model's folder or hub id."
+        )
+
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision))
+    except errors.GatedRepoError:
+        raise InputError(
+            f"model: {name} is gated. Accept its terms and run `hf auth login`, or give its size."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(
+            f"revision: {name} has no branch or commit {shown(revision)}. Check it on the hub."
+        ) from None
+    except errors.LocalEntryNotFoundError:
+        cause = "is not in the catalogue or the cache, and the hub is offline or refused it"
+    except (errors.RepositoryNotFoundError, errors.EntryNotFoundError, errors.HFValidationError):
+        cause = "is not in the catalogue, and the hub has no config.json for it that you can read"
+    except Exception as error:  # the HTTP client's errors differ between releases of huggingface_hub
+        cause = f"could not be read from the hub ({hide(str(error).partition(chr(10))[0][:120])})"
+    raise InputError(f"model: {name} {cause}.{ways}")
