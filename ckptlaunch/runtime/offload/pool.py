@@ -1,0 +1,35 @@
+"""Host buffers, reused from step to step because pinning memory is slow."""
+
+import torch
+
+from ckptlaunch.runtime.offload.link import Link
+
+
+class HostPool:
+    """Never holds more buffers than were once in use together.
+
+    A buffer can be reused with no wait: only the link touches it, and the link runs its copies in order.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._free: dict[int, torch.Tensor] = {}
+        self.nbytes = 0
+
+    def take(self, nbytes: int) -> torch.Tensor:
+        # The garbage collector may give a buffer back at any moment, hence the snapshot.
+        by_size = sorted((len(buffer), key) for key, buffer in self._free.copy().items())
+        for size, key in by_size:
+            if size >= nbytes:
+                return self._free.pop(key)
+        if by_size:
+            # Replace an outgrown buffer, or each new sequence length would add a set of its own.
+            self.nbytes -= len(self._free.pop(by_size[0][1]))
+            self._link.trim_host()
+        # torch's pinned allocator rounds up to a power of two anyway; this way the slack is usable.
+        buffer = self._link.allocate_host(1 << (nbytes - 1).bit_length())
+        self.nbytes += len(buffer)
+        return buffer
+
+    def give_back(self, buffer: torch.Tensor) -> None:
+        self._free[id(buffer)] = buffer

@@ -1,0 +1,134 @@
+"""When each checkpoint leaves the device and when it comes back.
+
+While block i runs forward, the device holds its input and that of block i-1, both on their way out.
+While it runs backward, the device holds its input and that of block i-1, on its way in.
+"""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ckptlaunch.runtime.offload.link import Link
+from ckptlaunch.runtime.offload.pool import HostPool
+from ckptlaunch.runtime.offload.region import Region
+from ckptlaunch.runtime.offload.stash import Arrival, Departure, Stash
+
+LinkFactory = Callable[[torch.device], Link]
+
+
+class Scheduler:
+    """Shared by the blocks of one `checkpoint_blocks` call. Holds stashes weakly: the graph owns them."""
+
+    def __init__(self, make_link: LinkFactory, overlap: bool, keep_last: bool, verify: bool) -> None:
+        self._settings = (make_link, overlap, keep_last, verify)
+        self._make_link = make_link
+        self._overlap = overlap
+        self._keep_last = keep_last
+        self._verify = verify
+        self.offloaded_bytes = 0
+
+        self._lanes: dict[torch.device, tuple[Link, HostPool]] = {}
+        self._first_user: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Region]]
+        self._first_user = weakref.WeakKeyDictionary()
+        self._latest: weakref.ref[Stash] | None = None
+        self._latest_is_unsent = False
+        self._departures: deque[Departure] = deque()
+        self._prefetched: tuple[weakref.ref[Stash], Arrival] | None = None
+        # Backward runs on one thread for each device.
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copied or pickled model gets streams and buffers of its own.
+        return Scheduler, self._settings
+
+    @property
+    def pool_bytes(self) -> int:
+        return sum(pool.nbytes for _, pool in self._lanes.values())
+
+    def before_forward(self, block_name: str, tensors: Sequence[torch.Tensor], *, last: bool) -> Stash:
+        stash = Stash(block_name, tensors, verify=self._verify)
+        with self._lock:
+            self._drop_prefetched()
+            self._mark_shared(stash)
+            if self._latest_is_unsent and (previous := _alive(self._latest)):
+                self._send(previous)
+            self._finish_departures(leave=1)
+
+            # A lone new tensor is the hidden state, and can go at once. Of several, some may turn out to be
+            # shared, which the next block's arguments will show.
+            lone = sum(not region.shared for region in stash.regions) == 1
+            send_now = not self._keep_last if last else lone
+            if send_now:
+                self._send(stash)
+            stash.previous, self._latest = self._latest, weakref.ref(stash)
+            self._latest_is_unsent = not send_now
+        return stash
+
+    def after_last_forward(self) -> None:
+        """No block follows to finish the copies, and the loss needs the memory."""
+        with self._lock:
+            self._finish_departures(leave=0)
+
+    def before_recompute(self, stash: Stash) -> list[torch.Tensor]:
+        with self._lock:
+            # A checksum makes the host wait for the device, so only the first step pays for it.
+            self._verify = False
+            if _alive(self._latest) is stash:
+                self._latest_is_unsent = False
+            self._finish_departures(leave=0)
+            tensors = stash.tensors(self._claim(stash))
+            previous = _alive(stash.previous)
+            if self._overlap and previous and previous.needs_fetching:
+                self._prefetched = weakref.ref(previous), self._fetch(previous)
+            return tensors
+
+    def _mark_shared(self, stash: Stash) -> None:
+        for region in stash.regions:
+            storage = region.device_bytes().untyped_storage()
+            earlier = self._first_user.get(storage)
+            if earlier and (first := earlier()):
+                first.shared = region.shared = True
+            else:
+                self._first_user[storage] = weakref.ref(region)
+
+    def _lane(self, device: torch.device) -> tuple[Link, HostPool]:
+        if device not in self._lanes:
+            link = self._make_link(device)
+            self._lanes[device] = link, HostPool(link)
+        return self._lanes[device]
+
+    def _send(self, stash: Stash) -> None:
+        if departure := stash.send(*self._lane(stash.device)):
+            self.offloaded_bytes += stash.host_bytes
+            self._departures.append(departure)
+        if not self._overlap:
+            self._finish_departures(leave=0)
+
+    def _finish_departures(self, *, leave: int) -> None:
+        while len(self._departures) > leave:
+            self._departures.popleft().finish()
+
+    def _fetch(self, stash: Stash) -> Arrival:
+        link, _ = self._lane(stash.device)
+        return stash.fetch(link)
+
+    def _claim(self, stash: Stash) -> Arrival | None:
+        """The prefetched copy if it is this stash's, else a new one."""
+        if self._prefetched and self._prefetched[0]() is stash:
+            arrival, self._prefetched = self._prefetched[1], None
+            return arrival
+        self._drop_prefetched()
+        return self._fetch(stash) if stash.needs_fetching else None
+
+    def _drop_prefetched(self) -> None:
+        if self._prefetched:
+            self._prefetched[1].finish()
+            self._prefetched = None
+
+
+def _alive(reference: "weakref.ref[Stash] | None") -> Stash | None:
+    return reference() if reference else None
