@@ -83,6 +83,21 @@ def test_shared_tensors_are_never_copied():
     assert handle.offloaded_bytes == (DEPTH - 1) * CHECKPOINT_BYTES
 
 
+def test_the_first_block_learns_that_its_masks_stay_and_sends_its_input_at_once():
+    model = stack(ManyInputs)
+    handle = checkpoint_blocks(model, offload=True)
+    sent_under_first_block = []
+    for _ in range(2):
+        x, mask, before = batch(), batch(), handle.offloaded_bytes
+        for block in model:
+            x = block(x, (1, {"inner": 1}), edges=1, noise=mask)
+            if block is model[0]:
+                sent_under_first_block.append(handle.offloaded_bytes - before)
+        loss(x).backward()
+    assert sent_under_first_block == [0, CHECKPOINT_BYTES]
+    assert handle.offloaded_bytes == 2 * (DEPTH - 1) * CHECKPOINT_BYTES
+
+
 @pytest.mark.parametrize(("overlap", "limit"), [(True, 2), (False, 1)])
 @pytest.mark.parametrize("keep_last", [True, False])
 def test_at_most_two_checkpoints_are_on_the_device(overlap, limit, keep_last):

@@ -36,6 +36,7 @@ class Scheduler:
         self._first_user = weakref.WeakKeyDictionary()
         self._latest: weakref.ref[Stash] | None = None
         self._latest_is_unsent = False
+        self._regions_sent_before: dict[str, int] = {}
         self._departures: deque[Departure] = deque()
         self._prefetched: tuple[weakref.ref[Stash], Arrival] | None = None
         # Backward runs on one thread for each device.
@@ -58,10 +59,7 @@ class Scheduler:
                 self._send(previous)
             self._finish_departures(leave=1)
 
-            # A lone new tensor is the hidden state, and can go at once. Of several, some may turn out to be
-            # shared, which the next block's arguments will show.
-            lone = sum(not region.shared for region in stash.regions) == 1
-            send_now = not self._keep_last if last else lone
+            send_now = not self._keep_last if last else self._moves_one_tensor(stash)
             if send_now:
                 self._send(stash)
             stash.previous, self._latest = self._latest, weakref.ref(stash)
@@ -95,6 +93,15 @@ class Scheduler:
             else:
                 self._first_user[storage] = weakref.ref(region)
 
+    def _moves_one_tensor(self, stash: Stash) -> bool:
+        """If so it is the hidden state, and can leave at once.
+
+        Otherwise the stash waits for the next block, whose arguments show which tensors are shared.
+        """
+        if self._regions_sent_before.get(stash.block_name) == 1:
+            return sum(region.worth_moving for region in stash.regions) == 1
+        return sum(not region.shared for region in stash.regions) == 1
+
     def _lane(self, device: torch.device) -> tuple[Link, HostPool]:
         if device not in self._lanes:
             link = self._make_link(device)
@@ -104,6 +111,7 @@ class Scheduler:
     def _send(self, stash: Stash) -> None:
         if departure := stash.send(*self._lane(stash.device)):
             self.offloaded_bytes += stash.host_bytes
+            self._regions_sent_before[stash.block_name] = stash.regions_sent
             self._departures.append(departure)
         if not self._overlap:
             self._finish_departures(leave=0)

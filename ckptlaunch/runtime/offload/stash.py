@@ -52,7 +52,7 @@ class Stash:
     """Lives as long as the autograd graph can still recompute the block; then its buffer is free again."""
 
     def __init__(self, block_name: str, tensors: Sequence[torch.Tensor], *, verify: bool) -> None:
-        self._block_name = block_name
+        self.block_name = block_name
         self._verify = verify
         devices = [tensor.device for tensor in tensors if tensor.device.type != "cpu"]
         self.device = devices[0] if devices else torch.device("cpu")
@@ -73,6 +73,10 @@ class Stash:
     @property
     def host_bytes(self) -> int:
         return sum(region.nbytes for region in self._slots)
+
+    @property
+    def regions_sent(self) -> int:
+        return len(self._slots)
 
     @property
     def needs_fetching(self) -> bool:
@@ -108,12 +112,12 @@ class Stash:
         inputs: list[Region | Watched] = [*self.regions, *self._staying.values()]
         if any(saved.modified for saved in inputs):
             raise OffloadError(
-                f"An input of {self._block_name} was modified in place, so the block cannot be recomputed. "
+                f"An input of {self.block_name} was modified in place, so the block cannot be recomputed. "
                 "Write `x = x + y` for `x += y`, or pass a clone."
             )
         for region, data in fetched.items():
             if self._verify and not torch.equal(checksum(data), self._checksums[region]):
                 raise OffloadError(
-                    f"An input of {self._block_name} came back from host memory with another checksum, so "
+                    f"An input of {self.block_name} came back from host memory with another checksum, so "
                     "its gradients would be wrong. Pass overlap=False, or turn activation offload off."
                 )
