@@ -22,7 +22,7 @@ _USABLE_SHARE = 0.97
 
 
 class Device(NamedTuple):
-    index: str
+    number: str
     uuid: str
     name: str
     total: int
@@ -53,7 +53,7 @@ def visible_devices() -> list[Device]:
     visible: list[Device] = []
     for name in (name.strip() for name in selection.split(",")):
         named = (
-            d for d in devices if name == d.index or (name.startswith("GPU-") and d.uuid.startswith(name))
+            d for d in devices if name == d.number or (name.startswith("GPU-") and d.uuid.startswith(name))
         )
         device = next(named, None)
         if device is None or device in visible:

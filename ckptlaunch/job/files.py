@@ -33,11 +33,14 @@ def read_job_file(path: Path) -> dict[str, Any]:
     return job
 
 
-def read_plan(folder: Path) -> dict[str, Any]:
+def read_plan(folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """A stored plan's job, and those of its keys that were only our defaults."""
     path = folder if folder.is_file() else folder / "plan.json"
     if not path.exists():
         raise InputError(f"{folder} holds no plan.json. Write one with `ckptlaunch plan --out {folder}`.")
-    return _plan_job(read_document(path))
+    document = read_document(path)
+    job, sources = _plan_job(document), document.data.get("sources")
+    return job, [key for key in job if isinstance(sources, dict) and sources.get(key) == "default"]
 
 
 def _plan_job(document: Document) -> dict[str, Any]:

@@ -109,3 +109,14 @@ def _hub_config(name: str, revision: str) -> Path:
     except Exception as error:  # the HTTP client's errors differ between releases of huggingface_hub
         cause = f"could not be read from the hub ({hide(str(error).partition(chr(10))[0][:120])})"
     raise InputError(f"model: {name} {cause}.{ways}")
+
+
+def loadable_name(name: str) -> str | None:
+    """What `from_pretrained` would take for this model; None for a size."""
+    if path := local_config(name):
+        return str(path.parent)
+    if parameters_named(name) is not None:
+        return None
+    if "/" not in name and (entry := catalogue_name(name)):
+        return entry if entry.lower().endswith(name.lower()) else f"{entry.partition('/')[0]}/{name}"
+    return name

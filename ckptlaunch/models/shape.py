@@ -128,6 +128,11 @@ class ModelShape:
     def head(self) -> Linear:
         return Linear("lm_head", self.hidden, self.vocab, self.head_bias)
 
+    @property
+    def uses_every_weight(self) -> bool:
+        """Whether each batch is known to give every trainable weight a gradient."""
+        return self.decoder is not None and self.tower.parameters == 0
+
     @cached_property
     def parameters(self) -> int:
         embeddings = (self.vocab + self.positions) * self.hidden

@@ -1,0 +1,3 @@
+from ckptlaunch.cli import main
+
+main(prog_name="ckptlaunch")

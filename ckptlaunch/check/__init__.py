@@ -1,0 +1,1 @@
+"""Existing configs, turned into findings."""

@@ -1,0 +1,48 @@
+"""The command line. Each command is one module, imported only when it is called."""
+
+import importlib
+import sys
+from typing import Any
+
+import click
+
+from ckptlaunch import __version__
+from ckptlaunch.job import InputError
+
+_COMMANDS = ("plan", "run", "compare", "presets", "models", "gpus")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"ckptlaunch.cli.{cmd_name}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="ckptlaunch")
+def main() -> None:
+    """Plan, render and launch a fine-tune that fits on the first try.
+
+    \b
+      ckptlaunch plan --model 70b --gpus 8 --mode qlora
+      ckptlaunch run --model Qwen/Qwen3-8B --mode lora --seq-len 4096 train.py
+
+    Exit codes: 0 yes, 1 the answer is no, 2 bad input.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")

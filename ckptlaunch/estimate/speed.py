@@ -1,0 +1,115 @@
+"""The time of one optimizer step: compute, collectives and offload traffic, less what overlaps."""
+
+from typing import NamedTuple
+
+from ckptlaunch.estimate.activations import activations_of
+from ckptlaunch.estimate.profile import Work
+from ckptlaunch.estimate.recipe import checkpointed_layers, sequences_per_sample, workload_for
+from ckptlaunch.estimate.second_model import second_model
+from ckptlaunch.estimate.strategies import setup_for, traffic_of
+from ckptlaunch.estimate.strategies.base import Setup
+from ckptlaunch.estimate.weights import weights_of
+from ckptlaunch.hardware.gpus import Gpu
+from ckptlaunch.hardware.machine import Machine
+from ckptlaunch.job import Job
+from ckptlaunch.models.shape import ModelShape
+
+
+class Efficiency(NamedTuple):
+    """The shares of a card's rated figures that training reaches. docs/speed.md says which were fitted."""
+
+    matmul: float
+    attention: float
+    bandwidth: float
+
+
+EFFICIENCY = {
+    "turing": Efficiency(0.40, 0.15, 0.75),
+    "volta": Efficiency(0.70, 0.25, 0.75),
+    "ampere": Efficiency(0.80, 0.55, 0.75),
+    "ada": Efficiency(0.85, 0.55, 0.75),
+    "hopper": Efficiency(0.65, 0.35, 0.75),
+    "blackwell": Efficiency(0.60, 0.30, 0.75),
+    "cdna3": Efficiency(0.45, 0.25, 0.65),
+    "cpu": Efficiency(0.80, 0.55, 0.75),
+}
+KERNEL_LAUNCH_SECONDS = 12e-6  # Python and the dispatcher, for each kernel
+HOOK_SECONDS = 100e-6
+COLLECTIVE_SECONDS = 10e-6  # for each step of a tree over the ranks
+OVERLAP = 0.8  # the share of compute that a transfer can hide behind
+_MOVED_PER_WRITTEN = 2.5  # a kernel reads one or two tensors for each that it writes
+_HOST_BYTES_A_SECOND = 60e9  # what a node's cores stream through the CPU optimizer
+_BACKWARD_SHARE = 2 / 3
+
+
+class Speed(NamedTuple):
+    tokens_per_second_per_gpu: float
+    step_seconds: float
+    parts: dict[str, float]  # compute, optimizer, and the communication and offload that are not hidden
+
+
+def _pass_seconds(work: Work, gpu: Gpu, hooks: float) -> float:
+    efficiency, half, single = EFFICIENCY[gpu.generation], gpu.half_tflops * 1e12, gpu.single_tflops * 1e12
+    products = (work.half_flops / half + work.single_flops / single) / efficiency.matmul
+    attention = (
+        work.half_attention_flops / half + work.single_attention_flops / single
+    ) / efficiency.attention
+    memory = work.bytes_written * _MOVED_PER_WRITTEN / (gpu.memory_bandwidth * 1e9 * efficiency.bandwidth)
+    launches = work.kernels * KERNEL_LAUNCH_SECONDS + hooks * HOOK_SECONDS
+    return max(products + attention + memory, launches)
+
+
+def _optimizer_seconds(setup: Setup, gpu: Gpu) -> float:
+    """The step is bound by memory: it reads and writes each weight, gradient and moment."""
+    elements = weights_of(setup.recipe).trained / setup.shards
+    width = 4 if setup.zero else setup.recipe.widths.trained
+    sweeps = 3 if setup.optimizer.foreach_temporaries else 1  # foreach runs each operation over everything
+    moved = elements * width * (3 + 2 * setup.optimizer.moments) * sweeps
+    if setup.offload_optimizer:
+        return moved * setup.local_ranks / _HOST_BYTES_A_SECOND
+    return moved / (gpu.memory_bandwidth * 1e9 * EFFICIENCY[gpu.generation].bandwidth)
+
+
+def _seconds_a_byte(job: Job, ranks: int) -> float:
+    """A ring over `ranks` is as fast as its slowest link."""
+    link = job.gpu_link if ranks <= job.gpus // job.nodes else min(job.gpu_link, job.node_link)
+    return (ranks - 1) / ranks / (link * 1e9)
+
+
+def estimate_speed(job: Job, shape: ModelShape, machine: Machine, teacher: ModelShape | None = None) -> Speed:
+    workload, passes = workload_for(job, shape, machine.gpu), job.grad_accum
+    activations = activations_of(
+        workload, checkpointed_layers(job, shape), "activations" in job.offload, False
+    )
+    setup = setup_for(job, workload.recipe)
+    traffic = traffic_of(setup, passes)
+    one_pass = _pass_seconds(activations.work, machine.gpu, traffic.hooks / passes)
+    one_pass += _pass_seconds(second_model(job, workload, teacher).work, machine.gpu, 0)
+    compute = passes * one_pass
+
+    among_shards, among_all = (
+        _seconds_a_byte(job, setup.shards if setup.shards > 1 else job.gpus),
+        _seconds_a_byte(job, job.gpus),
+    )
+    between_nodes = (
+        traffic.between_nodes * machine.gpus_per_node * (1 - 1 / job.nodes) / (job.node_link * 1e9)
+    )
+    latency = traffic.collectives * COLLECTIVE_SECONDS * (job.gpus - 1).bit_length()
+    overlapped = traffic.overlapped * among_shards + between_nodes + latency
+    communication = traffic.exposed * among_all + _not_hidden(overlapped, compute)
+    communication += _not_hidden(traffic.last_backward * among_all, one_pass * _BACKWARD_SHARE)
+
+    checkpoints = 2 * passes * activations.offloaded * activations.gradient / (job.host_link * 1e9)
+    offload = traffic.host / (job.host_link * 1e9) + (
+        _not_hidden(checkpoints, compute) if job.offload_overlap else checkpoints
+    )
+
+    parts = {"compute": compute, "communication": communication, "offload": offload}
+    parts["optimizer"] = _optimizer_seconds(setup, machine.gpu)
+    seconds = sum(parts.values())
+    return Speed(passes * job.micro_batch * sequences_per_sample(job) * job.seq_len / seconds, seconds, parts)
+
+
+def _not_hidden(transfer: float, compute: float) -> float:
+    """A transfer beside compute still costs a little: its first and last pieces have nothing to hide behind."""
+    return transfer - OVERLAP * min(transfer, compute)

@@ -1,0 +1,2 @@
+def traced_profiles(*a):
+    pass

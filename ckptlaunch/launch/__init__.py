@@ -1,0 +1,1 @@
+"""Write a plan's folder, check the machine, and start and watch the accelerate process."""

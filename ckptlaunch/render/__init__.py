@@ -1,0 +1,1 @@
+"""A Plan as the text of its files. Pure, apart from reading the templates."""

@@ -1,0 +1,26 @@
+"""launch.sh ends with a checksum of each file, so that a later write can tell which the user has edited."""
+
+import re
+import zlib
+from collections.abc import Mapping
+
+_HEADING = "\n# Checksums, so that ckptlaunch never overwrites a file that you have edited.\n"
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def with_checksums(files: Mapping[str, str]) -> dict[str, str]:
+    lines = "".join(f"#   {name} {_checksum(text)}\n" for name, text in sorted(files.items()))
+    return {**files, "launch.sh": files["launch.sh"] + _HEADING + lines}
+
+
+def listed(launch_script: str) -> dict[str, str]:
+    return dict(re.findall(r"(?m)^#   ([\w.]+) ([0-9a-f]{8})$", launch_script.partition(_HEADING)[2]))
+
+
+def is_as_written(name: str, text: str, launch_script: str) -> bool:
+    if name == "launch.sh":
+        text = re.sub(re.escape(_HEADING) + r"(#   [\w.]+ [0-9a-f]{8}\n)*\Z", "", text)
+    return listed(launch_script).get(name) == _checksum(text)

@@ -1,0 +1,147 @@
+"""The moment that every script shares: `Accelerator.prepare`, which the Trainer calls too.
+
+Here the model is compared with the plan and its blocks are checkpointed, before any wrapper goes around it.
+Patches private names. Tested on accelerate 1.16.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DistributedDataParallelKwargs
+from torch import nn
+
+from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS, sequences_per_sample
+from ckptlaunch.runtime import observe
+from ckptlaunch.runtime.blocks import find_blocks, stop_own_checkpointing
+from ckptlaunch.runtime.checkpointing import checkpoint_blocks
+from ckptlaunch.runtime.patching import around
+from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.runtime.record import Recorder
+
+
+def install(rank: Rank, recorder: Recorder) -> None:
+    @around(Accelerator, "__init__")
+    def configure(init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        if rank.trainer is None and kwargs.get("mixed_precision") is not None:
+            kwargs["mixed_precision"] = rank.settle(
+                "mixed_precision", kwargs["mixed_precision"], explicit=True
+            )
+        init(accelerator, *args, **kwargs)
+        _set_gradient_sync(rank, accelerator)
+
+    @around(Accelerator, "prepare")
+    def prepare(original: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+        model = None if recorder.model is not None else _trained_model(objects)
+        if model is None:
+            return original(accelerator, *objects, **kwargs)
+        _compare(rank, accelerator, model, objects)
+        recorder.checkpointed = _checkpoint(rank, model)
+        _watch_batches(rank, recorder, model)
+        prepared = original(accelerator, *objects, **kwargs)
+        position = next(index for index, given in enumerate(objects) if given is model)
+        recorder.started(accelerator, prepared[position] if len(objects) > 1 else prepared, rank.trainer)
+        return prepared
+
+
+def _set_gradient_sync(rank: Rank, accelerator: Any) -> None:
+    job = rank.job
+    if job.ddp_bucket_view:
+        accelerator.ddp_handler = accelerator.ddp_handler or DistributedDataParallelKwargs()
+        accelerator.ddp_handler.gradient_as_bucket_view = True
+    if job.sync_each_batch:
+        accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
+    plugin = getattr(accelerator.state, "fsdp_plugin", None)
+    if job.reduce_dtype and plugin is not None and plugin.mixed_precision_policy is not None:
+        policy = plugin.mixed_precision_policy
+        plugin.mixed_precision_policy = dataclasses.replace(
+            policy, reduce_dtype=observe.DTYPES[job.reduce_dtype]
+        )
+
+
+def _trained_model(objects: tuple[Any, ...]) -> nn.Module | None:
+    """The model that the optimizer steps; a teacher may be prepared beside it."""
+    optimizers = [given for given in objects if isinstance(given, torch.optim.Optimizer)]
+    stepped = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    for model in (given for given in objects if isinstance(given, nn.Module)):
+        if any(p.requires_grad and (not stepped or id(p) in stepped) for p in model.parameters()):
+            return model
+    return None
+
+
+def _compare(rank: Rank, accelerator: Any, model: nn.Module, objects: tuple[Any, ...]) -> None:
+    if not rank.estimated:
+        return
+    config = getattr(model, "config", None)
+    rank.model_config = config.to_dict() if config is not None and hasattr(config, "to_dict") else None
+    keys = observe.model_keys(model)
+    if (
+        rank.job.lora_targets in (("all-linear",), (PEFT_DEFAULT_TARGETS,))
+        and rank.sources["lora_targets"] != "default"
+    ):
+        keys.pop("lora_targets", None)  # PEFT has spelled them out by now
+    if keys.get("attention") == "eager" and not getattr(model, "_supports_sdpa", True):
+        del keys["attention"]  # the estimator knows that it falls back
+    if rank.job.strategy == "zero3":
+        keys.pop("dtype", None)  # zero.Init has cast the weights already
+    for key, value in keys.items():
+        rank.found(key, value, describes=key == "kbit_upcast")
+    if rank.trainer is None:
+        rank.found("grad_accum", accelerator.gradient_accumulation_steps, describes=True)
+        for given in objects:
+            if isinstance(given, torch.optim.Optimizer) and (name := observe.optimizer_name(given)):
+                rank.found("optimizer", name, describes=True)
+    rank.confirm_fit()
+
+
+def _checkpoint(rank: Rank, model: nn.Module) -> Any:
+    job = rank.job
+    if job.reentrant:
+        return None
+    stop_own_checkpointing(model)
+    if job.activation_checkpointing == "none":
+        return None
+    blocks = find_blocks(model)
+    if not blocks:
+        rank.stop(
+            "the model has no list of like blocks to checkpoint. Call checkpoint_blocks in the "
+            "script, and plan with --activation-checkpointing none.",
+            2,
+        )
+    count = job.activation_checkpointing if isinstance(job.activation_checkpointing, int) else len(blocks)
+    return checkpoint_blocks(
+        blocks[:count],
+        offload="activations" in job.offload,
+        overlap=job.offload_overlap,
+        keep_last=count >= len(blocks),
+    )
+
+
+def _watch_batches(rank: Rank, recorder: Recorder, model: nn.Module) -> None:
+    """Only a real batch shows how long samples are, and how many a hand-written loop takes."""
+
+    def look(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        batch = kwargs.get("input_ids", args[0] if args else None)
+        if not (
+            module.training
+            and torch.is_grad_enabled()
+            and isinstance(batch, torch.Tensor)
+            and batch.ndim >= 2
+        ):
+            return
+        first = recorder.micro_batch is None
+        if first and not rank.job.reentrant:
+            stop_own_checkpointing(model)  # the script may have switched it on after `prepare`
+        samples = max(len(batch) // sequences_per_sample(rank.job), 1)
+        recorder.saw_batch(samples, batch)
+        longer = not batch.is_floating_point() and batch.shape[1] > rank.job.seq_len
+        larger = rank.trainer is None and samples > rank.job.micro_batch
+        if longer:
+            rank.found("seq_len", batch.shape[1], describes=True)
+        if larger:
+            rank.found("micro_batch", samples, describes=True)
+        if longer or larger:
+            rank.confirm_fit(may_stop=first)
+
+    model.register_forward_pre_hook(look, with_kwargs=True)

@@ -1,0 +1,26 @@
+"""Find a model's repeated blocks, and hand their checkpointing over to the plan."""
+
+from torch import nn
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists of like modules. A vision tower beside a language model is left out."""
+    language = next((m for name, m in model.named_modules() if name.endswith("language_model")), model)
+    return [block for stack in find_stacks(language) for block in stack]
+
+
+def find_stacks(module: nn.Module) -> list[nn.ModuleList | nn.Sequential]:
+    if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 0:
+        composite = all(next(block.children(), None) is not None for block in module)
+        alike = len(module) > 1 and len({type(block) for block in module}) == 1
+        if (composite and isinstance(module, nn.ModuleList)) or alike:
+            return [module]
+    return [stack for child in module.children() for stack in find_stacks(child)]
+
+
+def stop_own_checkpointing(model: nn.Module) -> bool:
+    """Switches transformers' checkpointing off. Returns whether it was on."""
+    switched = [module for module in model.modules() if vars(module).get("gradient_checkpointing") is True]
+    for module in switched:
+        vars(module)["gradient_checkpointing"] = False
+    return bool(switched)

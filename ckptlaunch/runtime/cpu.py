@@ -1,0 +1,76 @@
+"""Run a GPU config on CPU ranks over gloo, really sharded.
+
+Stock accelerate, given an FSDP or DeepSpeed config and no GPU, silently trains independent copies or plain DDP.
+`ckptlaunch run` applies this itself. For a rendered folder: `launch.sh -m ckptlaunch.runtime.cpu train.py ...`.
+
+Patches private names. Tested on accelerate 1.16, transformers 5.27 and DeepSpeed 0.20.
+"""
+
+import importlib.util
+import os
+import sys
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+from ckptlaunch.runtime.patching import around, run_script
+
+
+def use_cpu_ranks() -> None:
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # FSDP1 rejects "cpu:0"
+    if importlib.util.find_spec("transformers"):
+        _adapt_transformers()
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        _adapt_deepspeed()
+        return
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        _adapt_fsdp()
+
+
+def _adapt_transformers() -> None:
+    from transformers import modeling_utils, training_args
+
+    # bf16 otherwise demands --use_cpu, which switches DeepSpeed off.
+    training_args.is_torch_bf16_gpu_available = lambda: True
+    # Without a GPU, torch takes `pin_memory` to mean an unpinned copy, unless it is told the device type.
+    modeling_utils.save_on_cpu = lambda **_: torch.autograd.graph.save_on_cpu(pin_memory=True)
+
+
+def _adapt_deepspeed() -> None:
+    backend: Any = importlib.import_module(
+        "deepspeed.comm.torch"
+    )  # as an attribute, that name is torch itself
+    backend.build_shm_op = lambda: None  # a shared-memory all-reduce that takes minutes to compile
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
+
+
+def _adapt_fsdp() -> None:
+    if os.environ.get("FSDP_VERSION") == "1":  # its broadcast from rank 0 needs a GPU
+        os.environ.update(FSDP_SYNC_MODULE_STATES="false", FSDP_CPU_RAM_EFFICIENT_LOADING="false")
+
+    @around(AcceleratorState, "__init__")
+    def keep_the_plugin(init: Any, state: Any, *args: Any, fsdp_plugin: Any = None, **kwargs: Any) -> None:
+        init(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is None or state.distributed_type not in (
+            DistributedType.MULTI_CPU,
+            DistributedType.NO,
+        ):
+            return
+        if not torch.distributed.is_initialized():  # accelerate starts no group for one CPU rank
+            torch.distributed.init_process_group("gloo")
+        PartialState._shared_state["distributed_type"] = state.distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = fsdp_plugin
+        if hasattr(fsdp_plugin.cpu_offload, "pin_memory"):
+            fsdp_plugin.cpu_offload.pin_memory = False
+        if state._mixed_precision != "no":
+            fsdp_plugin.set_mixed_precision(state._mixed_precision)
+        if (mesh := getattr(state, "parallelism_config", None)) is not None:
+            state.device_mesh = mesh.get_device_mesh("cpu")
+
+
+if __name__ == "__main__":
+    use_cpu_ranks()
+    run_script(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Real model code on fake tensors: the oracle of the estimator, and rehearsal. Imports torch."""
