@@ -176,11 +176,13 @@ def run_simulated(
         with skipping(name, skipped):
             trials[name] = start_trial(build, method, link)
     # The methods take turns, and the link follows the baseline, because a CPU's speed drifts.
-    for _ in range(rounds if trials else 0):
-        for name, trial in trials.items():
-            trial.time_step()
+    # The pair that the target is about runs back to back, and three times as often.
+    others = [name for name in trials if name not in (BASELINE, OURS)]
+    for index in range(rounds if BASELINE in trials else 0):
+        for name in [BASELINE, OURS, *(others if index < rounds / 3 else [])]:
+            trials[name].time_step()
             if name == BASELINE and bandwidth is None:
-                link.bytes_per_second = matching_bandwidth(trial)
+                link.bytes_per_second = matching_bandwidth(trials[name])
     return trials, skipped
 
 
@@ -200,7 +202,7 @@ def run_on_gpu(build: Callable[[], Workload], rounds: int) -> tuple[dict[str, Tr
 
 
 def speed(trial: Trial, baseline: Trial) -> float:
-    return statistics.median(base / own for base, own in zip(baseline.seconds, trial.seconds, strict=True))
+    return statistics.median(base / own for base, own in zip(baseline.seconds, trial.seconds, strict=False))
 
 
 def report(trials: dict[str, Trial], skipped: dict[str, str]) -> bool:
@@ -236,9 +238,7 @@ def report(trials: dict[str, Trial], skipped: dict[str, str]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workload", choices=WORKLOADS, help="default: both")
-    parser.add_argument(
-        "--rounds", type=int, help="timed steps for each method (default: 5, or 15 simulated)"
-    )
+    parser.add_argument("--rounds", type=int, help="timed steps (default: 5, or 30 simulated)")
     parser.add_argument(
         "--bandwidth",
         type=float,
@@ -260,7 +260,7 @@ def main() -> int:
             met.append(report(*run_on_gpu(build, options.rounds or 5)))
         else:
             bandwidth = options.bandwidth and options.bandwidth * 1e9
-            met.append(report(*run_simulated(build, options.rounds or 15, bandwidth)))
+            met.append(report(*run_simulated(build, options.rounds or 30, bandwidth)))
     return 0 if all(met) else 1
 
 
