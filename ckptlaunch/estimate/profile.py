@@ -34,7 +34,7 @@ class Profile(NamedTuple):
 
 
 def hidden_bytes(workload: Workload) -> int:
-    return workload.tokens * workload.recipe.shape.hidden * workload.recipe.widths.weights
+    return workload.tokens * workload.recipe.shape.hidden * workload.recipe.stream_width
 
 
 def _decoder(workload: Workload) -> Decoder:
@@ -44,7 +44,7 @@ def _decoder(workload: Workload) -> Decoder:
 
 def _input(ops: Ops, needs_grad: bool) -> Tensor:
     numel = ops.workload.tokens * ops.recipe.shape.hidden
-    return ops.new(numel, ops.widths.weights, ops.leaf(lambda grad, node: []) if needs_grad else None)
+    return ops.new(numel, ops.recipe.stream_width, ops.leaf(lambda grad, node: []) if needs_grad else None)
 
 
 def _start(workload: Workload, training: bool) -> Ops:
@@ -58,7 +58,7 @@ def _finish(ops: Ops, outputs: list[Tensor], before_backward: Callable[[], None]
     node, numel, width = outputs[0].node, outputs[0].numel, outputs[0].width
     outputs.clear()
     forward_peak, with_cache = ops.peak, ops.live
-    ops.autocast_cache.clear()
+    ops.until_forward_ends.clear()
     kept = ops.peak = ops.peak_with_gradients = ops.live
     if before_backward:
         before_backward()
@@ -92,7 +92,7 @@ def block_profile(
         ops.grad_enabled = True
         held.append(ops.new(held[0].numel, held[0].width))
         held.append(forward(held[0]))
-        ops.autocast_cache.clear()
+        ops.until_forward_ends.clear()
         assert held[2].node is not None
         held[2].node.grad = held[1]
 

@@ -79,6 +79,12 @@ class Recipe(NamedTuple):
         return self.full or self._saves(_EMBEDDING_NAMES)
 
     @property
+    def stream_width(self) -> int:
+        """Of the hidden states between blocks. Autocast's LayerNorm gives fp32, and a 4-bit layer returns what it gets."""
+        layer_norm = self.shape.decoder is not None and self.shape.decoder.norm == "layer"
+        return 4 if self.quant and self.widths.autocast and layer_norm else self.widths.weights
+
+    @property
     def head(self) -> Linear:
         return Linear("score", self.shape.hidden, 1) if self.scores else self.shape.head
 
@@ -117,6 +123,7 @@ class Workload(NamedTuple):
     loss: str  # see `loss_code`
     keep_logits: bool
     reentrant: bool
+    returns_cache: bool  # every block's q, k and v outlive it, even under checkpointing
     kernel_scratch: bool  # count what kernels allocate inside themselves, which no trace can see
 
     @property
@@ -151,8 +158,9 @@ def widths_for(job: Job) -> Widths:
         )
     if family == "fsdp" and mixed:
         # accelerate upcasts what is trained, except under FSDP2 with 4-bit weights; FSDP gathers in 16 bits.
+        # Its FSDP2 path adds no autocast.
         upcast = job.fsdp_version == 1 or not quantised
-        return Widths(frozen, 4 if upcast else trained, 2, 2, 2, True, fp16)
+        return Widths(frozen, 4 if upcast else trained, 2, 2, 2, job.fsdp_version == 1, fp16)
     return Widths(frozen, trained, frozen, adapters, loaded, mixed, fp16)
 
 
@@ -226,6 +234,7 @@ def workload_for(job: Job, shape: ModelShape, gpu: Gpu, kernel_scratch: bool = T
         loss_code(job, shape),
         job.keep_logits,
         job.reentrant,
+        shape.model_type == "gpt_bigcode" and not has("bigcode_drops_cache", job.versions),
         kernel_scratch,
     )
 

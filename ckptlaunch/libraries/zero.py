@@ -40,7 +40,6 @@ def zero_settings(job: Job, hidden: int) -> ZeroSettings:
     settings: dict[str, Any] = auto_sizes(hidden) | {
         "overlap_comm": True,
         "stage3_max_reuse_distance": 0,
-        "sub_group_size": 100_000_000,  # ZeRO-3 makes an fp32 gradient of this many elements at a time
     }
     for key, value in section(job.deepspeed, "zero_optimization").items():
         if key in ZeroSettings._fields and value not in ("auto", None):

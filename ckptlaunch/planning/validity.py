@@ -66,6 +66,8 @@ def obstacle(job: Job) -> str | None:
             f"stock {job.quant} layers keep their weights in buffers, which are not sharded unless "
             "the script makes them parameters"
         )
+    if family == "fsdp" and job.fsdp_version == 1 and job.mode != "full" and job.trainer == "custom":
+        return "FSDP1 needs PEFT's wrap policy for adapters, which only the Trainer sets by itself"
     if family == "fsdp" and job.mode == "qlora" and job.kbit_upcast and job.fsdp_version == 1:
         return "FSDP1 cannot flatten fp32 norms together with 4-bit weights"
     if (

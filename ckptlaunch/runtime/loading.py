@@ -14,7 +14,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
-from ckptlaunch.job.schema import parse_value, spelled
+from ckptlaunch.job.schema import Job, parse_value, spelled
 from ckptlaunch.libraries.arguments import argument_value
 from ckptlaunch.planning.request import same_value
 from ckptlaunch.runtime import observe
@@ -114,13 +114,7 @@ class Loader:
             and (rank.asked_for("mode") or rank.asked_for("quant"))
         ):
             rank.say(f"loading the weights as {job.quant}, which the script does not do itself")
-            config = kwargs["quantization_config"] = transformers.BitsAndBytesConfig(
-                load_in_8bit=job.quant == "int8",
-                load_in_4bit=job.quant != "int8",
-                bnb_4bit_quant_type="fp4" if job.quant == "fp4" else "nf4",
-                bnb_4bit_use_double_quant=job.double_quant,
-                bnb_4bit_compute_dtype=dtype,
-            )
+            config = kwargs["quantization_config"] = quantisation_config(job)
         if config is None or not getattr(config, "load_in_4bit", False):
             return
         if job.mode == "qlora":
@@ -160,7 +154,20 @@ def add_adapters(rank: Rank, model: Any) -> Any:
         or observe.adapters(model)
     ):
         return model
-    from peft import LoraConfig, get_peft_model
+    from peft import get_peft_model
+
+    rank.say(
+        f"adding LoRA of rank {job.lora_rank} on {spelled(job.lora_targets)}; "
+        "the script will save an adapter, not a whole model"
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # the script has set no seed yet, and the ranks must start alike
+        # ZeRO-3 cannot gather fp32 adapters together with 16-bit weights.
+        return get_peft_model(model, lora_config(job, model), autocast_adapter_dtype=job.strategy != "zero3")
+
+
+def lora_config(job: Job, model: Any) -> Any:
+    from peft import LoraConfig
 
     kind = type(model).__name__
     task = (
@@ -173,11 +180,7 @@ def add_adapters(rank: Rank, model: Any) -> Any:
         if "TokenClassification" in kind
         else task
     )
-    rank.say(
-        f"adding LoRA of rank {job.lora_rank} on {spelled(job.lora_targets)}; the script will save an "
-        "adapter, not a whole model"
-    )
-    config = LoraConfig(
+    return LoraConfig(
         task_type=task,
         r=job.lora_rank,
         lora_alpha=job.lora_alpha,
@@ -185,10 +188,16 @@ def add_adapters(rank: Rank, model: Any) -> Any:
         target_modules=_as_peft_takes(job.lora_targets),
         modules_to_save=_as_peft_takes(job.lora_modules_to_save),
     )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)  # the script has set no seed yet, and the ranks must start alike
-        # ZeRO-3 cannot gather fp32 adapters together with 16-bit weights.
-        return get_peft_model(model, config, autocast_adapter_dtype=job.strategy != "zero3")
+
+
+def quantisation_config(job: Job) -> Any:
+    return transformers.BitsAndBytesConfig(
+        load_in_8bit=job.quant == "int8",
+        load_in_4bit=job.quant != "int8",
+        bnb_4bit_quant_type="fp4" if job.quant == "fp4" else "nf4",
+        bnb_4bit_use_double_quant=job.double_quant,
+        bnb_4bit_compute_dtype=observe.DTYPES[job.dtype],
+    )
 
 
 def _as_peft_takes(names: tuple[str, ...]) -> str | list[str] | None:

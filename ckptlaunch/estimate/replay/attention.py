@@ -32,6 +32,8 @@ def _projections(ops: Ops, x: Tensor, block: Block, decoder: Decoder) -> list[Te
             k = norm(ops, k, decoder.head_dim * (1 if per_head else decoder.kv_heads))
         return [q, k, v]
     qkv = linear(ops, x, block.attention[0])
+    if ops.workload.returns_cache:
+        ops.until_forward_ends.append(qkv.storage)
     sizes = [
         ops.workload.tokens * decoder.head_dim * heads
         for heads in (decoder.heads, decoder.kv_heads, decoder.kv_heads)

@@ -52,7 +52,7 @@ class Ops(Tape):
             return x
         copy = self.cast(x, 2)
         if x.storage is None and x.node is not None:
-            self.autocast_cache.append(copy.storage)
+            self.until_forward_ends.append(copy.storage)
         return copy
 
     def raised(self, x: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class Tape:
         # Weight gradients leave `live` as they are finished: some strategies keep them and some do not.
         self.gradients = self.peak_with_gradients = 0
         self.written = self.kernels = 0
-        self.autocast_cache: list[Storage | None] = []
+        self.until_forward_ends: list[Storage | None] = []
         self._nodes: list[Node] = []
         self._dropped: list[Node] | None = None
         self._refilling: list[Node] | None = None
@@ -102,7 +102,7 @@ class Tape:
             try:
                 block(x)
             except _RecomputedError:
-                self.autocast_cache.clear()
+                self.until_forward_ends.clear()
             self._refilling = None
 
         self._recompute = recompute

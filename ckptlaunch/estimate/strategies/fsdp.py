@@ -79,7 +79,8 @@ def _pass(setup: Setup, groups: _Groups, first: bool, sync: bool) -> Pass:
             held + max(own + staging * staged, (own + (previous or groups.root * (unit == 1))) * staged)
         )
         prefetched = previous * (resharded and (shards > 1 or not version2))
-        backward.append(held + own + prefetched + last_reduce_input)
+        # Under FSDP1 each adapter is a unit of its own, and the next block is fetched only after the last.
+        backward.append(held + own + prefetched * (version2 or setup.recipe.full) + last_reduce_input)
         gather.append(held + own * (1 + (staged and resharded and unit < units - 1)) + last_reduce_input)
         if version2:
             own_gradient = size * width * (not was_whole) - head_waits * (unit == 0)

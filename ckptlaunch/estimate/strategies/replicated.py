@@ -23,8 +23,9 @@ def footprint(setup: Setup, weights: Weights) -> Footprint:
     widths, units = setup.recipe.widths, len(weights.units)
     sizes = [unit.trained * widths.trained for unit in weights.units]
     total, ddp = sum(sizes), setup.strategy == "ddp"
-    in_buckets = ddp and setup.bucket_view
     # DDP's buckets are a second copy of the gradients, unless the gradients are views into them.
+    # Only a synced backward makes them views, so accumulation without sync keeps both.
+    in_buckets = ddp and setup.bucket_view and (setup.passes == 1 or setup.sync_each_batch)
     buckets = total * (ddp and not in_buckets)
     buffers = [buckets] * units
     if in_buckets or setup.passes > 1:
@@ -42,7 +43,7 @@ def footprint(setup: Setup, weights: Weights) -> Footprint:
         optimizer=state,
         passes=(one_pass,),
         step_gradients=total,
-        step_buffers=buckets,
+        step_buffers=total * (ddp and not setup.bucket_view),
         step_temporaries=step_temporaries(setup.optimizer, weights, widths.trained, 1),
         idle=total * ddp,
         inference_buffers=0,

@@ -1,0 +1,157 @@
+"""Score the estimator against measured GPU runs.
+
+    python benchmarks/accuracy.py [FILE...] [--rows] [--plot docs/accuracy.png]
+
+A FILE holds one run a line, as `measured.jsonl` and the output of `gpu_memory.py` do, or is a run's record.json.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from statistics import median
+
+from ckptlaunch import Job, make_plan
+
+MEASURED = Path(__file__).with_name("measured.jsonl")
+GIB = 2**30
+
+
+@dataclass
+class Scored:
+    run: dict
+    plan: dict
+
+    @property
+    def tight(self):
+        return self.run.get("grade", "tight") == "tight"
+
+    def error(self, section, key):
+        measured = self.run.get(key)
+        return self.plan[section][key] / measured - 1 if measured and self.run["outcome"] == "ok" else None
+
+    @property
+    def memory_error(self):
+        return self.error("memory", "peak_allocated_bytes")
+
+    @property
+    def speed_error(self):
+        return self.error("speed", "tokens_per_second_per_gpu")
+
+
+def score(paths=(MEASURED,)):
+    runs = []
+    for path in paths:
+        text = Path(path).read_text()
+        runs += (
+            [json.loads(text) | {"id": str(path)}]
+            if str(path).endswith(".json")
+            else map(json.loads, text.splitlines())
+        )
+    return [Scored(run, make_plan(Job(**run["job"])).to_dict()) for run in runs]
+
+
+def summary(errors):
+    sizes = [abs(error) for error in errors]
+    return f"{len(sizes):4} runs   median {median(sizes):6.2%}   worst {max(errors, key=abs):+7.2%}"
+
+
+def pairs_in_order(rows):
+    """Of the pairs of one model whose measured speeds differ by over 15%: how many are ordered rightly, of how many."""
+    right = total = 0
+    for one, other in combinations(rows, 2):
+        measured = one.run["tokens_per_second_per_gpu"] / other.run["tokens_per_second_per_gpu"]
+        if one.run["job"]["model"] == other.run["job"]["model"] and max(measured, 1 / measured) > 1.15:
+            total += 1
+            right += (measured > 1) == (
+                one.plan["speed"]["tokens_per_second_per_gpu"]
+                > other.plan["speed"]["tokens_per_second_per_gpu"]
+            )
+    return right, total
+
+
+def grouped(rows, key):
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row.plan["job"])].append(row)
+    return sorted(groups.items())
+
+
+def report(rows):
+    def strategy(job):
+        return f"fsdp{job['fsdp_version']}" if job["backend"] == "fsdp" else job["strategy"]
+
+    measured = [row for row in rows if row.memory_error is not None]
+    tight = [row for row in measured if row.tight]
+    print("Peak allocated memory")
+    loose = [row for row in measured if not row.tight]
+    for name, group in [
+        ("tight", tight),
+        *grouped(tight, strategy),
+        *grouped(tight, lambda job: job["mode"]),
+        ("loose", loose),
+    ]:
+        if group:
+            print(f"  {name:12}{summary([row.memory_error for row in group])}")
+    print("Verdicts")
+    for outcome, verdict in (("oom", False), ("ok", True)):
+        group = [row for row in rows if row.run["outcome"] == outcome]
+        wrong = [row.run["id"] for row in group if row.plan["fits"] != verdict]
+        print(f"  {outcome:12}{len(group) - len(wrong):4} of {len(group)} right   {' '.join(wrong)}")
+    print("Tokens a second, tight runs")
+    for name, group in grouped(
+        [row for row in rows if row.tight and row.speed_error is not None], lambda job: job["gpu_type"]
+    ):
+        right, total = pairs_in_order(group)
+        print(f"  {name:12}{summary([row.speed_error for row in group])}   {right} of {total} pairs in order")
+
+
+def plot(rows, path):
+    import matplotlib.pyplot as plt
+
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4.2), layout="constrained")
+    for tight, style in (
+        (False, {"color": "0.6", "marker": "x"}),
+        (True, {"color": "#1f5fa8", "marker": "o"}),
+    ):
+        group = [row for row in rows if row.tight == tight and row.memory_error is not None]
+        measured = [row.run["peak_allocated_bytes"] / GIB for row in group]
+        predicted = [row.plan["memory"]["peak_allocated_bytes"] / GIB for row in group]
+        left.scatter(
+            measured, predicted, s=16, label=f"{'tight' if tight else 'loose'} ({len(group)} runs)", **style
+        )
+        right.scatter(measured, [100 * row.memory_error for row in group], s=16, **style)
+    left.axline((1, 1), (80, 80), color="0.3", linewidth=0.6, zorder=0)
+    left.set(xscale="log", yscale="log", xlabel="measured peak (GiB)", ylabel="predicted peak (GiB)")
+    left.legend(frameon=False)
+    right.axhspan(-1, 1, color="0.9", zorder=0)
+    right.set(xscale="log", xlabel="measured peak (GiB)", ylabel="error (%); the band is ±1%")
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("files", nargs="*", default=[MEASURED])
+    parser.add_argument("--rows", action="store_true", help="print every run too")
+    parser.add_argument("--plot", metavar="PNG", help="draw predicted against measured")
+    arguments = parser.parse_args()
+    rows = score(arguments.files)
+    for row in rows if arguments.rows else []:
+        memory, speed = (
+            "" if error is None else f"{error:+.1%}" for error in (row.memory_error, row.speed_error)
+        )
+        print(
+            f"{row.run['id']:40}{row.run.get('grade', ''):9}{row.plan['memory']['peak_phase']:10} "
+            f"memory {memory:>7}   speed {speed:>7}"
+        )
+    report(rows)
+    if arguments.plot:
+        plot(rows, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+"""Make code that runs on CPU tensors allocate what it would on CUDA, where the device picks the code.
+
+Patches private names. Tested on torch 2.13, transformers 5.27 and TRL 1.20.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.nn import functional
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers.integrations import sdpa_attention
+
+FLASH_STAND_IN = "weightless_fused"  # transformers looks any name with "flash" in it up as a package
+
+
+class _FusedAttention(torch.autograd.Function):
+    """Saves and returns what the flash and memory-efficient kernels do, and computes nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, flash: bool) -> Any:
+        batch, heads, length, _ = q.shape
+        output = (
+            torch.zeros_like(q) if flash else q.new_zeros(batch, length, heads, v.shape[-1]).transpose(1, 2)
+        )
+        ctx.save_for_backward(q, k, v, mask, output, q.new_zeros(batch, heads, length, dtype=torch.float32))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        *inputs, mask, _, _ = ctx.saved_tensors
+        return (
+            *map(torch.zeros_like, inputs),
+            torch.zeros_like(mask) if ctx.needs_input_grad[3] else None,
+            None,
+        )
+
+
+def _autocast_lowered(*tensors: Any) -> list[Any]:
+    if not torch.is_autocast_enabled("cpu"):
+        return list(tensors)
+    return [
+        t.to(torch.get_autocast_dtype("cpu")) if t is not None and t.is_floating_point() else t
+        for t in tensors
+    ]
+
+
+def _sdpa(has_flash: bool) -> Callable[..., Any]:
+    def attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, **__: Any) -> Any:
+        q, k, v, mask = _autocast_lowered(query, key, value, attn_mask)
+        if mask is not None and mask.dtype == torch.bool:
+            mask = q.new_zeros(mask.shape)
+        flash = has_flash and mask is None and q.dtype != torch.float32 and q.shape[-1] == v.shape[-1]
+        return _FusedAttention.apply(q, k, v, mask, flash)
+
+    return attend
+
+
+def _flash_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **_: Any) -> Any:
+    """The flash-attn package, which gathers the real tokens of a padded batch and scatters them back."""
+    q, k, v = (t.to(torch.bfloat16) if t.dtype == torch.float32 else t for t in (q, k, v))
+    if mask is not None:
+        q, k, v = (t.transpose(1, 2).mul(1).contiguous().transpose(1, 2) for t in (q, k, v))
+    output = _FusedAttention.apply(q, k, v, None, q.shape[-1] == v.shape[-1]).transpose(1, 2)
+    return output if mask is None else output.clone(), None
+
+
+def _dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """CUDA's fused kernel keeps one byte for each element. On CPU the mask is as wide as the input."""
+    return torch.native_dropout(x, p, True)[0] if training and p > 0 else x
+
+
+def _in_fp32_under_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """CUDA's autocast runs these in fp32, and CPU's does not."""
+
+    def raised(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_autocast_enabled("cpu") or kwargs.get("dtype") is not None:
+            return function(x, *args, **kwargs)
+        x, *rest = (
+            a.float() if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in (x, *args)
+        )
+        return function(x, *rest, **kwargs)
+
+    return raised
+
+
+def _grouped_product(x: Any, weight: Any, offs: Any) -> Any:
+    return _GroupedProduct.apply(x.to(weight.dtype), weight)
+
+
+class _GroupedProduct(torch.autograd.Function):
+    """The experts' grouped product. torch's own checks dtypes and alignment for one device only."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any) -> Any:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.input_shape = x.shape
+        return x.new_zeros(len(x), weight.shape[-1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        needs_x, needs_weight = ctx.needs_input_grad
+        weight = ctx.saved_tensors[1]
+        return grad.new_zeros(ctx.input_shape) if needs_x else None, torch.zeros_like(
+            weight
+        ) if needs_weight else None
+
+
+@contextlib.contextmanager
+def cuda_paths(*, padded: bool, has_flash: bool = True) -> Iterator[None]:
+    """`padded` answers the questions that transformers would put to the attention mask's data."""
+    AttentionInterface.register(FLASH_STAND_IN, _flash_attention)
+    AttentionMaskInterface.register(
+        FLASH_STAND_IN, lambda *_, attention_mask=None, **__: attention_mask if padded else None
+    )
+
+    def no_mask_needed(padding: Any, q_length: int, kv_length: int, *rest: Any) -> bool:
+        window = rest[-1] if rest else None
+        return (padding is None or not padded) and (window is None or kv_length < window)
+
+    def groups_queries(mask: Any, key: Any, *rest: Any) -> bool:
+        """As under `ckptlaunch run`: only where the flash kernel will take them."""
+        return has_flash and mask is None and (key.dtype != torch.float32 or torch.is_autocast_enabled("cpu"))
+
+    is_autocast_enabled = torch.is_autocast_enabled
+    patches = [
+        (functional, "scaled_dot_product_attention", _sdpa(has_flash)),
+        (functional, "dropout", _dropout),
+        (functional, "softmax", _in_fp32_under_autocast(functional.softmax)),
+        (functional, "layer_norm", _in_fp32_under_autocast(functional.layer_norm)),
+        (torch, "pow", _in_fp32_under_autocast(torch.pow)),
+        (torch, "is_autocast_enabled", lambda device="cpu": is_autocast_enabled(device)),
+        (
+            importlib.import_module("torch.optim.optimizer"),
+            "_get_foreach_kernels_supported_devices",
+            lambda: ["cpu"],
+        ),
+        (masking_utils, "_ignore_causal_mask_sdpa", no_mask_needed),
+        (
+            masking_utils,
+            "_ignore_bidirectional_mask_sdpa",
+            lambda padding, length, window=None: no_mask_needed(padding, length, length, window),
+        ),
+        (masking_utils, "find_packed_sequence_indices", lambda position_ids: None),
+        (sdpa_attention, "use_gqa_in_sdpa", groups_queries),
+        (importlib.import_module("transformers.integrations.moe"), "_grouped_mm", _grouped_product),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in patches:
+            if hasattr(owner, name):
+                stack.enter_context(mock.patch.object(owner, name, replacement))
+        yield
+
+
+@contextlib.contextmanager
+def trl_kernels() -> Iterator[None]:
+    """TRL's tiled loss works in place with Triton. Its CPU fallback makes fp32 copies of each tile."""
+    kernels = importlib.import_module("trl.kernels.chunked_logprob")
+    with mock.patch.multiple(
+        kernels, **dict.fromkeys(("_forward_tile", "_backward_tile", "_addmm_fp32"), lambda *_, **__: None)
+    ):
+        yield
