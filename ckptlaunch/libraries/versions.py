@@ -44,6 +44,17 @@ _SINCE = {
     "softcap_needs_eager": ("transformers", "5.20"),
     "activation_checkpointing_argument": ("transformers", "5.23"),  # was gradient_checkpointing
     "other_ranks_load_on_meta": ("transformers", "5.27"),
+    "eval_strategy_only": ("transformers", "4.56"),  # evaluation_strategy is gone
+    "version_5_arguments": ("transformers", "5.0"),  # many old arguments are gone
+    "zero3_saves_adapters": ("transformers", "5.0"),
+    "checkpointing_reaches_frozen_inputs": ("transformers", "5.0"),
+    "train_sampling_strategy": ("transformers", "5.10"),  # was group_by_length
+    "trainer_fsdp2_by_default": ("transformers", "5.10"),
+    "warmup_steps_only": ("transformers", "5.15"),  # warmup_ratio and logging_dir are gone
+    "trl_max_length_only": ("trl", "0.29"),  # max_seq_length and torch_dtype are gone
+    "fsdp_checkpoint_offload": ("accelerate", "1.15"),
+    "deepspeed_needs_warmup": ("deepspeed", "0.19.6"),
+    "deepspeed_removed_features": ("deepspeed", "0.20.3"),
     "fsdp2_splits_root": ("accelerate", "1.14"),  # embeddings and head are units of their own
     "lora_reaches_fused_experts": ("peft", "0.19"),
     "trl_fused_head": ("trl", "1.15"),
