@@ -19,6 +19,7 @@ _PARTS = {
     "logits": ("L", "yellow"),
     "temporaries": ("T", "yellow"),
     "buffers": ("B", "bright_magenta"),
+    "extra": ("X", "bright_yellow"),
     "margin": ("~", "dim"),
     "rest": ("#", "green"),
 }

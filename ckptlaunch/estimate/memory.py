@@ -128,11 +128,13 @@ def estimate_memory(
         setup = setup._replace(loads_on_host=margin.required(whole, machine) > machine.gpu_memory)
     footprint, second = footprint_of(setup), second_model(job, workload, teacher)
     workspace = margin.blas_workspace(machine.gpu) * kernel_scratch
-    resident = footprint.weights + footprint.optimizer + second.resident + workspace
+    resident = footprint.weights + footprint.optimizer + second.resident + workspace + job.extra_resident
+    extra_in_loss = job.extra_memory * workload.tokens
 
     moments = _step_moments(job, activations, footprint, second)
     phases = {"load": footprint.load + second.resident}
     phases |= {phase: resident + moment.total for phase, moment in moments.items()}
+    phases["loss"] += extra_in_loss
     evaluation = _evaluation(job, workload, footprint, second)
     phases["evaluation"] = evaluation and resident + footprint.idle + evaluation
     phases["save"] = resident + footprint.idle + footprint.save_buffers
@@ -148,6 +150,7 @@ def estimate_memory(
         "activations": peak.activations + min(peak.working, 0),
         "logits" if peak_phase == "loss" else "temporaries": max(peak.working, 0),
         "workspace": workspace,
+        "extra": job.extra_resident + extra_in_loss * (peak_phase == "loss"),
     }
 
     pinned = activations.offloaded * margin.pinned_size(activations.gradient) * machine.gpus_per_node

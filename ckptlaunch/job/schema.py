@@ -80,6 +80,8 @@ class Job:
     double_quant: bool = _key(boolean, "Quantise the 4-bit scales too. [true]", "bnb_4bit_use_double_quant")
     kbit_upcast: bool = _key(boolean, "The script calls prepare_model_for_kbit_training.")
     teacher: str | None = _key(values.text, "A second, frozen model: a teacher or DPO's reference.")
+    extra_memory: int = _key(count(0, 2**40), "Bytes a token that the script's loss holds beyond the formula.")
+    extra_resident: int = _key(count(0, 2**50), "Bytes that the script always holds beyond the formula.")
     tokens: int | None = _key(values.token_total, "Tokens to train on (500M), for the time to train.")
     trust_remote_code: bool = _key(boolean, "Let the model's own code run when it must be traced.")
     versions: Mapping[str, str] = _key(values.versions, "Library versions, as transformers=4.48.1.")

@@ -28,6 +28,8 @@ _CONSTANTS: dict[str, Any] = {
     "lora_dropout": 0.05,
     "lora_modules_to_save": (),
     "kbit_upcast": False,
+    "extra_memory": 0,
+    "extra_resident": 0,
     "trust_remote_code": False,
     "reentrant": False,
     "offload_overlap": True,
