@@ -12,18 +12,18 @@ from ckptlaunch.job.errors import InputError, shown
 from ckptlaunch.libraries.arguments import script_arguments
 
 # TRL's trainers by the task that they are estimated as. Only SFT and DPO are known not to depend on the batch split.
-_TRL_TASKS = {
+TRL_TASKS = {
     "GKDTrainer": "distill",
     "DistillationTrainer": "distill",
     "DPOTrainer": "dpo",
     "RewardTrainer": "reward",
 }
-_TRL_TASKS |= dict.fromkeys(
+TRL_TASKS |= dict.fromkeys(
     ("GRPOTrainer", "RLOOTrainer", "KTOTrainer", "ORPOTrainer", "CPOTrainer"), "other"
 )
-_TRL_TASKS |= {"OnlineDPOTrainer": "other", "PPOTrainer": "other", "SFTTrainer": "sft"}
+TRL_TASKS |= {"OnlineDPOTrainer": "other", "PPOTrainer": "other", "SFTTrainer": "sft"}
 _ARGUMENT_CLASSES = {"TrainingArguments", "Seq2SeqTrainingArguments"} | {
-    t.replace("Trainer", "Config") for t in _TRL_TASKS
+    t.replace("Trainer", "Config") for t in TRL_TASKS
 }
 _MODEL_CONFIG_FLAGS = (
     *(
@@ -57,10 +57,15 @@ class Script:
     flag_defaults: dict[str, Any]
     switches: frozenset[str]  # flags that take no value
     literals: dict[str, Any]  # constant keywords of its TrainingArguments or Accelerator, and its clipping
+    computes_batch: bool = False  # its batch size or accumulation comes from a value that only a run shows
+
+    @property
+    def shows_training(self) -> bool:
+        return self.trainer is not None or "from_pretrained" in self.names
 
     @property
     def trainer(self) -> str | None:
-        if not self.names.isdisjoint(_TRL_TASKS):
+        if not self.names.isdisjoint(TRL_TASKS):
             return "trl"
         if not self.names.isdisjoint(("Trainer", "Seq2SeqTrainer")):
             return "transformers"
@@ -68,7 +73,7 @@ class Script:
 
     @property
     def task(self) -> str | None:
-        return next((task for name, task in _TRL_TASKS.items() if name in self.names), None)
+        return next((task for name, task in TRL_TASKS.items() if name in self.names), None)
 
     @property
     def has_model_config(self) -> bool:
@@ -97,6 +102,7 @@ def read_script(words: Sequence[str]) -> Script:
     defaults: dict[str, Any] = {}
     switches: set[str] = set()
     literals: dict[str, Any] = {}
+    computed: set[str | None] = set()  # None stands for `**options`
     for node in nodes:
         if isinstance(node, ast.ClassDef) and any("dataclass" in ast.unparse(d) for d in node.decorator_list):
             for name, default in _fields(node):
@@ -111,6 +117,7 @@ def read_script(words: Sequence[str]) -> Script:
                         switches |= {name} if keywords.get("action") == "store_true" else set()
             elif called in _ARGUMENT_CLASSES or called == "Accelerator":
                 literals |= keywords
+                computed |= {keyword.arg for keyword in node.keywords} - keywords.keys()
             elif called == "clip_grad_norm_":
                 literals["max_grad_norm"] = keywords.get(
                     "max_norm", _constant(node.args[-1]) if node.args else None
@@ -126,6 +133,7 @@ def read_script(words: Sequence[str]) -> Script:
         defaults,
         frozenset(switches),
         literals,
+        not computed.isdisjoint((None, "per_device_train_batch_size", "gradient_accumulation_steps")),
     )
     if script.has_model_config:
         flags |= {name: f"--{name}" for name in _MODEL_CONFIG_FLAGS}

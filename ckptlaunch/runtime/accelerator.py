@@ -33,7 +33,7 @@ def install(rank: Rank, recorder: Recorder) -> None:
 
     @around(Accelerator, "prepare")
     def prepare(original: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
-        model = None if recorder.model is not None else _trained_model(objects)
+        model = None if recorder.model is not None else trained_model(objects)
         if model is None:
             return original(accelerator, *objects, **kwargs)
         _compare(rank, accelerator, model, objects)
@@ -60,7 +60,7 @@ def _set_gradient_sync(rank: Rank, accelerator: Any) -> None:
         )
 
 
-def _trained_model(objects: tuple[Any, ...]) -> nn.Module | None:
+def trained_model(objects: tuple[Any, ...]) -> nn.Module | None:
     """The model that the optimizer steps; a teacher may be prepared beside it."""
     optimizers = [given for given in objects if isinstance(given, torch.optim.Optimizer)]
     stepped = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
