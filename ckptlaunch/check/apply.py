@@ -1,0 +1,35 @@
+"""Apply the rules to a launch."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from ckptlaunch.check.findings import Finding
+from ckptlaunch.check.launch import Launch
+from ckptlaunch.check.rules import RULES
+from ckptlaunch.check.rules.base import Fault, Rule
+from ckptlaunch.job.secrets import hide
+
+_MOST_A_RULE = 50  # of one launch; a file with more is not a config
+
+
+def faults(launch: Launch, rules: Iterable[Rule] = RULES) -> Iterator[tuple[Rule, Fault]]:
+    for rule in rules:
+        for fault in islice(rule.function(launch), _MOST_A_RULE):
+            yield (
+                rule,
+                fault._replace(severity="note") if rule.weighed_by_plan and launch.as_planned else fault,
+            )
+
+
+def finding(rule: Rule, fault: Fault) -> Finding:
+    file, message, fix = (_printable(hide(text)) for text in (fault.at.file, fault.message, fault.fix))
+    return Finding(rule.name, fault.severity or rule.severity, file, fault.at.line, message, fix)
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    """By file and line. A file that two launches share reports each finding once."""
+    return sorted(dict.fromkeys(findings), key=lambda found: (found.file, found.line or 0))
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text)

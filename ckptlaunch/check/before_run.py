@@ -1,0 +1,62 @@
+"""The rules for a plan that is about to run: its script's arguments, and the job's overrides."""
+
+from typing import Any
+
+from ckptlaunch.check.apply import faults, finding, in_order
+from ckptlaunch.check.findings import Config, Finding
+from ckptlaunch.check.launch import Estimate, Launch
+from ckptlaunch.check.rules import RULES
+from ckptlaunch.job.documents import parse_document
+from ckptlaunch.libraries.script import Script
+from ckptlaunch.planning.plan import Plan
+from ckptlaunch.render.files import render_files
+from ckptlaunch.render.training_args import training_arguments
+
+_SCRIPT, _PLAN = "the script's arguments", "the plan"
+_OVERRIDES = {"accelerate": "the job's accelerate key", "deepspeed": "the job's deepspeed key"}
+# The ranks replace these, whatever the script says.
+_REPLACED = (
+    *("fsdp", "fsdp_config", "deepspeed", "gradient_checkpointing", "gradient_checkpointing_kwargs"),
+    *("activation_checkpointing", "activation_checkpointing_kwargs"),
+)
+
+
+def run_findings(plan: Plan, script: Script | None) -> list[Finding]:
+    """Faults that `ckptlaunch run` repairs, or has already reported with the plan, are left out."""
+    job, files = plan.job, render_files(plan)
+    configs = {
+        key: Config(_OVERRIDES[key], parse_document(files[name], name).data)
+        for key, name in (("accelerate", "accelerate.yaml"), ("deepspeed", "deepspeed.json"))
+        if name in files
+    }
+    own = _script_arguments(script) if script else {}
+    planned = {argument.name: argument.value for argument in training_arguments(plan)}
+    if job.accelerate.get("fsdp_config") and not job.reentrant:
+        planned["activation_checkpointing"] = False  # the ranks checkpoint the blocks themselves
+    launch = Launch(
+        accelerate=configs["accelerate"],
+        deepspeed_file=configs.get("deepspeed"),
+        argument_layers=(Config(_SCRIPT, own), Config(_PLAN, planned)),
+        described=job.given(),
+        own_arguments=frozenset(script.flags if script else ())
+        - frozenset(script.literals if script else ()),
+        estimate=Estimate(plan),
+    )
+    overridden = {
+        (name, setting.path[:size])
+        for key, name in _OVERRIDES.items()
+        for setting in Config(name, getattr(job, key)).leaves()
+        for size in range(1, len(setting.path) + 1)
+    }
+    return in_order(
+        finding(rule, fault)
+        for rule, fault in faults(launch, (rule for rule in RULES if not rule.repaired_by_run))
+        if fault.at.file == _SCRIPT or (fault.at.file, fault.at.path) in overridden
+    )
+
+
+def _script_arguments(script: Script) -> dict[str, Any]:
+    """Flags count only where a library parses them: a parser of the script's own may take any name."""
+    parsed_by_a_library = not script.names.isdisjoint(("HfArgumentParser", "TrlParser"))
+    settings = script.settings() if parsed_by_a_library else script.literals
+    return {name: value for name, value in settings.items() if name not in _REPLACED}

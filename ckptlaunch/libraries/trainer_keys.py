@@ -1,0 +1,132 @@
+"""The arguments of the Trainer and of TRL's scripts, past and present. A test holds them to the libraries."""
+
+from typing import Any
+
+from ckptlaunch.libraries.optimizers import OPTIMIZERS, UNMODELLED
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+TRAINER = _names(
+    """accelerator_config activation_checkpointing activation_checkpointing_kwargs adam_beta1 adam_beta2
+    adam_epsilon auto_find_batch_size average_tokens_across_devices batch_eval_metrics bf16 bf16_full_eval
+    data_seed dataloader_drop_last dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers
+    dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor ddp_backend
+    ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph ddp_timeout debug
+    deepspeed disable_tqdm do_eval do_predict do_train enable_jit_checkpoint eval_accumulation_steps eval_delay
+    eval_do_concat_batches eval_on_start eval_steps eval_strategy eval_use_gather_object fp16 fp16_full_eval fsdp
+    fsdp_config full_determinism gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs
+    greater_is_better hub_always_push hub_model_id hub_private_repo hub_revision hub_strategy hub_token
+    ignore_data_skip include_for_metrics include_num_input_tokens_seen label_names label_smoothing_factor
+    learning_rate length_column_name liger_kernel_config load_best_model_at_end local_rank log_level
+    log_level_replica log_on_each_node logging_first_step logging_nan_inf_filter logging_steps logging_strategy
+    lr_scheduler_kwargs lr_scheduler_type max_grad_norm max_steps metric_for_best_model neftune_noise_alpha
+    num_train_epochs optim optim_args optim_target_modules output_dir parallelism_config
+    per_device_eval_batch_size per_device_train_batch_size prediction_loss_only project push_to_hub
+    remove_unused_columns report_to restore_callback_states_from_checkpoint resume_from_checkpoint run_name
+    save_on_each_node save_only_model save_steps save_strategy save_total_limit seed skip_memory_metrics tf32
+    torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps trackio_bucket_id
+    trackio_space_id trackio_static_space_id train_sampling_strategy use_cache use_cpu use_liger_kernel
+    warmup_steps weight_decay"""
+)
+# Of SFTConfig, DPOConfig, ModelConfig and ScriptArguments.
+TRL = _names(
+    """model_init_kwargs trust_remote_code router_aux_loss_coef chat_template_path dataset_text_field
+    dataset_kwargs dataset_num_proc eos_token max_length truncation_mode shuffle_dataset packing packing_strategy
+    padding_free pad_to_multiple_of eval_packing completion_only_loss assistant_only_loss loss_type
+    activation_offloading pad_token disable_dropout precompute_ref_log_probs precompute_ref_batch_size
+    loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef label_smoothing beta use_weighting
+    discopop_tau sync_ref_model ref_model_mixup_alpha ref_model_sync_steps model_name_or_path model_revision
+    dtype attn_implementation use_peft lora_r lora_alpha lora_dropout lora_target_modules lora_target_parameters
+    lora_modules_to_save lora_task_type use_rslora use_dora load_in_8bit load_in_4bit bnb_4bit_quant_type
+    use_bnb_nested_quant bnb_4bit_quant_storage dataset_name dataset_config dataset_train_split
+    dataset_test_split dataset_streaming ignore_bias_buffers"""
+)
+# Names that other scripts seldom borrow, so that one of them marks a script as TRL's.
+TRL_MARKERS = _names(
+    """use_peft packing_strategy dataset_text_field model_init_kwargs use_bnb_nested_quant completion_only_loss
+    assistant_only_loss activation_offloading precompute_ref_log_probs"""
+)
+# Common scripts declare these themselves, so they are no misspellings.
+OF_OTHER_SCRIPTS = _names(
+    """dataset_config_name max_eval_samples max_train_samples max_new_tokens max_prompt_length lora_rank
+    lora_target use_bnb_4bit_quant_type bnb_4bit_quant_storage_dtype use_nested_quant log_interval eval_split
+    dataset_split eval_datasets eval_dataset dataset_names dataset_dir chat_template model_path data_path
+    num_epochs max_train_steps num_warmup_steps lr_scheduler use_lora use_qlora target_modules modules_to_save"""
+)
+
+_DELETE = "Delete it."
+# Name → the feature that marks its removal, and what to do.
+REMOVED = {
+    "evaluation_strategy": ("eval_strategy_only", "Rename it to eval_strategy."),
+    "dispatch_batches": ("eval_strategy_only", "Move it into accelerator_config."),
+    "split_batches": ("eval_strategy_only", "Move it into accelerator_config."),
+    "group_by_length": ("train_sampling_strategy", "Use train_sampling_strategy group_by_length."),
+    "warmup_ratio": (
+        "warmup_steps_only",
+        "Rename it to warmup_steps, which reads a value below 1 as a ratio.",
+    ),
+    "logging_dir": ("warmup_steps_only", "Set the TENSORBOARD_LOGGING_DIR variable."),
+} | {
+    name: ("version_5_arguments", advice)
+    for name, advice in {
+        "adafactor": "Use optim adafactor.",
+        "fsdp_min_num_params": "Move it into fsdp_config.",
+        "fsdp_transformer_layer_cls_to_wrap": "Delete it: the model names its own layers.",
+        "include_inputs_for_metrics": "Use include_for_metrics inputs.",
+        "include_tokens_per_second": "Rename it to include_num_input_tokens_seen.",
+        "no_cuda": "Rename it to use_cpu.",
+        "per_gpu_eval_batch_size": "Rename it to per_device_eval_batch_size.",
+        "per_gpu_train_batch_size": "Rename it to per_device_train_batch_size.",
+        "push_to_hub_model_id": "Rename it to hub_model_id.",
+        "push_to_hub_organization": "Put the organisation in hub_model_id.",
+        "push_to_hub_token": "Rename it to hub_token.",
+        "torchdynamo": "Rename it to torch_compile_backend.",
+        **dict.fromkeys(
+            _names(
+                """fp16_backend fp16_opt_level half_precision_backend jit_mode_eval mp_parameters
+                overwrite_output_dir past_index ray_scope save_safetensors tpu_metrics_debug tpu_num_cores
+                use_ipex use_legacy_prediction_loop use_mps_device"""
+            ),
+            _DELETE,
+        ),
+    }.items()
+}
+RENAMED_BY_TRL = {"max_seq_length": "max_length", "torch_dtype": "dtype", "use_liger": "use_liger_kernel"}
+
+_INTERVALS = ("no", "steps", "epoch")
+CHOICES = {
+    "optim": (*OPTIMIZERS, *UNMODELLED),
+    "eval_strategy": _INTERVALS,
+    "logging_strategy": _INTERVALS,
+    "save_strategy": (*_INTERVALS, "best"),
+    "lr_scheduler_type": _names(
+        """linear cosine cosine_with_restarts polynomial constant constant_with_warmup inverse_sqrt
+        reduce_lr_on_plateau cosine_with_min_lr cosine_warmup_with_min_lr warmup_stable_decay greedy"""
+    ),
+}
+# The defaults of what a DeepSpeed config must agree with.
+DEFAULTS: dict[str, Any] = {
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+    "max_grad_norm": 1.0,
+    "learning_rate": 5e-5,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "adam_epsilon": 1e-8,
+    "weight_decay": 0.0,
+    "warmup_steps": 0,
+}
+ACCELERATOR_CONFIG = _names(
+    """split_batches dispatch_batches even_batches use_seedable_sampler non_blocking
+    gradient_accumulation_kwargs use_configured_state"""
+)
+# The Trainer's own fsdp_config, whose keys may also start with fsdp_.
+FSDP_CONFIG = _names(
+    """version min_num_params transformer_layer_cls_to_wrap cpu_offload auto_wrap_policy
+    cpu_ram_efficient_loading state_dict_type activation_checkpointing reshard_after_forward forward_prefetch
+    backward_prefetch use_orig_params sync_module_states limit_all_gathers xla xla_fsdp_v2 xla_fsdp_grad_ckpt
+    xla_fsdp_settings"""
+)
