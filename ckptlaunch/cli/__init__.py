@@ -9,7 +9,7 @@ import click
 from ckptlaunch import __version__
 from ckptlaunch.job import InputError
 
-_COMMANDS = ("plan", "run", "compare", "presets", "models", "gpus")
+_COMMANDS = ("plan", "run", "rehearse", "check", "compare", "presets", "models", "gpus")
 
 
 class _Commands(click.Group):
