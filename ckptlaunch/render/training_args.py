@@ -48,15 +48,14 @@ def training_arguments(plan: Plan) -> list[Argument]:
             else "every trained weight is used, and the search for others costs time"
         )
         arguments.append(Argument("ddp_find_unused_parameters", unused, why))
-    if job.sync_each_batch:
-        config = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
-        arguments.append(
-            Argument(
-                "accelerator_config",
-                config,
-                "gradients are reduced on every pass, so no rank holds them whole",
-            )
+    if job.sync_each_batch or (job.backend == "fsdp" and job.grad_accum > 1):
+        config = {"gradient_accumulation_kwargs": {"sync_each_batch": job.sync_each_batch}}
+        why = (
+            "gradients are reduced on every pass, so no rank holds them whole"
+            if job.sync_each_batch
+            else "gradients are reduced once a step; the plan counts them whole in between"
         )
+        arguments.append(Argument("accelerator_config", config, why))
     if loss_is_liger(job):
         arguments.append(Argument("use_liger_kernel", True, "the fused loss; needs the liger-kernel package"))
     return arguments + (_trl_arguments(plan) if job.trainer == "trl" else [])
