@@ -1,0 +1,71 @@
+"""A trace on the screen: its peak beside the formula's, memory over the step, and the largest tensors."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from ckptlaunch.cli.screen import Screen
+from ckptlaunch.job.schema import spelled
+from ckptlaunch.job.values import GIB
+from ckptlaunch.launch.traced import Comparison
+
+_ROWS = 6
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def size_text(size: float) -> str:
+    return f"{size / GIB:,.2f} GiB" if size >= GIB else f"{size / 2**20:,.{0 if size >= 2**24 else 2}f} MiB"
+
+
+def show_trace(screen: Screen, trace: Mapping[str, Any], result: Comparison) -> None:
+    screen.line()
+    memory, formula = result.plan.memory, result.formula_bytes
+    peak = trace["peak"] if memory is None else memory.peak_allocated_bytes
+    beside = f"; the formula alone gives {size_text(formula)} ({peak / formula - 1:+.1%})" if formula else ""
+    screen.line(("Traced peak", "bold"), f": {size_text(peak)}{beside}", hang=2)
+    if result.stand_ins:
+        swaps = ", ".join(
+            f"{key} {spelled(ran)} for {spelled(own)}" for key, (ran, own) in result.stand_ins.items()
+        )
+        screen.line(
+            f"The nearest that can be traced has {swaps}. That peaks at {size_text(trace['peak'])} and is "
+            "shown below; the estimator supplies the difference.",
+            indent=2,
+        )
+    if any(result.extras.values()):
+        screen.line(
+            f"Beyond the formula the script holds {result.extras['extra_memory']:,} bytes a token and "
+            f"{size_text(result.extras['extra_resident'])} throughout. The plan includes both.",
+            indent=2,
+        )
+    screen.line()
+    for line in chart(trace["timeline"], " ▁▂▃▄▅▆▇█" if screen.unicode else " .:#"):
+        screen.console.print(line, soft_wrap=True)
+    screen.line()
+    rows = [
+        (
+            f"  {size_text(tensor['bytes']):>10}",
+            tensor["part"],
+            tensor["module"] + (f": {tensor['operation'].strip('_')}" if tensor["operation"] else ""),
+            "×".join(map(str, tensor["shape"])) + " " + _DTYPES.get(tensor["dtype"], tensor["dtype"]),
+        )
+        for tensor in trace["largest"]
+    ]
+    screen.table(("At the peak", "kind", "made by", "shape"), rows)
+
+
+def chart(timeline: Sequence[Sequence[Any]], levels: str) -> list[str]:
+    """A column for each (bytes, phase), with the phases named below."""
+    top, steps = max(size for size, _ in timeline), len(levels) - 1
+    heights = [round(size / top * _ROWS * steps) for size, _ in timeline]
+    lines = [
+        f"{size_text(top) if row == _ROWS - 1 else '0' if row == 0 else '':>12} |"
+        + "".join(levels[min(max(height - row * steps, 0), steps)] for height in heights).rstrip()
+        for row in reversed(range(_ROWS))
+    ]
+    runs = ((phase, len(list(columns))) for phase, columns in groupby(phase for _, phase in timeline))
+    names = "".join(
+        phase.ljust(width, "-") if len(phase) <= width else phase[0].upper().ljust(width, "-")
+        for phase, width in runs
+    )
+    return [*lines, " " * 14 + names]

@@ -1,0 +1,1 @@
+"""The child process of a rehearsal: a user's script on tensors that have no data. Imports torch."""

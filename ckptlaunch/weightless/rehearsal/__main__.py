@@ -1,0 +1,88 @@
+"""`python -m ckptlaunch.weightless.rehearsal FOLDER SCRIPT ARGS...`, as `launch/rehearsal.py` starts it.
+
+FOLDER holds order.json, and gets a line in `progress` for each stage and at the end result.json.
+"""
+
+import faulthandler
+import gc
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ckptlaunch
+from ckptlaunch.libraries.script import read_script
+from ckptlaunch.weightless.rehearsal.containment import keep_off_the_hub, save_nothing
+from ckptlaunch.weightless.rehearsal.hollow import NeedsValuesError, guard_direct_access
+from ckptlaunch.weightless.rehearsal.overlay import Overlay
+
+_NO_GPU = ("not compiled with CUDA", "No CUDA GPUs", "no NVIDIA driver", "active drivers", "'CUDA' backend")
+
+
+def _failure(error: BaseException) -> dict[str, str]:
+    """The traceback as Python would print it without us: from the script's first frame, and none of ours."""
+    report = traceback.TracebackException.from_exception(error)
+    ours, pending = str(Path(ckptlaunch.__file__).parent) + os.sep, [report]
+    while pending:
+        one = pending.pop()
+        one.stack[:] = [f for f in one.stack if not f.filename.startswith((ours, "<frozen runpy"))]
+        pending += filter(None, (one.__cause__, one.__context__))
+    weightless = isinstance(error, NeedsValuesError) or any(text in str(error) for text in _NO_GPU)
+    if weightless:
+        report.stack[:] = [f for f in report.stack if f"{os.sep}torch{os.sep}" not in f.filename]
+    return {"failure": "weightless" if weightless else "script", "detail": "".join(report.format())}
+
+
+def main(folder: Path, words: list[str]) -> None:
+    faulthandler.enable()
+    gc.disable()  # importing the libraries makes no garbage, and a great many objects
+    keep_off_the_hub()
+    from ckptlaunch.runtime.__main__ import apply_plan
+    from ckptlaunch.runtime.patching import run_script
+    from ckptlaunch.runtime.rank import Rank
+    from ckptlaunch.runtime.record import Recorder
+    from ckptlaunch.weightless.rehearsal.devices import CudaIsHere, become_rank_zero
+    from ckptlaunch.weightless.rehearsal.session import Session
+
+    def say(message: str) -> None:
+        with (folder / "progress").open("a", encoding="utf-8") as progress:
+            print(message, file=progress)
+
+    def end(**result: Any) -> NoReturn:
+        """Not by an exception, which the script could catch, or follow with a save in `finally`."""
+        (folder / "result.json").write_text(
+            json.dumps(result | {"job": rank.job.to_dict()}, default=str), encoding="utf-8"
+        )
+        sys.stdout.flush()
+        os._exit(0)
+
+    order = json.loads((folder / "order.json").read_text(encoding="utf-8"))
+    rank = Rank(order["plan"], read_script(words), ignore_fit=True)
+    session, overlay = Session(rank.job, order["planned"], order["steps"], say, end), Overlay(folder)
+    become_rank_zero(rank.job)
+    session.install()
+    save_nothing(overlay, session.saving)
+    if order["planned"]:
+        apply_plan(rank, Recorder(folder, 0))
+    guard_direct_access()
+    overlay.install()
+    gc.freeze()
+    gc.enable()
+    say("running the script's set-up")
+    with session.mode, session.ledger.running():
+        if rank.job.gpu_type != "cpu":
+            session.patches.enter_context(CudaIsHere())
+        try:
+            run_script(words)
+        except SystemExit as stop:
+            if stop.code:
+                session.finish(failure="exit", detail=str(stop.code))
+        except Exception as error:
+            session.finish(**_failure(error))
+        session.finish()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

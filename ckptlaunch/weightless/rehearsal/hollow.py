@@ -1,0 +1,242 @@
+"""Hollow tensors: ordinary CPU tensors whose storage has a size and no memory behind it.
+
+A script mixes weights with data, and torch's fake tensors make everything fake. Here an operation is really
+computed when its inputs are real and its result is data, such as token ids or a mask. Any other gets hollow
+results, shaped by torch's meta kernel. Being plain tensors, they pass through bitsandbytes and FSDP unchanged.
+
+Patches private names. Tested on torch 2.13.
+"""
+
+import itertools
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from ckptlaunch.runtime.patching import around
+
+aten = torch.ops.aten
+_NOWHERE = 1 << 54  # no process can map this address, so native code that reads a hollow tensor faults
+_addresses = itertools.count(_NOWHERE, 512)  # accelerate tells parameters apart by address
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+
+# The most elements that are really computed.
+_INDICES, _FLOATS_IN_DATA, _FLOATS_IN_TRAINING = 2**25, 2**22, 2**12
+_INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.bool)
+
+
+class NeedsValuesError(RuntimeError):
+    """The script is sound, but this part of it cannot run without real weights."""
+
+
+class _Layout(NamedTuple):
+    shape: Sequence[int]
+    stride: Sequence[int]
+    dtype: torch.dtype
+    elements: int
+    size: int  # of its storage, in bytes
+    argument: int | None = None  # the input that the operation wrote to and returned
+
+
+def _layout(meta: torch.Tensor, argument: int | None = None) -> _Layout:
+    size = meta.untyped_storage().nbytes()
+    return _Layout(meta.shape, meta.stride(), meta.dtype, meta.numel(), size, argument)
+
+
+def _fill(tensor: torch.Tensor, layout: _Layout) -> torch.Tensor:
+    storage = torch._C._construct_storage_from_data_pointer(next(_addresses), _CPU, layout.size)
+    return tensor.set_(storage, 0, layout.shape, layout.stride)
+
+
+def is_hollow(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() >= _NOWHERE
+
+
+def hollow(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch():
+        return _fill(torch.empty(0, dtype=dtype), _layout(torch.empty(shape, dtype=dtype, device=_META)))
+
+
+@cache
+def is_view(func: Any) -> bool:
+    """Whether an operation only changes how a storage is read."""
+    reshapes_in_place = torch.Tag.inplace_view in func.tags and func is not aten.resize_.default
+    return bool(func.is_view or reshapes_in_place or func is aten._unsafe_view.default)
+
+
+def _signature(value: Any, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple([_signature(item, tensors) for item in value])
+    return type(value), None if isinstance(value, torch.ScriptObject) else value
+
+
+def _selected(mask: torch.Tensor) -> int:
+    """A mask that depends on the weights is taken to select everything."""
+    return mask.numel() if is_hollow(mask) else int(mask.sum())
+
+
+class HollowMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.reading_data = True  # the script's set-up and its data loader, as against its training steps
+        self._results: dict[Any, Any] = {}  # layers are alike, so most operations have been seen before
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or func.namespace == "profiler":
+            return func(*args, **kwargs)  # DTensor works out shapes on fake tensors
+        if types:
+            return NotImplemented  # a wrapper, which comes back as operations on what it holds
+        if torch.is_inference_mode_enabled():  # where composite operations arrive whole
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if is_view(func):
+            return func(*args, **kwargs)
+
+        tensors: list[torch.Tensor] = []
+        key = func, _signature(args, tensors), tuple(kwargs), _signature([*kwargs.values()], tensors)
+        on_meta = any(tensor.is_meta for tensor in tensors)
+        if kwargs.get("device", _META if on_meta else _CPU) == _META:
+            return func(*args, **kwargs)
+        real = not on_meta and not any(map(is_hollow, tensors))
+        if real and (func._schema.is_mutable or func.namespace == "c10d" or (tensors and self.reading_data)):
+            return func(*args, **kwargs)
+        if not real and (answer := self._without_values(func, args, kwargs)) is not NotImplemented:
+            return answer
+        if key not in self._results:
+            try:
+                self._results[key] = _on_meta(func, args, kwargs)
+            except Exception as error:
+                if real:
+                    return func(*args, **kwargs)
+                needs_data = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*func.tags}
+                if isinstance(error, NotImplementedError) or (needs_data and func is not aten.index.Tensor):
+                    raise NeedsValuesError(f"{func} needs the values of a tensor") from None
+                raise
+        layouts = self._results[key]
+        if real and self._is_data(func, layouts):
+            return func(*args, **kwargs)
+        return _made(layouts, tensors, func.overloadpacket is aten.all)
+
+    def _is_data(self, func: Any, layouts: Any) -> bool:
+        if not isinstance(layouts, _Layout):
+            return not isinstance(layouts, list | tuple) or all(self._is_data(func, one) for one in layouts)
+        if layouts.dtype in _INDEX_TYPES:
+            return self.reading_data or layouts.elements <= _INDICES
+        is_data = self.reading_data and not func.__name__.startswith("empty")  # as a layer's weights begin
+        return layouts.elements <= (_FLOATS_IN_DATA if is_data else _FLOATS_IN_TRAINING)
+
+    def _without_values(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """The operations that a meta kernel cannot stand in for."""
+        if func is aten._local_scalar_dense.default:
+            return _constant((), args[0].dtype).item()
+        if func is aten.equal.default:
+            return args[0].shape == args[1].shape
+        if func is aten.masked_select.default:
+            return hollow([_selected(args[1]) * args[0].numel() // args[1].numel()], args[0].dtype)
+        if func is aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1]):
+            indices: list[Any] = []
+            for index in args[1]:
+                is_mask = index is not None and index.dtype == torch.bool
+                indices += [hollow([_selected(index)], torch.long)] * index.ndim if is_mask else [index]
+            return self.__torch_dispatch__(func, (), (args[0], indices))
+        if func.namespace == "c10d":
+            return _collective(func, args, kwargs)
+        if func.__name__.startswith("wait_tensor"):
+            return args[0]
+        return None if func._schema.is_mutable and not func._schema.returns else NotImplemented
+
+
+def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
+    inputs: list[torch.Tensor] = []
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        inputs.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META))
+        return inputs[-1]
+
+    args, kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
+    if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
+        kwargs["device"] = _META
+    written = {id(tensor): index for index, tensor in enumerate(inputs)} if func._schema.is_mutable else {}
+    return tree_map_only(
+        torch.Tensor, lambda meta: _layout(meta, written.get(id(meta))), func(*args, **kwargs)
+    )
+
+
+def _made(layouts: Any, inputs: list[torch.Tensor], truth: bool) -> Any:
+    if not isinstance(layouts, _Layout):
+        if isinstance(layouts, list | tuple):
+            made = [_made(one, inputs, truth) for one in layouts]
+            return made if isinstance(layouts, list) else tuple(made)
+        return layouts
+    if layouts.argument is not None:
+        written = inputs[layouts.argument]
+        return written if written.shape == layouts.shape else _fill(written, layouts)
+    if layouts.elements <= 1:  # a loss or a norm, which a script may print, compare or check for NaN
+        return _constant(layouts.shape, layouts.dtype, truth)
+    return _fill(torch.empty(0, dtype=layouts.dtype), layouts)
+
+
+def _constant(shape: Sequence[int], dtype: torch.dtype, truth: bool = False) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch():
+        return torch.full(shape, truth if dtype == torch.bool else 1, dtype=dtype)
+
+
+def _collective(func: Any, args: Any, kwargs: Any) -> Any:
+    """The fake process group copies between its arguments, so it is given empty ones."""
+    originals: dict[int, torch.Tensor] = {}
+
+    def emptied(tensor: torch.Tensor) -> torch.Tensor:
+        originals[id(empty := torch.empty(0, dtype=tensor.dtype))] = tensor
+        return empty
+
+    args, kwargs = tree_map_only(torch.Tensor, emptied, (args, kwargs))
+    return tree_map_only(torch.Tensor, lambda empty: originals[id(empty)], func(*args, **kwargs))
+
+
+def guard_direct_access() -> None:
+    """Covers the methods that reach a tensor's memory without an operation."""
+
+    def with_constants(read: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if is_hollow(tensor):
+            if tensor.numel() > _FLOATS_IN_DATA:
+                raise NeedsValuesError(f"{read.__name__}() needs the values of a tensor")
+            tensor = _constant(tensor.shape, tensor.dtype)
+        return read(tensor, *args, **kwargs)
+
+    around(torch.Tensor, "tolist")(with_constants)
+    around(torch.Tensor, "numpy")(with_constants)
+
+    @around(torch.Tensor, "__repr__")
+    def describe(original: Any, tensor: torch.Tensor, **kwargs: Any) -> Any:
+        return f"tensor(..., size={tuple(tensor.shape)})" if is_hollow(tensor) else original(tensor, **kwargs)
+
+    @around(torch.Tensor, "__deepcopy__")
+    def copy(original: Any, tensor: torch.Tensor, memo: Any) -> Any:
+        return tensor.detach().clone() if is_hollow(tensor) else original(tensor, memo)
+
+    @around(torch.Tensor, "__reduce_ex__")
+    def pickle(original: Any, tensor: torch.Tensor, protocol: int) -> Any:
+        if is_hollow(tensor):
+            raise NeedsValuesError("pickling needs the values of a tensor")
+        return original(tensor, protocol)
+
+    # FSDP frees and refills gathered weights by resizing their storage.
+    @around(torch.UntypedStorage, "resize_")
+    def resize(original: Any, storage: Any, size: int) -> Any:
+        if storage.data_ptr() < _NOWHERE:
+            return original(storage, size)
+        storage.resized_to = size
+        return storage
+
+    for name in ("size", "nbytes"):
+        around(torch.UntypedStorage, name)(
+            lambda size, storage: getattr(storage, "resized_to", size(storage))
+        )

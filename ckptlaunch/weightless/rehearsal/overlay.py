@@ -1,0 +1,141 @@
+"""Send the files that a script writes to a scratch folder, where it can still read them back.
+
+This works on Python's own file functions. It is a courtesy to a training script, and not a sandbox.
+"""
+
+import builtins
+import contextlib
+import errno
+import io
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "XDG_CACHE_HOME")
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+
+
+class Overlay:
+    def __init__(self, scratch: Path) -> None:
+        self._shadow = scratch / "written"
+        caches = (Path(os.environ[name]).expanduser() for name in _CACHE_VARIABLES if os.environ.get(name))
+        self._open_to_writes = (scratch, Path("/dev"), Path("/proc"), *(path.resolve() for path in caches))
+        self._start = Path.cwd()
+        self._removed: set[Path] = set()
+        self._inside = False
+
+    @contextlib.contextmanager
+    def _directly(self) -> Iterator[None]:
+        before, self._inside = self._inside, True
+        try:
+            yield
+        finally:
+            self._inside = before
+
+    def _twin(self, path: Any) -> Path | None:
+        """Where a path's changes go; None for a descriptor, and for a cache, which later runs can use."""
+        if self._inside or not isinstance(path, str | bytes | os.PathLike):
+            return None
+        whole = Path(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100  resolve() would come back here
+        if any(whole.is_relative_to(root) for root in self._open_to_writes):
+            return None
+        own = whole.parts[len(Path(os.path.commonpath([whole, self._start])).parts) :]
+        if any("cache" in name.lower() for name in own[:-1]) or (own and own[-1].lower().endswith("cache")):
+            return None
+        return self._shadow.joinpath(*whole.parts[1:])
+
+    def for_reading(self, path: Any) -> Any:
+        if (twin := self._twin(path)) is None:
+            return path
+        with self._directly():
+            # A folder that is in both places is listed from the real one.
+            written = os.path.lexists(twin) and not (twin.is_dir() and os.path.isdir(path))  # noqa: PTH112
+        removed = self._removed and not self._removed.isdisjoint((twin, *twin.parents))
+        return str(twin) if written or removed else path
+
+    def for_writing(self, path: Any, keep: bool = False) -> Any:
+        """`keep`: the file is added to or edited, so its twin starts as a copy."""
+        if (twin := self._twin(path)) is None:
+            return path
+        source = Path(os.fsdecode(self.for_reading(path)))
+        has_parent = Path(os.fsdecode(path)).absolute().parent.is_dir()
+        with self._directly():
+            if has_parent:
+                twin.parent.mkdir(parents=True, exist_ok=True)
+            if keep and source != twin and source.is_file():
+                shutil.copyfile(source, twin)
+        return str(twin)
+
+    def install(self) -> None:
+        builtins.open = io.open = self._opening(io.open, "file", "mode", "r")
+        os.open = self._opening(os.open, "path", "flags", 0)
+        for name in ("stat", "lstat", "listdir", "scandir", "access", "readlink"):
+            setattr(os, name, self.redirected(getattr(os, name), self.for_reading))
+        for name in ("chmod", "utime", "truncate"):
+            setattr(os, name, self.redirected(getattr(os, name), self._for_editing))
+        for name in ("remove", "unlink", "rmdir"):
+            setattr(os, name, self._removing(getattr(os, name)))
+        for name in ("rename", "replace", "link", "symlink"):
+            setattr(os, name, self._moving(getattr(os, name)))
+        shutil.rmtree = self._removing(shutil.rmtree)  # type: ignore[assignment]
+        os.mkdir = self.redirected(os.mkdir, self._for_making)
+
+    def redirected(self, function: Any, where: Callable[[Any], Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if args and kwargs.get("dir_fd") is None:
+                args = (where(args[0]), *args[1:])
+            return function(*args, **kwargs)
+
+        for supported in (os.supports_follow_symlinks, os.supports_dir_fd, os.supports_fd):
+            if function in supported:
+                supported.add(call)
+        return call
+
+    def _for_editing(self, path: Any) -> Any:
+        twin = self.for_writing(path, keep=True)
+        if twin is not path and Path(os.fsdecode(path)).is_dir():
+            Path(twin).mkdir(exist_ok=True)
+        return twin
+
+    def _for_making(self, path: Any) -> Any:
+        if self._twin(path) is not None and os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+        return self.for_writing(path)
+
+    def _opening(self, function: Any, path_name: str, mode_name: str, default: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            path = args[0] if args else kwargs.pop(path_name)
+            mode = args[1] if len(args) > 1 else kwargs.get(mode_name, default)
+            if isinstance(mode, int):
+                writes, keep = bool(mode & _WRITES), not mode & os.O_TRUNC
+            else:
+                writes, keep = not set(mode).isdisjoint("wax+"), "w" not in mode
+            if kwargs.get("dir_fd") is None and kwargs.get("opener") is None:  # an opener calls os.open
+                path = self.for_writing(path, keep) if writes else self.for_reading(path)
+            return function(path, *args[1:], **kwargs)
+
+        return call
+
+    def _removing(self, function: Any) -> Callable[..., Any]:
+        def call(path: Any, *args: Any, **kwargs: Any) -> Any:
+            twin = None if kwargs.get("dir_fd") is not None else self._twin(path)
+            if twin is None:
+                return function(path, *args, **kwargs)
+            existed = os.path.lexists(path)
+            self._removed.add(twin)
+            with self._directly():
+                return function(twin, *args, **kwargs) if os.path.lexists(twin) or not existed else None
+
+        return call
+
+    def _moving(self, function: Any) -> Callable[..., Any]:
+        def call(source: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+            if function.__name__ != "symlink":
+                twin, source = self._twin(source), self._for_editing(source)
+                if twin is not None and function.__name__ != "link":
+                    self._removed.add(twin)
+            return function(source, self.for_writing(target), *args, **kwargs)
+
+        return call

@@ -1,0 +1,26 @@
+"""What the rehearsal tests share."""
+
+import json
+from pathlib import Path
+
+from helpers import cli
+
+from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
+
+SCRIPTS = Path(__file__).with_name("scripts")
+
+
+def rehearsed(*arguments, exit_code=0):
+    result = cli("rehearse", "--json", *arguments)
+    assert result.exit_code == exit_code, result.stderr
+    return json.loads(result.stdout)
+
+
+def peak(report):
+    return report["memory"]["peak_allocated_bytes"]
+
+
+def write_config(folder, name, **changes):
+    """A model folder with a config and no weights."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CATALOGUE[catalogue_name(name)] | changes))
