@@ -109,6 +109,12 @@ def draw_job(rng, folder, family, strategy, real, **pins):
         "sync_each_batch": rng.random() < 0.5,
         "ddp_bucket_view": rng.random() < 0.5,
     } | pins
+    if family.startswith(("mixtral", "qwen3_moe", "deepseek")):
+        job["lora_dropout"] = 0  # PEFT has none for fused experts
+    if strategy.startswith("zero") and job["dtype"] == "bf16":
+        job["mixed_precision"] = (
+            "bf16"  # the planner never pairs ZeRO with 16-bit weights and no mixed precision
+        )
     if job["attention"] == "flash" and (job["dtype"], job["mixed_precision"]) == ("fp32", "no"):
         job["attention"] = "sdpa"  # flash has no fp32 kernel
     return job
@@ -158,4 +164,4 @@ def oracle(jobs, folder, real=False):
         key=lambda result: result["peak"],
     )
     fullest = {result["job"]: result for result in results}
-    return [fullest.get(index, {"error": done.stderr[-5000:]}) for index in range(len(jobs))]
+    return [fullest.get(index, {"error": done.stderr[-30000:]}) for index in range(len(jobs))]

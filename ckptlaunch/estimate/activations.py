@@ -5,7 +5,7 @@ strategies has one entry for each.
 """
 
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, groupby
 from operator import add
 from typing import NamedTuple
 
@@ -42,13 +42,12 @@ def profiles_of(workload: Workload, checkpointed: int, training: bool = True) ->
     blocks = recipe.shape.blocks
     # With frozen embeddings the first block's input needs no gradient, so that block saves less.
     first = recipe.trains_embedding or checkpointed > 0 or not training
-    kinds = [(block, index < checkpointed, first or index > 0) for index, block in enumerate(blocks)]
-    replayed = {kind: block_profile(workload, *kind, training) for kind in set(kinds)}
-    return (
-        embedding_profile(workload, training),
-        *map(replayed.__getitem__, kinds),
-        head_profile(workload, training),
-    )
+    profiles: list[Profile] = []
+    for (block, recomputed, needs_grad), run in groupby(
+        (block, index < checkpointed, first or index > 0) for index, block in enumerate(blocks)
+    ):
+        profiles += [block_profile(workload, block, recomputed, needs_grad, training)] * len(list(run))
+    return embedding_profile(workload, training), *profiles, head_profile(workload, training)
 
 
 def _shared(workload: Workload, checkpointed: int) -> tuple[int, int]:
@@ -58,7 +57,7 @@ def _shared(workload: Workload, checkpointed: int) -> tuple[int, int]:
     if shape.decoder is None:
         return batch, batch
     rotary = 2 * workload.length * shape.decoder.rotary_dim * (4 if shape.decoder.rotary == "fp32" else width)
-    kinds = sum(workload.has_mask(window) for window in {block.window for block in shape.blocks})
+    kinds = sum(workload.has_mask(window) for window in {block.window for block in shape.kinds})
     rows = workload.tokens if workload.padded or workload.attention == "eager" else workload.length
     masks = kinds * rows * workload.length * (width if workload.attention == "eager" else 1)
     return batch + rotary + masks, batch + rotary + masks * (checkpointed > 0)

@@ -14,9 +14,7 @@ def context(machine: Machine) -> int:
     """The CUDA context and NCCL's buffers: the most that nvidia-smi showed above torch's reserved memory."""
     if machine.gpu.name == "cpu":
         return 0
-    if machine.gpu.generation == "turing" and machine.gpus == 1:
-        return int(0.2 * GIB)
-    return int((0.8 if machine.gpus == 1 else 1.2) * GIB)
+    return int((0.2 if machine.gpu.generation == "turing" and machine.gpus == 1 else 1.2) * GIB)
 
 
 def required(allocated: int, machine: Machine) -> int:

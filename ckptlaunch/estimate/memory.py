@@ -1,6 +1,7 @@
 """The memory of a job: the fullest moment of each phase, on one GPU and on one node's host."""
 
 from collections.abc import Sequence
+from operator import add
 from typing import NamedTuple
 
 from ckptlaunch.estimate import margin
@@ -63,7 +64,7 @@ class _Moment(NamedTuple):
 
 
 def _fullest(held: Held, others: Sequence[int], own: Sequence[int], start: int, stop: int) -> _Moment:
-    totals = list(map(sum, zip(held.gradients, held.buffers, others, own, strict=True)))
+    totals = list(map(add, map(add, held.gradients, held.buffers), map(add, others, own)))
     unit = totals.index(max(totals[start:stop]), start)
     return _Moment(totals[unit], unit, held.gradients[unit], held.buffers[unit], others[unit], own[unit])
 
@@ -76,6 +77,7 @@ def _step_moments(
     # A loop that holds its output still has the last one during the next forward.
     forward = [profile.forward_peak + outputs for profile in profiles]
     forward[head] = max(forward[head], second.forward_peak + profiles[head].kept * (job.task == "dpo"))
+    entering = [outputs] + [outputs + activations.gradient] * head
     before = [profile.kept + activations.gradient for profile in profiles]
     after = [profile.left + activations.gradient for profile in profiles]
     after[0] = -activations.tied_gradient
@@ -89,8 +91,13 @@ def _step_moments(
         found["loss"].append(_fullest(one.backward, activations.under_backward, backward, head, head + 1))
         found["backward"].append(_fullest(one.backward, activations.under_backward, backward, 0, head))
         found["backward"].append(_fullest(one.reduce, activations.under_backward, after, 0, head + 1))
-        if one.gather:
-            found["backward"].append(_fullest(one.gather, activations.under_backward, before, 0, head))
+        if one.before_forward and one.before_backward:
+            found["forward"].append(
+                _fullest(one.before_forward, activations.under_forward, entering, 0, head + 1)
+            )
+            found["backward"].append(
+                _fullest(one.before_backward, activations.under_backward, before, 0, head)
+            )
     step = (footprint.step_gradients, footprint.step_buffers, outputs, footprint.step_temporaries)
     return {phase: max(moments) for phase, moments in found.items()} | {
         "optimizer": _Moment(sum(step), -1, *step)

@@ -62,6 +62,11 @@ class Recipe(NamedTuple):
         gate, _, down = experts.separate
         return 2 * self.rank_on(gate) if part == experts.fused[0] else self.rank_on(down)
 
+    @property
+    def adapts_fused_experts(self) -> bool:
+        mixtures = {block.experts for block in self.shape.blocks if block.experts and self.fused_experts}
+        return any(self.rank_on_experts(experts, part) for experts in mixtures for part in experts.fused)
+
     def trains(self, linear: Linear) -> bool:
         if linear.name == "lm_head":
             return self.trains_head
@@ -80,7 +85,7 @@ class Recipe(NamedTuple):
 
     @property
     def stream_width(self) -> int:
-        """Of the hidden states between blocks. Autocast's LayerNorm gives fp32, and a 4-bit layer returns what it gets."""
+        """Of the hidden states between blocks. Autocast's LayerNorm gives fp32, which a 4-bit layer keeps."""
         layer_norm = self.shape.decoder is not None and self.shape.decoder.norm == "layer"
         return 4 if self.quant and self.widths.autocast and layer_norm else self.widths.weights
 
@@ -123,6 +128,7 @@ class Workload(NamedTuple):
     loss: str  # see `loss_code`
     keep_logits: bool
     reentrant: bool
+    linears_save_inputs: bool  # ZeRO-3's own linear function does, even for a frozen weight
     returns_cache: bool  # every block's q, k and v outlive it, even under checkpointing
     kernel_scratch: bool  # count what kernels allocate inside themselves, which no trace can see
 
@@ -234,6 +240,7 @@ def workload_for(job: Job, shape: ModelShape, gpu: Gpu, kernel_scratch: bool = T
         loss_code(job, shape),
         job.keep_logits,
         job.reentrant,
+        job.strategy == "zero3",
         shape.model_type == "gpt_bigcode" and not has("bigcode_drops_cache", job.versions),
         kernel_scratch,
     )

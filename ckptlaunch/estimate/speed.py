@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from ckptlaunch.estimate.activations import activations_of
 from ckptlaunch.estimate.profile import Work
-from ckptlaunch.estimate.recipe import checkpointed_layers, sequences_per_sample, workload_for
+from ckptlaunch.estimate.recipe import checkpointed_layers, recipe_for, sequences_per_sample, workload_for
 from ckptlaunch.estimate.second_model import second_model
 from ckptlaunch.estimate.strategies import setup_for, traffic_of
 from ckptlaunch.estimate.strategies.base import Setup
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.hardware.machine import Machine
-from ckptlaunch.job import Job
+from ckptlaunch.job.schema import Job, changed
 from ckptlaunch.models.shape import ModelShape
 
 
@@ -24,17 +24,17 @@ class Efficiency(NamedTuple):
 
 
 EFFICIENCY = {
-    "turing": Efficiency(0.40, 0.15, 0.75),
+    "turing": Efficiency(0.55, 0.20, 0.75),
     "volta": Efficiency(0.70, 0.25, 0.75),
-    "ampere": Efficiency(0.80, 0.55, 0.75),
-    "ada": Efficiency(0.85, 0.55, 0.75),
+    "ampere": Efficiency(0.80, 0.55, 0.70),
+    "ada": Efficiency(0.95, 0.35, 0.95),
     "hopper": Efficiency(0.65, 0.35, 0.75),
     "blackwell": Efficiency(0.60, 0.30, 0.75),
     "cdna3": Efficiency(0.45, 0.25, 0.65),
     "cpu": Efficiency(0.80, 0.55, 0.75),
 }
-KERNEL_LAUNCH_SECONDS = 12e-6  # Python and the dispatcher, for each kernel
-HOOK_SECONDS = 100e-6
+KERNEL_LAUNCH_SECONDS = 20e-6  # Python and the dispatcher, for each kernel
+HOOK_SECONDS = 300e-6
 COLLECTIVE_SECONDS = 10e-6  # for each step of a tree over the ranks
 OVERLAP = 0.8  # the share of compute that a transfer can hide behind
 _MOVED_PER_WRITTEN = 2.5  # a kernel reads one or two tensors for each that it writes
@@ -76,16 +76,25 @@ def _seconds_a_byte(job: Job, ranks: int) -> float:
     return (ranks - 1) / ranks / (link * 1e9)
 
 
+def _unsharded(job: Job) -> Job:
+    """Compute is taken to be the same under every strategy.
+
+    FSDP and ZeRO skip some of autocast's casts, but in the measured runs they are never faster for it.
+    """
+    own_master = job.mode == "full" and job.master_weights and job.mixed_precision != "no"
+    return changed(job, strategy="single", dtype="fp32" if own_master else job.dtype)
+
+
 def estimate_speed(job: Job, shape: ModelShape, machine: Machine, teacher: ModelShape | None = None) -> Speed:
-    workload, passes = workload_for(job, shape, machine.gpu), job.grad_accum
+    workload, passes = workload_for(_unsharded(job), shape, machine.gpu), job.grad_accum
     activations = activations_of(
         workload, checkpointed_layers(job, shape), "activations" in job.offload, False
     )
-    setup = setup_for(job, workload.recipe)
+    setup = setup_for(job, recipe_for(job, shape))
     traffic = traffic_of(setup, passes)
     one_pass = _pass_seconds(activations.work, machine.gpu, traffic.hooks / passes)
     one_pass += _pass_seconds(second_model(job, workload, teacher).work, machine.gpu, 0)
-    compute = passes * one_pass
+    compute = passes * one_pass + _pass_seconds(Work(bytes_written=traffic.copied), machine.gpu, 0)
 
     among_shards, among_all = (
         _seconds_a_byte(job, setup.shards if setup.shards > 1 else job.gpus),

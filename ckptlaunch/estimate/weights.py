@@ -25,7 +25,7 @@ class Weights(NamedTuple):
     trained: int
     frozen: int
     packed: int
-    scales: int
+    scales: int  # with the model's buffers, which are not sharded either
     factored: int
     largest_trained: int
     largest: int
@@ -126,14 +126,14 @@ def weights_of(recipe: Recipe) -> Weights:
     else:
         head.linear(recipe.head, None)
 
-    blocks = {block: _Tally(recipe).block(block).unit() for block in set(shape.blocks)}
+    blocks = {block: _Tally(recipe).block(block).unit() for block in shape.kinds}
     units = (embedding.unit(), *map(blocks.__getitem__, shape.blocks), head.unit())
     return Weights(
         units,
         trained=sum(unit.trained for unit in units),
         frozen=sum(unit.frozen for unit in units),
         packed=sum(unit.packed for unit in units),
-        scales=sum(unit.scales for unit in units),
+        scales=sum(unit.scales for unit in units) + shape.buffer_bytes,
         factored=sum(unit.factored for unit in units),
         largest_trained=max(max(unit.trainable, default=0) for unit in set(units)),
         largest=max(unit.largest for unit in units),

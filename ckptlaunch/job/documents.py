@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ckptlaunch.job.errors import InputError
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # with every alias expanded
+
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it"
 
 KeyPath = tuple[str, ...]
 
@@ -81,6 +81,8 @@ def read_document(path: Path) -> Document:
 
 
 def parse_document(text: str, name: str) -> Document:
+    import yaml  # a tenth of `plan`'s time, which a job given in flags need not pay
+
     document = Document(name, text)
     builder = _Builder(document)
     # YAML forbids tabs in indentation, and text pasted from a web page has no-break spaces.
@@ -91,6 +93,8 @@ def parse_document(text: str, name: str) -> Document:
             builder.take(event)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "nesting depth" in str(error.problem):  # the scanner reads ahead, and may meet its own limit first
+            raise InputError(f"{name}:{line}: {_TOO_DEEP}.") from None
         raise InputError(f"{name}:{line}: not valid YAML or JSON: {error.problem}. Fix that line.") from None
     except (yaml.YAMLError, UnicodeError):
         raise InputError(f"{name} holds control characters. Save it as plain UTF-8 text.") from None
@@ -130,19 +134,20 @@ class _Builder:
 
     def take(self, event: Any) -> None:
         self.line = event.start_mark.line + 1
-        if isinstance(event, yaml.CollectionStartEvent):
-            kind = dict if isinstance(event, yaml.MappingStartEvent) else list
+        name = type(event).__name__
+        if name in ("MappingStartEvent", "SequenceStartEvent"):
+            kind = dict if name == "MappingStartEvent" else list
             parent = self.open[-1] if self.open else None
             path = (*parent.path, parent.key or str(len(parent.data))) if parent else ()
             self.open.append(_Node(kind(), kind(), depth=1, path=path, anchor=event.anchor))
             self._count(1, 0)
-        elif isinstance(event, yaml.CollectionEndEvent):
+        elif name in ("MappingEndEvent", "SequenceEndEvent"):
             self._place(self.open.pop())
-        elif isinstance(event, yaml.ScalarEvent):
+        elif name == "ScalarEvent":
             data = event.value if event.style else typed(event.value)
             self._count(1, 0)
             self._place(_Node(data, None if data is None else event.value, anchor=event.anchor))
-        elif isinstance(event, yaml.AliasEvent):
+        elif name == "AliasEvent":
             node = self.anchors.get(event.anchor or "")
             if node is None:
                 raise self._error(f"*{event.anchor} names no finished anchor. Quote it if it is text")
@@ -154,7 +159,7 @@ class _Builder:
         if self.values > MAX_VALUES:
             raise self._error(f"over the limit of {MAX_VALUES:,} values, aliases expanded. Trim the file")
         if len(self.open) + depth > MAX_DEPTH:
-            raise self._error(f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it")
+            raise self._error(_TOO_DEEP)
 
     def _place(self, node: _Node) -> None:
         if node.anchor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from ckptlaunch.job import values
-from ckptlaunch.job.errors import InputError, did_you_mean, shown
+from ckptlaunch.job.errors import InputError, nearest, shown
 from ckptlaunch.job.values import Parser, boolean, choice, count
 
 MAX_TOKENS = 2**24
@@ -80,7 +80,9 @@ class Job:
     double_quant: bool = _key(boolean, "Quantise the 4-bit scales too. [true]", "bnb_4bit_use_double_quant")
     kbit_upcast: bool = _key(boolean, "The script calls prepare_model_for_kbit_training.")
     teacher: str | None = _key(values.text, "A second, frozen model: a teacher or DPO's reference.")
-    extra_memory: int = _key(count(0, 2**40), "Bytes a token that the script's loss holds beyond the formula.")
+    extra_memory: int = _key(
+        count(0, 2**40), "Bytes a token that the script's loss holds beyond the formula."
+    )
     extra_resident: int = _key(count(0, 2**50), "Bytes that the script always holds beyond the formula.")
     tokens: int | None = _key(values.token_total, "Tokens to train on (500M), for the time to train.")
     trust_remote_code: bool = _key(boolean, "Let the model's own code run when it must be traced.")
@@ -150,7 +152,8 @@ def changed(job: Job, **clean_values: Any) -> Job:
 def key_named(spelling: str) -> str:
     name = _SPELLINGS.get(spelling.strip().lower().replace("-", "_").replace(" ", "_"))
     if name is None:
-        hint = did_you_mean(spelling, _SPELLINGS) or " `ckptlaunch plan --help` lists the keys."
+        close = nearest(spelling, _SPELLINGS)
+        hint = f" Did you mean {_SPELLINGS[close]}?" if close else " `ckptlaunch plan --help` lists the keys."
         raise InputError(f"Unknown key {shown(spelling)}.{hint}")
     return name
 

@@ -22,13 +22,15 @@ def public_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def secret_arguments(arguments: Sequence[str]) -> list[str]:
-    """The values of flags such as --hub_token."""
+    """The values of flags such as --hub_token, and of pairs such as `--env HF_TOKEN=...`."""
     found = []
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         name, equals, value = argument.partition("=")
         value = value if equals else following
         if name.startswith("--") and value and not value.startswith("--") and is_secret(name, value):
             found.append(value)
+        pairs = re.findall(r"""(?<![\w-])(\w+)["']?\s*[=:]\s*["']?([^\s,"'}]+)""", argument)
+        found += [value for name, value in pairs if is_secret(name, value)]
     return found
 
 

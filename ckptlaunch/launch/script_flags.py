@@ -40,6 +40,7 @@ def _wanted(script: Script, plan: Plan) -> Iterator[tuple[str, Any]]:
             ):
                 yield name, on
         asked |= {"quant", "double_quant", *_ADAPTER_KEYS}
+    asked -= {"micro_batch", "grad_accum"} if job.trainer != "custom" else set()  # set inside each rank
     unused = set(_ADAPTER_KEYS if job.mode == "full" else ()) | (
         {"quant", "double_quant"} if job.quant not in ("nf4", "fp4") else set()
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptlaunch.job.documents import read_text
 from ckptlaunch.job.errors import InputError, shown
-from ckptlaunch.libraries.arguments import script_arguments
+from ckptlaunch.libraries.arguments import parse_flags, script_arguments
 
 # TRL's trainers by the task that they are estimated as. Only SFT and DPO are known not to depend on the batch split.
 TRL_TASKS = {
@@ -18,9 +18,7 @@ TRL_TASKS = {
     "DPOTrainer": "dpo",
     "RewardTrainer": "reward",
 }
-TRL_TASKS |= dict.fromkeys(
-    ("GRPOTrainer", "RLOOTrainer", "KTOTrainer", "ORPOTrainer", "CPOTrainer"), "other"
-)
+TRL_TASKS |= dict.fromkeys(("GRPOTrainer", "RLOOTrainer", "KTOTrainer", "ORPOTrainer", "CPOTrainer"), "other")
 TRL_TASKS |= {"OnlineDPOTrainer": "other", "PPOTrainer": "other", "SFTTrainer": "sft"}
 _ARGUMENT_CLASSES = {"TrainingArguments", "Seq2SeqTrainingArguments"} | {
     t.replace("Trainer", "Config") for t in TRL_TASKS
@@ -135,6 +133,8 @@ def read_script(words: Sequence[str]) -> Script:
         literals,
         not computed.isdisjoint((None, "per_device_train_batch_size", "gradient_accumulation_steps")),
     )
+    # A flag that it was given is one that it takes.
+    flags |= {name: f"--{name}" for name in parse_flags(script.arguments) if name not in flags}
     if script.has_model_config:
         flags |= {name: f"--{name}" for name in _MODEL_CONFIG_FLAGS}
     return script

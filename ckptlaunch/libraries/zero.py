@@ -36,10 +36,9 @@ def auto_sizes(hidden: int) -> dict[str, int]:
 
 
 def zero_settings(job: Job, hidden: int) -> ZeroSettings:
-    """Buckets sized for the model, and no weights kept gathered for reuse, unless the job overrides them."""
+    """Buckets sized for the model, unless the job overrides them."""
     settings: dict[str, Any] = auto_sizes(hidden) | {
         "overlap_comm": True,
-        "stage3_max_reuse_distance": 0,
     }
     for key, value in section(job.deepspeed, "zero_optimization").items():
         if key in ZeroSettings._fields and value not in ("auto", None):

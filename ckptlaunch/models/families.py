@@ -170,10 +170,11 @@ def _llama_like(config: Config) -> ModelShape:
     if family == "phi3":
         dense = dense._replace(mlp=(Linear("mlp.gate_up_proj", hidden, 2 * width), dense.mlp[-1]))
     sparse = _with_experts(config, hidden, dense) if family in _EXPERT_STYLES else dense
-    blocks = tuple(
-        (sparse if _is_sparse(config, layer) else dense)._replace(window=_window(config, layer))
-        for layer in range(config.size("num_hidden_layers", largest=MAX_LAYERS))
-    )
+    layers = range(config.size("num_hidden_layers", largest=MAX_LAYERS))
+    kinds = [(_is_sparse(config, layer), _window(config, layer)) for layer in layers]
+    # Like blocks are one object, which makes comparing them free.
+    made = {kind: (sparse if kind[0] else dense)._replace(window=kind[1]) for kind in set(kinds)}
+    blocks = tuple(made[kind] for kind in kinds)
     return _shape(config, hidden, blocks, decoder, final_norm=norm)
 
 
@@ -291,7 +292,11 @@ def _gpt2(config: Config) -> ModelShape | None:
     qkv = Linear("attn.c_attn", hidden, hidden + 2 * kv_heads * decoder.head_dim, True)
     mlp = _two_layers("mlp.c_fc", "mlp.c_proj", hidden, config.size("n_inner", 4 * hidden))
     attention = (qkv, Linear("attn.c_proj", hidden, hidden, True))
-    return _layer_norm_shape(config, hidden, decoder, attention, mlp, positions=config.size("n_positions"))
+    positions = config.size("n_positions")
+    causal_mask = positions**2 * (config.get("model_type") == "gpt_bigcode")
+    return _layer_norm_shape(
+        config, hidden, decoder, attention, mlp, positions=positions, buffer_bytes=causal_mask
+    )
 
 
 def _gpt_neox(config: Config) -> ModelShape:

@@ -19,7 +19,9 @@ from ckptlaunch.models.sizes import parameters_named, typical_shape
 def find_model(name: str, revision: str = "main", trust_remote_code: bool = False) -> ModelShape:
     """A path wins over a size, a size over the catalogue, and the catalogue over the hub."""
     if path := local_config(name):
-        return shape_from_config(name, read_document(path).data, "its config.json", trust_remote_code, path)
+        return shape_from_config(
+            name, read_document(path).data, "its config.json", trust_remote_code, path.parent
+        )
     if (parameters := parameters_named(name)) is not None:
         return typical_shape(name, parameters)
     if revision == "main" and (entry := catalogue_name(name)):

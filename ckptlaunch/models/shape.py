@@ -120,9 +120,10 @@ class ModelShape:
     positions: int = 0  # rows of a learned position embedding
     final_norm: int = 0
     head_bias: bool = False
+    buffer_bytes: int = 0
     tower: Block = Block(())  # noqa: RUF009  weights beside the decoder, such as a vision tower
     quantization: Quantization | None = None
-    trace: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    trace: Callable[[dict[str, Any], list[dict[str, Any]]], dict[str, Any]] | None = None
 
     @property
     def head(self) -> Linear:
@@ -134,10 +135,14 @@ class ModelShape:
         return self.decoder is not None and self.tower.parameters == 0
 
     @cached_property
+    def kinds(self) -> frozenset[Block]:
+        return frozenset(self.blocks)
+
+    @cached_property
     def parameters(self) -> int:
         embeddings = (self.vocab + self.positions) * self.hidden
         head = self.head.parameters - self.tied * self.vocab * self.hidden
-        sizes = {block: block.parameters for block in set(self.blocks)}
+        sizes = {block: block.parameters for block in self.kinds}
         return (
             embeddings
             + sum(map(sizes.__getitem__, self.blocks))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ckptlaunch.estimate.memory import Memory
-from ckptlaunch.estimate.recipe import attention_used, checkpointed_layers
+from ckptlaunch.estimate.recipe import attention_used, checkpointed_layers, recipe_for
 from ckptlaunch.hardware.gpus import find_gpu, lookup
 from ckptlaunch.job import Job
 from ckptlaunch.job.values import GIB
@@ -62,7 +62,14 @@ def _model_warnings(job: Job, shape: ModelShape) -> Iterator[str]:
         and has("fused_experts", job.versions)
     ):
         yield "bitsandbytes does not quantise fused experts, which are most of this model."
-    if shape.tower.parameters:
+    if job.lora_dropout and recipe_for(job, shape).adapts_fused_experts:
+        yield "PEFT refuses dropout for adapters on fused experts. Use --lora-dropout 0, or target attention alone."
+    if shape.decoder is None:
+        yield (
+            f"{shape.model_type} is estimated from a trace of its blocks on text, with the plain loss, which is "
+            "coarser than a formula. `ckptlaunch rehearse` traces your whole script."
+        )
+    elif shape.tower.parameters:
         yield "The vision tower's weights are counted, but batches are taken to hold text alone."
     if shape.quantization and shape.quantization.method != job.quant:
         yield f"The checkpoint's {shape.quantization.method} weights are counted as dequantised, which training needs."

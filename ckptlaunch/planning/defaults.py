@@ -13,8 +13,10 @@ from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning import request as source
 from ckptlaunch.planning.request import Request, contradiction
+from ckptlaunch.planning.validity import adapter_recipe
 
 GPUS_A_NODE = 8
+_CLUSTER_CPU_RANK_GIB = 16
 _GLOBAL_BATCH = 32
 _CONSTANTS: dict[str, Any] = {
     "revision": "main",
@@ -77,6 +79,8 @@ def fill_defaults(
     _overrides(filler)
     gpu = _hardware(filler, without_gpus, devices)
     _training(filler, shape, gpu)
+    if shape and filler.job.lora_dropout and filler.job.mode != "full":
+        _expert_dropout(filler, shape)
     _batch(filler, request)
     return Filled(filler.job, filler.sources, filler.notes)
 
@@ -101,9 +105,13 @@ def _overrides(filler: _Filler) -> None:
 def _hardware(filler: _Filler, without_gpus: str, visible_devices: Callable[[], list[detect.Device]]) -> Gpu:
     job = filler.job
     named = None if job.gpu_type is None else find_gpu(job.gpu_type, job.gpu_memory)
-    devices = [] if named and named.name == "cpu" else visible_devices()
+    for_cluster = filler.sources.get("slurm") == source.FLAG  # this machine is then only the login node
+    devices = [] if for_cluster or (named and named.name == "cpu") else visible_devices()
     if named and any(device.gpu_type != named.name for device in devices):
         devices = []  # the plan is for another machine
+    elif not for_cluster:
+        _allocation(filler, has_devices=bool(devices))
+        job = filler.job
     if devices:
         smallest = min(devices[: job.gpus], key=lambda device: device.total)
         filler.default("gpu_type", smallest.gpu_type, source.MACHINE)
@@ -118,7 +126,9 @@ def _hardware(filler: _Filler, without_gpus: str, visible_devices: Callable[[], 
         )
     gpu = find_gpu(filler.job.gpu_type, filler.job.gpu_memory)
     filler.set("gpu_type", gpu.name, filler.sources["gpu_type"])
-    filler.default("gpus", GPUS_A_NODE * job.nodes if (job.nodes or 1) > 1 else 1)
+    filler.default(
+        "gpus", GPUS_A_NODE * job.nodes if (job.nodes or 1) > 1 and gpu.name != "cpu" else job.nodes or 1
+    )
     gpus = filler.job.gpus
     a_node = gpus if gpu.name == "cpu" or gpus <= len(devices) else GPUS_A_NODE
     filler.default("nodes", next(nodes for nodes in range(-(-gpus // a_node), gpus + 1) if gpus % nodes == 0))
@@ -126,12 +136,28 @@ def _hardware(filler: _Filler, without_gpus: str, visible_devices: Callable[[], 
         raise InputError(
             f"gpus counts all nodes, so {gpus} must be a multiple of nodes ({filler.job.nodes}). Change one."
         )
-    if gpu.name == "cpu" or 0 < gpus // filler.job.nodes <= len(devices):
+    if for_cluster and gpu.name == "cpu" and job.host_memory is None and job.gpu_memory is None:
+        filler.default("gpu_memory", _CLUSTER_CPU_RANK_GIB * 2**30)
+        filler.notes.append(
+            f"A CPU rank is taken to have {_CLUSTER_CPU_RANK_GIB} GiB. --host-memory gives a node's."
+        )
+    if (gpu.name == "cpu" and not for_cluster) or 0 < gpus // filler.job.nodes <= len(devices):
         filler.default("host_memory", detect.host_memory(), source.MACHINE)
     filler.default("gpu_memory", gpu.memory or (filler.job.host_memory or 0) * filler.job.nodes // gpus)
     for link in ("gpu_link", "node_link", "host_link"):
         filler.default(link, getattr(gpu, link))
     return gpu
+
+
+def _allocation(filler: _Filler, has_devices: bool) -> None:
+    """The nodes and GPUs that SLURM or Kubernetes has given this job, where the job's own counts allow."""
+    job, given = filler.job, detect.allocation()
+    if job.strategy == "single":
+        return
+    if given.nodes and (job.gpus or 0) % given.nodes == 0:
+        filler.default("nodes", given.nodes, source.MACHINE)
+    if given.gpus_a_node and not has_devices:
+        filler.default("gpus", given.gpus_a_node * (filler.job.nodes or 1), source.MACHINE)
 
 
 def _training(filler: _Filler, shape: ModelShape | None, gpu: Gpu) -> None:
@@ -178,6 +204,15 @@ def _training(filler: _Filler, shape: ModelShape | None, gpu: Gpu) -> None:
         job.trainer == "trl" and job.task in ("sft", "dpo") and versions.has("trl_fused_head", job.versions)
     )
     filler.default("loss", "fused" if fused else "plain")
+
+
+def _expert_dropout(filler: _Filler, shape: ModelShape) -> None:
+    if (
+        filler.sources["lora_dropout"] == source.DEFAULT
+        and adapter_recipe(filler.job, shape).adapts_fused_experts
+    ):
+        filler.set("lora_dropout", 0.0, source.DEFAULT)
+        filler.notes.append("lora_dropout: 0, as PEFT has no dropout for adapters on fused experts.")
 
 
 def _batch(filler: _Filler, request: Request) -> None:

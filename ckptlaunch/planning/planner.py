@@ -126,8 +126,8 @@ def _against_lora(
 ) -> Iterator[str]:
     """Sharding shrinks what QLoRA saves, while its overheads stay."""
     job = chosen.job
-    if job.mode != "qlora" or search.shape.quantization is not None:
-        return
+    if job.mode != "qlora" or search.shape.quantization is not None or "params" in job.offload:
+        return  # offloaded, its saving is in host memory and in traffic
     saved, share = qlora_saving(job, search.shape, search.teacher)
     if share >= _WORTHWHILE_SAVING:
         return

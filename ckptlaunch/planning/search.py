@@ -138,9 +138,10 @@ class Search:
     def __init__(
         self, job: Job, shape: ModelShape, teacher: ModelShape | None, excluded: Mapping[str, str]
     ) -> None:
-        self.job, self.shape, self.teacher, self.excluded = job, shape, teacher, excluded
+        self.job, self.shape, self.teacher = job, shape, teacher
         self.machine, self.layers = machine_for(job), len(shape.blocks)
         self.setups = setups(job, excluded)
+        self._fitting: dict[tuple[object, ...], list[Candidate]] = {}
 
     def checkpointing(self, layout: Job, layers: int) -> Job:
         if self.job.activation_checkpointing is not None:
@@ -168,8 +169,10 @@ class Search:
         full = self.candidate(self.checkpointing(layout, high))
         if not full.memory.fits_gpu and full.memory.required_bytes > memory.required_bytes:
             high = low  # recomputing only adds to this peak
-        elif not full.memory.fits_gpu and full.memory.peak_phase != "backward":
-            return []
+        elif (
+            full.memory.required_bytes - full.memory.parts.get("temporaries", 0) > full.memory.capacity_bytes
+        ):
+            return []  # leaving the last blocks out could save one block's recomputation at most
         while low < high:
             memory = self.memory(self.checkpointing(layout, middle := (low + high) // 2))
             low, high = (
@@ -213,7 +216,10 @@ class Search:
         for bound, layout in sorted(zip(bounds, everything, strict=True), key=lambda pair: pair[0]):
             if bound > best * TIE_MARGIN:
                 break
-            found += self.fitting(layout)
+            key = (layout.strategy, layout.offload, layout.micro_batch, layout.sync_each_batch)
+            if key not in self._fitting:  # the alternatives search parts of the same space again
+                self._fitting[key] = self.fitting(layout)
+            found += self._fitting[key]
             best = min((candidate.speed.step_seconds for candidate in found), default=best)
         return self.pick(found)
 
@@ -230,7 +236,12 @@ class Search:
     def complexity(self, candidate: Candidate) -> tuple[int, int, int]:
         job, layers = candidate.job, checkpointed_layers(candidate.job, self.shape)
         some_layers = 0 if layers == 0 else 1 if layers == self.layers else 1 + layers
-        return len(job.offload), STRATEGIES.index(job.strategy), some_layers
+        # A sharding library on one GPU is a stranger thing than an offload.
+        return (
+            len(job.offload) + 2 * (job.gpus == 1 and job.backend is not None),
+            STRATEGIES.index(job.strategy),
+            some_layers,
+        )
 
 
 def _shortfall(candidate: Candidate) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """What cannot be asked for at all, and what can be estimated but would not work."""
 
-from ckptlaunch.estimate.recipe import family_of, recipe_for, widths_for
+from ckptlaunch.estimate.recipe import Recipe, family_of, recipe_for, widths_for
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.job.errors import InputError, did_you_mean
 from ckptlaunch.job.schema import Job, changed, spelled
@@ -35,12 +35,16 @@ def refuse_contradictory_pins(job: Job, shape: ModelShape | None) -> None:
         _refuse_unmatched_targets(job, shape)
 
 
+def adapter_recipe(job: Job, shape: ModelShape) -> Recipe:
+    """Says where a job's adapters go, before its strategy is chosen."""
+    return recipe_for(
+        changed(job, strategy="single", dtype="bf16", task="sft", lora_modules_to_save=()), shape
+    )
+
+
 def _refuse_unmatched_targets(job: Job, shape: ModelShape) -> None:
-    probe = changed(job, strategy="single", dtype="bf16", task="sft", lora_modules_to_save=())
-    if weights_of(recipe_for(probe, shape)).trained == 0:
-        names = sorted(
-            {linear.name.rpartition(".")[2] for block in set(shape.blocks) for linear in block.linears}
-        )
+    if weights_of(adapter_recipe(job, shape)).trained == 0:
+        names = sorted({linear.name.rpartition(".")[2] for block in shape.kinds for linear in block.linears})
         raise InputError(
             f"lora_targets: {shape.name} has no layer named {spelled(job.lora_targets)}."
             f"{did_you_mean(job.lora_targets[0], names)} Use all-linear, or some of {', '.join(names)}."
@@ -59,6 +63,8 @@ def obstacle(job: Job) -> str | None:
         return "Adafactor factors whole matrices, which sharding cuts up"
     if job.mixed_precision == "fp16" and family != "deepspeed" and widths_for(job).trained == 2:
         return "fp16 mixed precision cannot unscale the gradients of 16-bit weights"
+    if family == "deepspeed" and job.mixed_precision == "no" and job.dtype != "fp32":
+        return "without mixed precision DeepSpeed makes 16-bit weights or their gradients fp32"
     if shards_weights and job.quant == "int8":
         return "int8 weights are integers, which cannot be sharded"
     if shards_weights and job.quant in ("gptq", "awq"):

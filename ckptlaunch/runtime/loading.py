@@ -40,7 +40,7 @@ class Loader:
 
             # transformers would put the whole quantised model on the card before it is sharded.
             Bnb4BitHfQuantizer.update_device_map = lambda *_: {"": "cpu"}
-        around(sdpa_attention, "use_gqa_in_sdpa")(_group_queries_only_for_flash)
+        group_queries_only_for_flash()
 
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
         if self._loading:  # an Auto class hands over to the model's own
@@ -207,10 +207,13 @@ def _as_peft_takes(names: tuple[str, ...]) -> str | list[str] | None:
     return names[0] if is_pattern else list(names)
 
 
-def _group_queries_only_for_flash(use_gqa: Any, mask: Any, key: torch.Tensor, *rest: Any) -> bool:
+def group_queries_only_for_flash() -> None:
     """Of SDPA's fused kernels only flash takes grouped queries. Where it cannot run, the math kernel would."""
-    if key.is_cuda:
-        half = key.dtype != torch.float32 or torch.is_autocast_enabled()
-        if not half or torch.cuda.get_device_capability(key.device) < (8, 0):
-            return False
-    return bool(use_gqa(mask, key, *rest))
+
+    @around(sdpa_attention, "use_gqa_in_sdpa")
+    def only_for_flash(use_gqa: Any, mask: Any, key: torch.Tensor, *rest: Any) -> bool:
+        if key.is_cuda:
+            half = key.dtype != torch.float32 or torch.is_autocast_enabled()
+            if not half or torch.cuda.get_device_capability(key.device) < (8, 0):
+                return False
+        return bool(use_gqa(mask, key, *rest))

@@ -1,8 +1,8 @@
 """The estimator's oracle: the peak of a job's real code, counted tensor by tensor.
 
 `python -m ckptlaunch.weightless.oracle JOBS.json` prints one JSON line for each pinned job in the file.
-Alone, it is rank 0 of a fake process group and its tensors are fake: that covers one GPU, DDP and FSDP2 at any
-size. Under torchrun its ranks and tensors are real, which FSDP1, ZeRO and bitsandbytes need; keep those small.
+Alone, it is rank 0 of a fake process group and its tensors are fake: that covers one GPU and FSDP2 at any
+size. Under torchrun its ranks and tensors are real, which DDP, FSDP1, ZeRO and bitsandbytes need; keep those small.
 The jobs in one file must use the same number of GPUs, or one, and must all use DeepSpeed or none.
 """
 
@@ -11,13 +11,14 @@ import gc
 import json
 import os
 import sys
-import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.job import Job
@@ -27,7 +28,6 @@ from ckptlaunch.models.resolve import local_config
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import make_plan
 from ckptlaunch.runtime.cpu import use_cpu_ranks
-from ckptlaunch.runtime.loading import quantisation_config
 from ckptlaunch.runtime.observe import DTYPES
 from ckptlaunch.weightless import training
 from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
@@ -38,18 +38,13 @@ from ckptlaunch.weightless.meter import Meter
 def _model(job: Job, name: str, mode: WeightlessMode | None, trained: bool = True) -> Any:
     path = local_config(name)
     config = config_from(read_document(path).data if path else CATALOGUE[catalogue_name(name) or name])
-    config.use_cache, config.pad_token_id, config.num_labels = False, None, 1
+    config.use_cache, config.pad_token_id, config.num_labels = False, 1, 1
     model = meta_model(config, DTYPES[job.dtype], job.attention, scores=job.task == "reward")
     if mode is not None:
         return make_fake(training.adapted(job, model) if trained else model, mode)
     model = type(model)._from_config(model.config, dtype=DTYPES[job.dtype])
     if job.mode == "qlora":
-        with tempfile.TemporaryDirectory() as folder:
-            model.save_pretrained(folder)
-            quantisation = quantisation_config(job)
-            quantisation.bnb_4bit_quant_storage = DTYPES[job.dtype]
-            options = {"dtype": DTYPES[job.dtype], "attn_implementation": model.config._attn_implementation}
-            model = type(model).from_pretrained(folder, quantization_config=quantisation, **options)
+        model = training.quantised(job, model)
     return training.adapted(job, model) if trained else model
 
 
@@ -57,8 +52,6 @@ def _forward(job: Job, model: Any, teacher: Any, batch: dict[str, Any]) -> list[
     """The loss, then whatever else a loop's `outputs` would hold."""
     with training.autocast(job):
         if job.task == "reward":
-            inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-            getattr(inner, "module", inner).config.pad_token_id = 1
             return [model(**batch).logits.sum()]
         outputs = model(**batch, **({"fused_lm_head": True} if job.loss == "fused" else {}))
     if job.task != "distill":
@@ -80,6 +73,9 @@ def traced_peak(plan: Plan, real: bool) -> Meter:
         stack.enter_context(
             cuda_paths(padded=job.padded, has_flash=find_gpu(job.gpu_type).has_flash_attention)
         )
+        # Undo what an earlier ZeRO-3 job changed for the whole process.
+        stack.enter_context(mock.patch.object(torch.nn.functional, "linear", torch.nn.functional.linear))
+        transformers.integrations.deepspeed.unset_hf_deepspeed_config()
         model = _model(job, job.model, mode).train()
         teacher = (
             _model(job, job.teacher, mode, trained=False).eval().requires_grad_(False)
@@ -100,11 +96,7 @@ def traced_peak(plan: Plan, real: bool) -> Meter:
         stack.enter_context(meter.running())
         for module in filter(None, (model, teacher)):
             meter.track([*module.parameters(), *module.buffers(), *_quantisation_scales(module)])
-        if accelerator is not None and job.backend == "fsdp" and job.fsdp_version == 1:
-            model = accelerator.prepare(model)  # its flat tensors replace the parameters
-        optimizer = training.make_optimizer(job, model)
-        if accelerator is not None and (job.backend != "fsdp" or job.fsdp_version == 2):
-            model, optimizer = accelerator.prepare(model, optimizer)
+        model, optimizer = _prepared(job, accelerator, model)
         batch, held = training.batch_for(job, model), list[Any]()
         # DDP rebuilds its buckets, and ZeRO-3 starts to prefetch, after the first step.
         for _ in range(3 if job.strategy in ("ddp", "zero3") else 2):
@@ -114,6 +106,19 @@ def traced_peak(plan: Plan, real: bool) -> Meter:
                 job, accelerator, model, optimizer, lambda: _forward(job, model, teacher, batch), held
             )
     return meter
+
+
+def _prepared(job: Job, accelerator: Any, model: Any) -> tuple[Any, Any]:
+    if job.backend == "deepspeed":
+        model, optimizer = accelerator.prepare(model, training.make_optimizer(job, model))
+        return model, optimizer
+    if job.backend == "fsdp" and job.fsdp_version == 2:
+        with unset_fake_temporarily():  # FSDP2 reads its mesh, a small tensor of rank numbers
+            model, _ = accelerator.prepare(model, training.make_optimizer(job, model))
+    elif accelerator is not None:
+        model = accelerator.prepare_model(model, device_placement=False)
+    # Made anew: accelerate finds an optimizer's sharded parameters by addresses, which fake tensors lack.
+    return model, training.make_optimizer(job, model)
 
 
 def _quantisation_scales(model: Any) -> list[Any]:
@@ -136,7 +141,6 @@ def main(path: str) -> None:
         ACCELERATE_USE_DEEPSPEED=str(deepspeed).lower(), ACCELERATE_USE_FSDP=str(not deepspeed).lower()
     )
     use_cpu_ranks()
-    del os.environ["ACCELERATE_USE_FSDP"]
     gc.freeze()  # the libraries' own objects need no collecting between steps
     for index, plan in enumerate(plans):
         meter = traced_peak(plan, real)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +18,16 @@ from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.files import render_files
 from ckptlaunch.runtime.blocks import find_blocks
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
-from ckptlaunch.runtime.loading import lora_config
+from ckptlaunch.runtime.loading import lora_config, quantisation_config
 from ckptlaunch.runtime.observe import DTYPES
+
+
+def quantised(job: Job, model: Any) -> Any:
+    """A real model, loaded again through bitsandbytes."""
+    quantisation = quantisation_config(job)
+    quantisation.bnb_4bit_quant_storage = DTYPES[job.dtype]
+    weights = {"config": model.config, "state_dict": model.state_dict(), "dtype": DTYPES[job.dtype]}
+    return type(model).from_pretrained(None, quantization_config=quantisation, **weights)
 
 
 def adapted(job: Job, model: Any) -> Any:
@@ -62,6 +71,7 @@ def accelerator_for(plan: Plan) -> Any:
     job = plan.job
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+    os.environ.pop("ACCELERATE_USE_FSDP", None)  # left behind by the last job's plugin
     options: dict[str, Any] = {
         "mixed_precision": job.mixed_precision,
         "gradient_accumulation_steps": job.grad_accum,

@@ -128,3 +128,61 @@ def test_a_signal_stops_every_rank(tmp_path, number):
     process.send_signal(number)
     assert process.wait(60) == 128 + number
     assert not any(psutil.pid_exists(int(path.name[4:])) for path in ranks)
+
+
+def test_a_teacher_runs_once_a_step_without_gradients_or_checkpointing(tiny, described, tmp_path):
+    job = (*described[:2], "--mode", "full", "--teacher", tiny / "model", "--gpus", 2, "--strategy", "ddp")
+    run = Run(tmp_path, *job, SCRIPTS / "distil.py")
+    assert run.each_rank("checkpointed_blocks") == [0, 0]  # TRL's default is on, and the plan has room
+    for rank in range(2):
+        assert json.loads((tmp_path / f"teacher-{rank}.json").read_text()) == {
+            "calls": [{"grad": False, "checkpointed": False}] * 3,
+            "gradients": False,
+            "data_parallel": False,
+            "own_device": True,
+        }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["dpo", "reward"])
+def test_trl_trainers_of_pairs_with_offload(tiny, tmp_path, trainer):
+    (tmp_path / "pairs").mkdir()
+    pair = {"prompt": "The lamp was ", "chosen": "lit at dusk", "rejected": "put out"}
+    (tmp_path / "pairs" / "train.jsonl").write_text((json.dumps(pair) + "\n") * 16)
+    script = (
+        "-m",
+        f"trl.scripts.{trainer}",
+        "--model_name_or_path",
+        tiny / "model",
+        "--dataset_name",
+        "pairs",
+        "--output_dir",
+        "out",
+    )
+    script += (
+        "--max_steps",
+        3,
+        "--logging_steps",
+        1,
+        "--learning_rate",
+        1e-2,
+        "--per_device_train_batch_size",
+        2,
+        "--max_length",
+        32,
+    )
+    run = Run(
+        tmp_path,
+        "--gpus",
+        2,
+        "--strategy",
+        "ddp",
+        "--activation-checkpointing",
+        "full",
+        "--offload",
+        "activations",
+        *script,
+    )
+    assert run.each_rank("micro_batch") == [2, 2] or trainer == "dpo"
+    assert min(run.each_rank("offloaded_bytes")) > 0
+    assert run.losses[-1] < run.losses[0]

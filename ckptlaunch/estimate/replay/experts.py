@@ -46,10 +46,11 @@ def _weight(ops: Ops, experts: Experts, part: Linear, copies: int) -> Tensor:
 def _grouped(ops: Ops, x: Tensor, shares: Tensor, experts: Experts) -> Tensor:
     """transformers 5: tokens are sorted by expert and multiplied in groups, outside autocast."""
     gate_up, down = experts.fused
-    down_weight, gate_up_weight = (_weight(ops, experts, part, experts.total) for part in (down, gate_up))
+    adapted: list[Tensor] = []  # PEFT holds each until the experts return
     rows, order = shares.numel, ops.new(3 * shares.numel, 8)
 
-    def product(x: Tensor, weight: Tensor, part: Linear) -> Tensor:
+    def product(x: Tensor, part: Linear) -> Tensor:
+        adapted.append(weight := _weight(ops, experts, part, experts.total))
         output = ops.matmul(ops.cast(x, weight.width), weight, rows * part.outputs, part.inputs)
         if part.bias:
             ops.new(output.numel, weight.width)  # the bias of each row's expert
@@ -59,8 +60,8 @@ def _grouped(ops: Ops, x: Tensor, shares: Tensor, experts: Experts) -> Tensor:
     selected = ops.new(
         rows * experts.hidden, x.width, ops.node((x,), ops.with_temporaries(x.numel * x.width), (order,))
     )
-    hidden = _gate(ops, product(selected, gate_up_weight, gate_up), experts)
-    hidden = product(hidden, down_weight, down)
+    hidden = _gate(ops, product(selected, gate_up), experts)
+    hidden = product(hidden, down)
     hidden = ops.saving_input(hidden)  # back in token order
     wide = max(hidden.width, shares.width)
     chunks = -(-hidden.numel * wide // _WEIGHTED_SUM_CHUNK_BYTES)

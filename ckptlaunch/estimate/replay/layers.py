@@ -8,7 +8,9 @@ from ckptlaunch.models.shape import Linear
 def dense(ops: Ops, x: Tensor, weight: Tensor, inputs: int) -> Tensor:
     outputs = weight.numel // inputs
     weight = ops.lower(weight)
-    return ops.matmul(ops.lower(x), weight, x.numel // inputs * outputs, inputs)
+    return ops.matmul(
+        ops.lower(x), weight, x.numel // inputs * outputs, inputs, ops.workload.linears_save_inputs
+    )
 
 
 def linear(ops: Ops, x: Tensor, layer: Linear, weight: Tensor | None = None) -> Tensor:

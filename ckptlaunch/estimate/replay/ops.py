@@ -109,7 +109,7 @@ class Ops(Tape):
     def _products(self, grad: Tensor, node: Node) -> list[Tensor]:
         return [self.new(grad.numel, grad.width) for _ in node.inputs]
 
-    def matmul(self, a: Tensor, b: Tensor, numel: int, inner: int) -> Tensor:
+    def matmul(self, a: Tensor, b: Tensor, numel: int, inner: int, saves_both: bool = False) -> Tensor:
         """`numel` outputs, each a sum of `inner` products."""
         flops, width = 2 * numel * inner, a.width
 
@@ -117,7 +117,9 @@ class Ops(Tape):
             self.flops[width] += flops * len(node.inputs)
             return self.fresh(grad, node)
 
-        node = self.node((a, b), backward, [other for operand, other in ((a, b), (b, a)) if operand.node])
+        node = self.node(
+            (a, b), backward, [other for operand, other in ((a, b), (b, a)) if operand.node or saves_both]
+        )
         self.flops[width] += flops
         return self.new(numel, width, node)
 

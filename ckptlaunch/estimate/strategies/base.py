@@ -44,7 +44,8 @@ class Pass(NamedTuple):
     backward: Held  # during a unit's backward; its own new gradients are in its profile
     keeps_gradients: bool  # those stay until the unit ends, and are not added into a buffer at once
     reduce: Held  # just after a unit's backward
-    gather: Held | None = None  # just before it
+    before_forward: Held | None = None  # while a unit's weights are gathered
+    before_backward: Held | None = None
 
 
 class Footprint(NamedTuple):
@@ -72,15 +73,16 @@ class Traffic(NamedTuple):
     last_backward: float = 0  # among all ranks, beside the step's last backward only
     between_nodes: float = 0  # hybrid sharding's all-reduce of each shard
     host: float = 0
+    copied: float = 0  # on the GPU, into and out of the collectives' buffers
     collectives: float = 0
     hooks: float = 0  # Python hooks that run in the training thread
 
 
 def step_temporaries(optimizer: Optimizer, weights: Weights, width: int, shards: int) -> int:
-    return (
-        optimizer.foreach_temporaries * weights.trained * width
-        + optimizer.tensor_temporaries * weights.largest_trained * 4
-    ) // shards
+    # Adafactor also makes fp32 copies of a 16-bit weight and of its gradient.
+    one_at_a_time = optimizer.tensor_temporaries + 2 * (optimizer.factored and width < 4)
+    whole = optimizer.foreach_temporaries * weights.trained * width
+    return (whole + one_at_a_time * weights.largest_trained * 4) // shards
 
 
 def state_bytes(setup: Setup, weights: Weights, width: int) -> tuple[int, int]:

@@ -69,18 +69,21 @@ def _pass(setup: Setup, groups: _Groups, first: bool, sync: bool) -> Pass:
 
     # FSDP2 gathers into one buffer and copies each weight out of it; FSDP1 uses the buffer itself.
     staged = version2 and shards > 1
-    forward, backward, gather, reduce = [], [], [], []
+    entering, forward, backward, gather, reduce = [], [], [], [], []
     last_reduce_input = 0
     for unit in range(units - 1, -1, -1):
         own, held, size = gathered[unit], groups.held[unit], trained[unit]
         previous = gathered[unit - 1] if unit else 0
-        staging = own or (groups.root if unit == 0 else previous)  # the last gather's buffer is freed late
-        forward.append(
-            held + max(own + staging * staged, (own + (previous or groups.root * (unit == 1))) * staged)
-        )
+        # A gather's buffer is freed only once the next unit has been copied out of its own.
+        last_buffer = (previous or groups.root * (unit == 1)) * staged
+        own_buffer = (own or groups.root * (unit == 0)) * staged
+        forward.append(held + own + (own_buffer or last_buffer))
+        entering.append(held + own + own_buffer + last_buffer)
         prefetched = previous * (resharded and (shards > 1 or not version2))
         # Under FSDP1 each adapter is a unit of its own, and the next block is fetched only after the last.
-        backward.append(held + own + prefetched * (version2 or setup.recipe.full) + last_reduce_input)
+        # The loss runs before the head's prefetch, unless the head is in the root.
+        early = version2 or setup.recipe.full if unit < units - 1 else not (version2 and setup.splits_root)
+        backward.append(held + own + prefetched * early + last_reduce_input)
         gather.append(held + own * (1 + (staged and resharded and unit < units - 1)) + last_reduce_input)
         if version2:
             own_gradient = size * width * (not was_whole) - head_waits * (unit == 0)
@@ -96,6 +99,7 @@ def _pass(setup: Setup, groups: _Groups, first: bool, sync: bool) -> Pass:
         Held(gradients, backward[::-1]),
         fresh,
         Held([*gradients[:-1], resident + head_waits], reduce[::-1]),
+        Held([resident] * units, entering[::-1]),
         Held(gradients, gather[::-1]),
     )
 
@@ -126,7 +130,7 @@ def footprint(setup: Setup, weights: Weights) -> Footprint:
         step_buffers=0,
         step_temporaries=temporaries * on_gpu,
         idle=0,
-        inference_buffers=max(passes[0].forward.buffers),
+        inference_buffers=max((passes[0].before_forward or passes[0].forward).buffers),
         # A unit is whole on the GPU, twice, while it is broadcast and cut into shards.
         load=max(resident + 2 * largest_unit, quantising_peak(setup, weights) * _loads_on_gpu(setup)),
         save_buffers=2 * largest_unit,
@@ -156,11 +160,17 @@ def traffic(setup: Setup, weights: Weights, passes: int) -> Traffic:
     reduced = syncs * weights.trained * setup.reduce_width
     widths = setup.recipe.widths
     shard = weights.stored_bytes(widths.frozen, widths.trained) / setup.shards
+    # Under FSDP1 each adapter matrix is a unit of its own.
+    adapters = sum(len(unit.trainable) for unit in weights.units) * (
+        setup.fsdp_version == 1 and not setup.recipe.full
+    )
+    units = len(weights.units) + adapters
     return Traffic(
         overlapped=gathers * model + reduced,
+        copied=gathers * model + reduced,
         between_nodes=2 * reduced / setup.shards * (setup.shards < setup.ranks),
         host=(gathers * shard + syncs * weights.trained * widths.trained / setup.shards)
         * setup.offload_params,
-        collectives=(gathers + syncs) * len(weights.units),
-        hooks=passes * 4 * len(weights.units),
+        collectives=(gathers + syncs) * units,
+        hooks=passes * 4 * units,
     )

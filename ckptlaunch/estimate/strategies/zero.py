@@ -1,16 +1,17 @@
 """DeepSpeed's ZeRO. Stage 1 shards fp32 master weights and moments, 2 the gradients too, 3 the weights too."""
 
+from itertools import accumulate
+
 from ckptlaunch.estimate.strategies.base import (
     Footprint,
     Held,
     Pass,
     Setup,
     Traffic,
-    finished_after,
     quantising_peak,
     state_bytes,
 )
-from ckptlaunch.estimate.weights import Weights
+from ckptlaunch.estimate.weights import Unit, Weights
 from ckptlaunch.libraries.zero import ZeroSettings
 
 _CHECKPOINT_SHARD = 5 * 10**9  # the file that each rank reads at a time under zero.Init
@@ -46,13 +47,21 @@ def _stage12_pass(setup: Setup, weights: Weights) -> Pass:
     bucket, part = zero.reduce_bucket_size, -(-weights.trained // setup.ranks)
     buckets = bucket * width * (1 + zero.overlap_comm) * zero.contiguous_gradients
     partition = 0 if setup.offload_optimizer else part * width
-    accumulating = setup.passes > 1
-    stage1 = setup.strategy == "zero1"
-    earlier = 0 if not accumulating else weights.trained * width if stage1 else partition
+    # From earlier passes, stage 2 holds its partition. Stage 1 holds whole gradients, which its last pass reduces.
+    whole = setup.passes > 1 and setup.strategy == "zero1"
+    earlier = at_start = weights.trained * width if whole else partition * (setup.passes > 1)
+    # A gradient too large for a bucket waits, whole, until the next one arrives.
+    waiting = [
+        buckets + width * max((size for size in unit.trainable if size > bucket), default=0)
+        for unit in weights.units
+    ]
+    waiting[0] = buckets
     gradients, reduced, reducing = [], [], []
     held = 0
     for unit, flushes in zip(reversed(weights.units), reversed(_flushes(weights, bucket)), strict=True):
-        gradients.append(earlier + held)
+        # The partition is made at the first reduction. The loss is over by the time that the head causes one.
+        gradients.append(earlier + (partition if flushes and unit is not weights.units[-1] else held))
+        earlier -= unit.trained * width * whole
         temporaries = 0
         for start, size, _ in flushes:
             # Slices for several ranks are flattened into a copy, and cast if they are reduced in another dtype.
@@ -67,35 +76,32 @@ def _stage12_pass(setup: Setup, weights: Weights) -> Pass:
         if flushes and not last:
             held = partition
     return Pass(
-        Held([earlier] * units, [0] * units),
-        Held(gradients[::-1], [buckets] * (units - 1) + [0]),
+        # Buckets are made at the first gradient, and released only by a pass that reduces.
+        Held([at_start] * units, [buckets * whole] * units),
+        Held(gradients[::-1], [*waiting[:-1], buckets * whole]),
         False,
         Held(reduced[::-1], reducing[::-1]),
     )
 
 
 def _stage3_pass(setup: Setup, weights: Weights, resident_gradients: int, bucket_bytes: int) -> Pass:
-    """Each module's weights are gathered as it runs, with a few more prefetched or kept for reuse."""
+    """Every module that runs prefetches a little more, so the prefetch runs ahead until `max_live_parameters`."""
     zero, widths, units = _settings(setup), setup.recipe.widths, weights.units
-    sizes = [unit.frozen + unit.trained + unit.packed // widths.weights for unit in units]
-    largest = [unit.largest // (4 if unit.packed else 1) for unit in units]
-    tied = setup.recipe.tied
-    if tied:
-        sizes[-1], largest[-1] = sizes[-1] + largest[0], largest[0]
-    # A weight stays gathered if fewer than `max_reuse_distance` elements are used before its backward.
-    later = finished_after(sizes)
-    kept = [
-        min(size, max(0, zero.stage3_max_reuse_distance // 2 - after + sizes[-1] // 2))
-        for size, after in zip(sizes, later, strict=True)
-    ]
-    kept[0] *= not tied
-    prefetch = min(zero.stage3_prefetch_bucket_size, zero.stage3_max_live_parameters)
+    prefetched = zero.stage3_max_live_parameters * (zero.stage3_prefetch_bucket_size > 0)
+    # Weights that backward will need within `max_reuse_distance` elements are not released at all.
+    ahead = max(prefetched, zero.stage3_max_reuse_distance // 2)
     gathers = setup.ranks > 1 or setup.offload_params
-    live, total = [], 0
-    for unit in range(len(units)):
-        total += kept[unit]
-        working = 0 if kept[unit] == sizes[unit] else largest[unit] + prefetch
-        live.append(bucket_bytes + (total + working) * widths.weights * gathers)
+    # bitsandbytes keeps a view of each gathered 4-bit weight for backward, which releasing cannot free.
+    viewed = weights.packed
+
+    def gathered_bytes(still_needed: int, unit: Unit) -> int:
+        return bucket_bytes + (min(still_needed, ahead + unit.largest) * widths.weights + viewed) * gathers
+
+    unviewed = [unit.frozen + unit.trained for unit in units]
+    unviewed[0] *= setup.recipe.tied or setup.recipe.trains_embedding  # otherwise backward never needs it
+    whole = sum(unviewed)
+    forward = [gathered_bytes(whole, unit) for unit in units]
+    live = list(map(gathered_bytes, accumulate(unviewed), units))
     reducing = []
     for flushes, gathered in zip(_flushes(weights, zero.reduce_bucket_size), live, strict=True):
         temporaries = 0
@@ -109,7 +115,7 @@ def _stage3_pass(setup: Setup, weights: Weights, resident_gradients: int, bucket
             temporaries = max(temporaries, outside + cast + size * setup.reduce_width * (tensors > 1))
         reducing.append(gathered + temporaries)
     gradients = [resident_gradients] * len(units)
-    return Pass(Held(gradients, live), Held(gradients, live), False, Held(gradients, reducing))
+    return Pass(Held(gradients, forward), Held(gradients, live), False, Held(gradients, reducing))
 
 
 def footprint(setup: Setup, weights: Weights) -> Footprint:
@@ -151,9 +157,10 @@ def footprint(setup: Setup, weights: Weights) -> Footprint:
             max(quantising_peak(setup, weights), resident + part * (4 + widths.trained) * on_gpu),
             stored,
         )
+    master = 0 if stage3 and widths.trained == 4 else 4 * part  # stage 3 steps fp32 shards in place
     return Footprint(
         weights=resident,
-        optimizer=state + 4 * part * on_gpu,
+        optimizer=state + master * on_gpu,
         passes=(one_pass,),
         step_gradients=gradients,
         step_buffers=bucket,
@@ -181,6 +188,7 @@ def traffic(setup: Setup, weights: Weights, passes: int) -> Traffic:
         )
         return Traffic(
             overlapped=passes * (2 * stored + gradients),
+            copied=passes * (2 * stored + 2 * gradients),
             host=to_host + 2 * passes * stored / setup.ranks * setup.offload_params,
             collectives=passes * (2 * modules + buckets),
             hooks=passes * (4 * modules + tensors),
@@ -193,6 +201,7 @@ def traffic(setup: Setup, weights: Weights, passes: int) -> Traffic:
         overlapped=hidden * (1 - 1 / syncs),
         last_backward=hidden / syncs,
         exposed=trained + reduced - hidden,
+        copied=syncs * 3 * gradients,
         host=to_host,
         collectives=syncs * buckets + 1,
         hooks=passes * tensors,

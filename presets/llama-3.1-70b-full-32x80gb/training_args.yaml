@@ -1,0 +1,11 @@
+# Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
+per_device_train_batch_size: 4  # the whole share of a GPU in one pass
+gradient_accumulation_steps: 1  # 32 × 4 × 1 makes the global batch of 128
+bf16: true  # the Trainer's own switch beats accelerate's
+fp16: false  # likewise
+optim: "adamw_torch_fused"  # the optimizer whose state the plan counts
+activation_checkpointing: true  # without it this would need 622.5 GiB
+activation_checkpointing_kwargs: {"use_reentrant": false}  # left unsaid, use_reentrant turns true beside other options
+per_device_eval_batch_size: 4  # the default of 8 may not fit
+max_length: 4096  # the longest sample that the plan counts
+dtype: "bfloat16"  # TRL loads float32 unless told

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
+# Only `ckptlaunch run` applies activation offload that overlaps with compute (launch.sh uses the blocking copy).
+# Only `ckptlaunch run` applies loading the quantised model on the host (for launch.sh, pass device_map='cpu' to from_pretrained).
+set -euo pipefail
+here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+if [ $# -eq 0 ]; then
+  echo "usage: $0 SCRIPT ARGS..." >&2
+  exit 2
+fi
+
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export NCCL_P2P_DISABLE="${NCCL_P2P_DISABLE-1}"  # a rtx-4090 has no working peer-to-peer, and NCCL would hang
+
+exec accelerate launch --config_file "$here/accelerate.yaml" \
+  "$@" \
+  --per_device_train_batch_size 8 \
+  --gradient_accumulation_steps 2 \
+  --bf16 true \
+  --fp16 false \
+  --optim adamw_torch_fused \
+  --activation_checkpointing true \
+  --activation_checkpointing_kwargs '{"use_reentrant": false, "offload": true}' \
+  --per_device_eval_batch_size 8 \
+  --accelerator_config '{"gradient_accumulation_kwargs": {"sync_each_batch": true}}' \
+  --max_length 2048 \
+  --dtype bfloat16 \
+  --use_peft true \
+  --lora_r 16 \
+  --lora_alpha 32 \
+  --lora_dropout 0.05 \
+  --lora_target_modules all-linear \
+  --load_in_4bit true \
+  --bnb_4bit_quant_type nf4 \
+  --use_bnb_nested_quant true \
+  --bnb_4bit_quant_storage bfloat16
+
+# Checksums, so that ckptlaunch never overwrites a file that you have edited.
+#   accelerate.yaml d34207ad
+#   launch.sh 39b05604
+#   plan.json 829a93e8
+#   training_args.yaml f1d35b65

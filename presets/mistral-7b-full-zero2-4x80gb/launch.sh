@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
+set -euo pipefail
+here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+if [ $# -eq 0 ]; then
+  echo "usage: $0 SCRIPT ARGS..." >&2
+  exit 2
+fi
+
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+
+exec accelerate launch --config_file "$here/accelerate.yaml" \
+  --deepspeed_config_file "$here/deepspeed.json" \
+  "$@" \
+  --per_device_train_batch_size 2 \
+  --gradient_accumulation_steps 4 \
+  --bf16 true \
+  --fp16 false \
+  --optim adamw_torch_fused \
+  --activation_checkpointing false \
+  --per_device_eval_batch_size 2 \
+  --max_length 2048 \
+  --dtype bfloat16
+
+# Checksums, so that ckptlaunch never overwrites a file that you have edited.
+#   accelerate.yaml 06fe3253
+#   deepspeed.json fe13f5a2
+#   launch.sh 44c43daa
+#   plan.json d93db9c4
+#   training_args.yaml d9fb1f19

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
+set -euo pipefail
+here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+if [ $# -eq 0 ]; then
+  echo "usage: $0 SCRIPT ARGS..." >&2
+  exit 2
+fi
+
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+visible=${CUDA_VISIBLE_DEVICES-0}
+export CUDA_VISIBLE_DEVICES="${visible%%,*}"  # a process that sees several GPUs turns on nn.DataParallel
+
+exec accelerate launch --config_file "$here/accelerate.yaml" \
+  "$@" \
+  --per_device_train_batch_size 1 \
+  --gradient_accumulation_steps 32 \
+  --bf16 true \
+  --fp16 false \
+  --optim adamw_torch_fused \
+  --activation_checkpointing false \
+  --per_device_eval_batch_size 1 \
+  --max_length 2048 \
+  --dtype float32
+
+# Checksums, so that ckptlaunch never overwrites a file that you have edited.
+#   accelerate.yaml ead11f6a
+#   launch.sh c9874ed4
+#   plan.json dc5f2888
+#   training_args.yaml 0d495579

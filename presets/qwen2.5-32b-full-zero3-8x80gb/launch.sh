@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
+set -euo pipefail
+here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+if [ $# -eq 0 ]; then
+  echo "usage: $0 SCRIPT ARGS..." >&2
+  exit 2
+fi
+
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+
+exec accelerate launch --config_file "$here/accelerate.yaml" \
+  --deepspeed_config_file "$here/deepspeed.json" \
+  "$@" \
+  --per_device_train_batch_size 4 \
+  --gradient_accumulation_steps 1 \
+  --bf16 true \
+  --fp16 false \
+  --optim adamw_torch_fused \
+  --activation_checkpointing true \
+  --activation_checkpointing_kwargs '{"use_reentrant": false}' \
+  --per_device_eval_batch_size 4 \
+  --max_length 4096 \
+  --dtype bfloat16
+
+# Checksums, so that ckptlaunch never overwrites a file that you have edited.
+#   accelerate.yaml cbc54831
+#   deepspeed.json b6b75a86
+#   launch.sh 77feb102
+#   plan.json df4e37cd
+#   training_args.yaml a4c31757

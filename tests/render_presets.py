@@ -1,0 +1,18 @@
+"""`make presets`: render each preset's files again. The tests compare against the same function."""
+
+from ckptlaunch import render_files
+from ckptlaunch.job.files import data_folder, preset_names, read_preset
+from ckptlaunch.launch.folder import write_folder
+from ckptlaunch.libraries.versions import TESTED
+from ckptlaunch.planning.planner import plan_request
+from ckptlaunch.planning.request import combine
+
+
+def preset_plan(name):
+    """For the tested library versions, whatever is installed."""
+    return plan_request(combine({}, {}, read_preset(name) | {"versions": TESTED}))
+
+
+if __name__ == "__main__":
+    for preset in preset_names():
+        write_folder(data_folder("presets") / preset, render_files(preset_plan(preset)), overwrite=True)
