@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
-from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.cli.request import plan_for, read_request
+from ckptlaunch.cli.slurm import SlurmCommand, for_slurm, slurm_words, wants_slurm
 from ckptlaunch.job.schema import flag
 from ckptlaunch.job.secrets import hide, secret_arguments
 from ckptlaunch.planning.plan import Plan
 
 
-@click.command(cls=JobCommand, short_help="Estimate memory and choose the fastest setup that fits.")
+@click.command(cls=SlurmCommand, short_help="Estimate memory and choose the fastest setup that fits.")
 @click.option(
     "--out", type=click.Path(path_type=Path), metavar="DIR", help="Write the configs and launch.sh here."
 )
@@ -28,12 +28,16 @@ def plan(out: Path | None, overwrite: bool, as_json: bool, script: tuple[str, ..
       ckptlaunch plan --model Qwen/Qwen3-8B --gpu-type rtx-4090 --out configs
       ckptlaunch plan train.py --model_name_or_path Qwen/Qwen3-8B --use_peft
     """
-    result = plan_for(read_request(options, script))
+    request, to_slurm = read_request(options, script), wants_slurm(options)
+    result = plan_for(for_slurm(request, options) if to_slurm else request)
     if out is not None:
         from ckptlaunch.launch.folder import write_folder
         from ckptlaunch.render.files import render_files
+        from ckptlaunch.render.slurm import render_slurm_files
 
-        write_folder(out, render_files(result), overwrite)
+        write_folder(
+            out, render_slurm_files(result, bool(script)) if to_slurm else render_files(result), overwrite
+        )
     if as_json:
         click.echo(json.dumps(result.to_dict(), indent=2))
     else:
@@ -50,12 +54,15 @@ def _show(result: Plan, options: dict[str, Any], script: tuple[str, ...], out: P
     show_plan(screen, result)
     screen.line()
     if out is not None:
-        screen.line(f"Wrote the configs and launch.sh to {out}.")
+        scripts = ", launch.sh and job.sbatch" if wants_slurm(options) else " and launch.sh"
+        screen.line(f"Wrote the configs{scripts} to {out}.")
     change = result.suggestions[0].change if result.suggestions else {}
     if result.fits is False and not change:
         return
     given = {
-        name: value for name, value in options.items() if value not in (None, False) and name not in change
+        name: value
+        for name, value in options.items()
+        if value not in (None, False) and name not in change and "slurm" not in name
     }
     if result.fits is not False and not script:
         given.setdefault("mode", result.job.mode if result.sources["mode"] == "default" else None)
@@ -68,12 +75,17 @@ def _show(result: Plan, options: dict[str, Any], script: tuple[str, ...], out: P
         if value is not None
         for word in (flag(name), str(value))[: 1 if value is True else 2]
     ]
-    if out is not None and result.fits and loadable_name(result.job.model):
-        words = ["--plan", str(out)]
-    words = (
-        ["plan", *words, *change_flags(change), *script]
-        if change
-        else ["run", *words, *(script or ["train.py"])]
-    )
+    words += slurm_words(options)
+    if change:
+        words = ["ckptlaunch", "plan", *words, *change_flags(change), *script]
+    elif out is not None and result.fits and loadable_name(result.job.model):
+        start = (
+            ["sbatch", str(out / "job.sbatch")]
+            if wants_slurm(options)
+            else ["ckptlaunch", "run", "--plan", str(out)]
+        )
+        words = [*start, *(script or ["train.py"])]
+    else:
+        words = ["ckptlaunch", "run", *words, *(script or ["train.py"])]
     screen.line("Next:")
-    screen.command(["ckptlaunch", *(hide(word, secret_arguments(words)) for word in words)])
+    screen.command([hide(word, secret_arguments(words)) for word in words])

@@ -1,8 +1,10 @@
 """What this machine has, found without importing torch."""
 
 import os
+import re
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,12 +45,12 @@ class Device(NamedTuple):
         return int(self.total * _USABLE_SHARE)
 
 
-def visible_devices() -> list[Device]:
+def visible_devices(variables: Mapping[str, str] = os.environ) -> list[Device]:
     """The GPUs that a process started now would see, in its order."""
     if not shutil.which("nvidia-smi"):
         return _query([sys.executable, "-c", _ROCM_QUERY]) if Path("/dev/kfd").exists() else []
     devices = _query(["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"])
-    if (selection := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    if (selection := variables.get("CUDA_VISIBLE_DEVICES")) is None:
         return devices
     visible: list[Device] = []
     for name in (name.strip() for name in selection.split(",")):
@@ -62,21 +64,63 @@ def visible_devices() -> list[Device]:
     return visible
 
 
-def _query(command: list[str]) -> list[Device]:
+def output_of(command: list[str]) -> str:
+    """Nothing, if the program is missing or fails."""
     import subprocess
 
     try:
-        output = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        return []
+        return ""
+
+
+def _query(command: list[str]) -> list[Device]:
     devices = []
-    for line in output.splitlines():
+    for line in output_of(command).splitlines():
         try:
             index, uuid, name, total, free, capability = (cell.strip() for cell in line.split(","))
             devices.append(Device(index, uuid, name, int(total) * _MIB, int(free) * _MIB, float(capability)))
         except ValueError:
             continue  # a warning line, or a card that reports [N/A]
     return devices
+
+
+def pairs_without_peer_access(devices: list[Device]) -> list[tuple[str, str]]:
+    """The GPUs, by number, that the driver says cannot read each other's memory."""
+    lines = output_of(["nvidia-smi", "topo", "-p2p", "r"]).splitlines()
+    rows = [cells for line in lines if (cells := line.split()) and "X" in cells[1:]]
+    numbers, used = [row[0].removeprefix("GPU") for row in rows], {device.number for device in devices}
+    return [
+        (one, other)
+        for position, (one, row) in enumerate(zip(numbers, rows, strict=True))
+        for other, status in list(zip(numbers, row[1:], strict=False))[position + 1 :]
+        if {one, other} <= used and status != "OK"
+    ]
+
+
+class Allocation(NamedTuple):
+    """What a scheduler has given the job that this process is part of."""
+
+    nodes: int | None
+    gpus_a_node: int | None
+
+
+def allocation() -> Allocation:
+    nodes = _number("PET_NNODES", "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES")
+    if nodes is None and is_kubernetes_replica():
+        nodes = _number("WORLD_SIZE")
+    return Allocation(nodes, _number("PET_NPROC_PER_NODE", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"))
+
+
+def is_kubernetes_replica() -> bool:
+    """A PyTorchJob's RANK and WORLD_SIZE count pods. Under torchrun, which sets LOCAL_RANK too, they count ranks."""
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() and "LOCAL_RANK" not in os.environ
+
+
+def _number(*names: str) -> int | None:
+    """The first of these variables that holds a count, as in `4` or `a100:4`."""
+    found = (re.fullmatch(r"(?:[^,]*:)?([1-9]\d{0,8})", os.environ.get(name, "")) for name in names)
+    return next((int(match[1]) for match in found if match), None)
 
 
 def host_memory(root: Path = Path("/")) -> int:
@@ -87,7 +131,18 @@ def host_memory(root: Path = Path("/")) -> int:
         for folder in memory_cgroups(root)
         for name in ("memory.max", "memory.limit_in_bytes")
     ]
+    if mebibytes := _number("SLURM_MEM_PER_NODE"):
+        physical = min(physical, mebibytes * _MIB)
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def oom_kills(root: Path = Path("/")) -> int | None:
+    """How many processes the kernel has killed for lack of memory, in the nearest cgroup that counts them."""
+    files = [
+        folder / name for folder in memory_cgroups(root) for name in ("memory.events", "memory.oom_control")
+    ]
+    found = (re.search(r"(?m)^oom_kill (\d+)", _read(path)) for path in (*files, root / "proc/vmstat"))
+    return next((int(match[1]) for match in found if match), None)
 
 
 def memory_cgroups(root: Path = Path("/")) -> list[Path]:

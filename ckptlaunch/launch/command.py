@@ -1,53 +1,73 @@
 """The accelerate command of a run, and its environment."""
 
 import os
+import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ckptlaunch.job import InputError, Job
+from ckptlaunch.job import Job
+from ckptlaunch.job.secrets import HIDDEN, hide, is_secret
+from ckptlaunch.launch.nodes import Node, is_loopback
 from ckptlaunch.render.environment import assumed_variables
 
+# torch reads either name.
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
-def launch_command(job: Job, folder: Path, script_words: Sequence[str], ignore_fit: bool) -> list[str]:
-    """The ranks start in `ckptlaunch.runtime`, which applies the plan and then runs the script."""
-    beside_python = Path(sys.executable).with_name("accelerate")
-    program = (
-        [str(beside_python)]
-        if beside_python.exists()
-        else [sys.executable, "-m", "accelerate.commands.accelerate_cli"]
-    )
-    command = [*program, "launch", "--config_file", str(folder / "accelerate.yaml")]
+
+def launch_arguments(
+    job: Job, folder: Path, node: Node, script_words: Sequence[str], ignore_fit: bool
+) -> list[str]:
+    """What follows `accelerate launch`. The ranks start in `ckptlaunch.runtime`, which applies the plan."""
+    words = ["--config_file", str(folder / "accelerate.yaml")]
     if job.backend == "deepspeed":
-        command += ["--deepspeed_config_file", str(folder / "deepspeed.json")]
-    if job.nodes > 1:
-        command += _rendezvous()
-    return [*command, "-m", "ckptlaunch.runtime", str(folder), *["--ignore-fit"] * ignore_fit, *script_words]
+        words += ["--deepspeed_config_file", str(folder / "deepspeed.json")]
+    if node.total > 1:
+        words += ["--machine_rank", str(node.rank)]
+        words += ["--main_process_ip", node.address, "--main_process_port", str(node.port)]
+    return [*words, "-m", "ckptlaunch.runtime", str(folder), *["--ignore-fit"] * ignore_fit, *script_words]
 
 
-def _rendezvous() -> list[str]:
-    if not {"NODE_RANK", "MASTER_ADDR"} <= os.environ.keys():
-        raise InputError(
-            "A job on several nodes is run once on each, with NODE_RANK and MASTER_ADDR set. Set both."
+def agent_command(folder: Path, arguments: Sequence[str]) -> list[str]:
+    return [sys.executable, "-m", "ckptlaunch.launch.agent", str(folder), *arguments]
+
+
+def launch_variables(job: Job, node: Node) -> dict[str, tuple[str, str]]:
+    """Name → (value, reason), to add to this process's environment. Our defaults never replace the user's own."""
+    own = {**os.environ, **job.env}
+    ours = assumed_variables(job) | {"PYTHONUNBUFFERED": ("1", "output shows as it is written")}
+    if job.gpu_type == "cpu" or {"optimizer", "params"}.intersection(job.offload):
+        threads = max(_cores() * job.nodes // job.gpus, 1)
+        ours["OMP_NUM_THREADS"] = (
+            str(threads),
+            "each rank's share of the cores; accelerate would give it one",
         )
-    address, port = os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT", "29500")
-    return [
-        "--machine_rank",
-        os.environ["NODE_RANK"],
-        "--main_process_ip",
-        address,
-        "--main_process_port",
-        port,
-    ]
-
-
-def launch_variables(job: Job) -> dict[str, str]:
-    """What is added to this process's environment. Our defaults never replace the user's own."""
-    variables = {name: value for name, (value, _) in assumed_variables(job).items() if name not in os.environ}
-    variables |= job.env
-    visible = variables.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    if job.gpu_type == "cpu" and is_loopback(node.address):
+        ours["GLOO_SOCKET_IFNAME"] = ("lo", "ranks on one machine talk over loopback")
+    if not own.keys().isdisjoint(ALLOCATOR_VARIABLES):
+        ours.pop(ALLOCATOR_VARIABLES[0], None)
+    variables = {name: setting for name, setting in ours.items() if name not in own}
+    variables |= {name: (value, "the job's env") for name, value in job.env.items()}
     if job.gpu_type == "cpu":
-        variables["CUDA_VISIBLE_DEVICES"] = ""
-    elif job.strategy == "single":  # a process that sees several GPUs turns on nn.DataParallel
-        variables["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
+        variables["CUDA_VISIBLE_DEVICES"] = ("", "the ranks run on the CPU")
+    elif job.strategy == "single":
+        first = own.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        variables["CUDA_VISIBLE_DEVICES"] = (
+            first,
+            "a process that sees several GPUs turns on nn.DataParallel",
+        )
     return variables
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def assignment(name: str, value: str) -> str:
+    return f"{name}={shlex.quote(HIDDEN if is_secret(name, value) else value)}"
+
+
+def command_line(variables: Mapping[str, str], arguments: Sequence[str], secrets: Sequence[str]) -> str:
+    """The launch as it would be typed, without its secrets."""
+    words = [shlex.quote(hide(word, secrets)) for word in arguments]
+    return " ".join([*(assignment(*each) for each in variables.items()), "accelerate", "launch", *words])

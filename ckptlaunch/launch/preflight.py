@@ -1,58 +1,197 @@
 """Refuse a launch that this machine cannot carry out, before any model loads."""
 
-from ckptlaunch.estimate.recipe import loss_is_liger
-from ckptlaunch.hardware.detect import visible_devices
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import psutil
+
+from ckptlaunch.hardware import detect
+from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.job import InputError
+from ckptlaunch.launch.command import ALLOCATOR_VARIABLES
+from ckptlaunch.launch.nodes import Node, port_is_taken
+from ckptlaunch.launch.requirements import missing_compilers, missing_libraries
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.script import Script
-from ckptlaunch.libraries.versions import require
 from ckptlaunch.planning.plan import Plan, gib
 
+_MIB = 2**20
+_IDLE_BYTES = 256 * _MIB  # what a driver or a display holds on a card that is not in use
+_SHARED_MEMORY_A_RANK = 256 * _MIB
+_FIRST_WITH_BF16 = 8.0
 
-def check_machine(plan: Plan, script: Script) -> None:
-    _check_gpus(plan)
-    _check_libraries(plan, script)
+
+class Problem(NamedTuple):
+    kind: Literal["error", "too small", "warning"]  # --ignore-fit makes a warning of "too small"
+    message: str
 
 
-def _check_gpus(plan: Plan) -> None:
+def check_machine(plan: Plan, script: Script, node: Node, ignore_fit: bool = False) -> list[str]:
+    """Returns the warnings. Raises InputError, with every problem at once, if the launch would fail."""
     job = plan.job
-    if job.gpu_type == "cpu":
-        return
-    devices, needed = visible_devices(), job.gpus // job.nodes
+    problems = [
+        *(_gpus(plan) if job.gpu_type != "cpu" else ()),
+        *_host_memory(plan),
+        *_shared_memory(plan, script),
+        *_disk(plan, script),
+        *(
+            Problem("error", text)
+            for text in (*missing_libraries(job, script), *missing_compilers(job, script))
+        ),
+    ]
+    if node.total > 1 and node.rank == 0 and port_is_taken(node.port):
+        problems.append(Problem("error", f"Port {node.port} is in use. Give every node another --main-port."))
+    fatal = ("error",) if ignore_fit else ("error", "too small")
+    if errors := [problem.message for problem in problems if problem.kind in fatal]:
+        raise InputError("\n".join(errors))
+    return [problem.message for problem in problems]
+
+
+def _gpus(plan: Plan) -> Iterator[Problem]:
+    job, variables = plan.job, {**os.environ, **plan.job.env}
+    devices, needed = detect.visible_devices(variables), job.gpus // job.nodes
     if not devices:
-        raise InputError(
-            f"The job is for a {job.gpu_type}, and this machine has no GPU. Add --gpu-type cpu to try it on CPU ranks."
+        yield Problem(
+            "error",
+            f"The job is for a {job.gpu_type}, and this machine has no GPU. Add --gpu-type cpu to try it on CPU "
+            "ranks, or --slurm to submit it.",
         )
+        return
     if len(devices) < needed:
-        raise InputError(
+        yield Problem(
+            "error",
             f"The job needs {needed} GPUs a node, and {len(devices)} are visible. Lower --gpus, or "
-            "check CUDA_VISIBLE_DEVICES."
+            "check CUDA_VISIBLE_DEVICES.",
         )
-    smallest = min(devices[:needed], key=lambda device: device.usable)
-    if plan.memory and plan.fits and smallest.usable < plan.memory.required_bytes:
-        raise InputError(
-            f"The plan is for a {job.gpu_type} and needs {gib(plan.memory.required_bytes)}, but this "
-            f"{smallest.name} has "
-            f"{gib(smallest.usable)}. Add --gpu-type {smallest.gpu_type} to plan for it."
+        return
+    used = devices[:needed]
+    oldest = min(used, key=lambda device: device.capability)
+    if job.mixed_precision == "bf16" and oldest.capability < _FIRST_WITH_BF16:
+        yield Problem("error", f"A {oldest.name} has no bf16 hardware. Use --mixed-precision fp16.")
+    if plan.memory and plan.fits:
+        yield from _gpu_memory(plan, plan.memory.required_bytes, used, devices)
+    if needed > 1:
+        yield from _peer_access(plan, used, variables)
+    own = next((name for name in ALLOCATOR_VARIABLES if name in variables), None)
+    if own and "expandable_segments:true" not in variables[own].lower().replace(" ", ""):
+        yield Problem(
+            "warning",
+            f"Your {own} is kept, but the plan's margin assumes expandable_segments:True. Add that to it.",
         )
 
 
-def _check_libraries(plan: Plan, script: Script) -> None:
+def _gpu_memory(
+    plan: Plan, required: int, used: list[detect.Device], devices: list[detect.Device]
+) -> Iterator[Problem]:
+    def has_room(device: detect.Device) -> bool:
+        return min(device.usable, device.free + _IDLE_BYTES) >= required
+
+    smallest = min(used, key=lambda device: device.usable)
+    if smallest.usable < required:
+        yield Problem(
+            "too small",
+            f"The plan is for a {plan.job.gpu_type} and needs {gib(required)}, but this {smallest.name} has "
+            f"{gib(smallest.usable)}. Add --gpu-type {smallest.gpu_type} to plan for it.",
+        )
+    elif busy := [device for device in used if not has_room(device)]:
+        fullest = min(busy, key=lambda device: device.free)
+        others = [device.number for device in devices if has_room(device)][: len(used)]
+        instead = (
+            f"set CUDA_VISIBLE_DEVICES={','.join(others)}"
+            if len(others) == len(used)
+            else f"plan for what is left with --gpu-memory {fullest.free // _MIB}MiB"
+        )
+        yield Problem(
+            "too small",
+            f"GPU {fullest.number} has {gib(fullest.free)} free, and the plan needs {gib(required)}. End what "
+            f"nvidia-smi shows on it, or {instead}.",
+        )
+
+
+def _peer_access(plan: Plan, used: list[detect.Device], variables: dict[str, str]) -> Iterator[Problem]:
     job = plan.job
-    needs = {"torch": "Launching", "accelerate": "Launching"}
-    if job.trainer != "custom" or "from_pretrained" in script.names:
-        needs["transformers"] = "The script"
-    if job.trainer == "trl":
-        needs["trl"] = "The script"
-    if job.mode != "full":
-        needs["peft"] = f"mode {job.mode}"
-    if job.quant in ("nf4", "fp4", "int8"):
-        needs["bitsandbytes"] = f"quant {job.quant}"
-    if library := find_optimizer(job.optimizer).library:
-        needs[library] = f"optimizer {job.optimizer}"
-    if job.backend == "deepspeed":
-        needs["deepspeed"] = f"strategy {job.strategy}"
-    if loss_is_liger(job) and job.trainer != "custom":
-        needs["liger_kernel"] = "A fused loss with this trainer"
-    for library, purpose in needs.items():
-        require(library, purpose)
+    if not find_gpu(job.gpu_type, job.gpu_memory).peer_to_peer:
+        if variables.get("NCCL_P2P_DISABLE", "1") != "1":
+            yield Problem(
+                "warning",
+                f"Your NCCL_P2P_DISABLE is kept, but a {job.gpu_type} usually hangs unless it is 1.",
+            )
+    elif "NCCL_P2P_DISABLE" not in variables and (pairs := detect.pairs_without_peer_access(used)):
+        yield Problem(
+            "warning",
+            f"GPUs {' and '.join(pairs[0])} have no peer-to-peer access, so steps may be slower than planned. "
+            "If the first one hangs, set NCCL_P2P_DISABLE=1.",
+        )
+
+
+def _host_memory(plan: Plan) -> Iterator[Problem]:
+    if not (plan.memory and plan.fits):
+        return
+    needed, total, free = plan.memory.host_bytes, detect.host_memory(), psutil.virtual_memory().available
+    if needed > total:
+        yield Problem(
+            "too small",
+            f"The plan needs {gib(needed)} of host memory, and this job may use {gib(total)}. Raise its limit, or "
+            f"plan with --host-memory {total // _MIB}MiB.",
+        )
+    elif needed > free:
+        yield Problem(
+            "warning",
+            f"The plan needs {gib(needed)} of host memory, and other programs have left {gib(free)}. End them, or "
+            "the kernel may kill a rank.",
+        )
+
+
+def _shared_memory(plan: Plan, script: Script) -> Iterator[Problem]:
+    job, folder = plan.job, Path("/dev/shm")
+    ranks = job.gpus // job.nodes
+    nccl = ranks > 1 and job.gpu_type != "cpu"
+    workers = str(script.settings().get("dataloader_num_workers", 0)) != "0"
+    if not (nccl or workers) or not folder.is_dir():
+        return
+    if (free := shutil.disk_usage(folder).free) < ranks * _SHARED_MEMORY_A_RANK:
+        yield Problem(
+            "warning",
+            f"/dev/shm has {gib(free)} free, and {'NCCL' if nccl else 'the data loader'} may need more. Start the "
+            "container with --shm-size=8g, or mount a memory-backed volume there.",
+        )
+
+
+def checkpoint_bytes(plan: Plan, with_optimizer: bool) -> int:
+    """The least that one save writes. A Trainer saves only the adapters of a model that has them."""
+    job, trained = plan.job, plan.trainable_parameters or 0
+    width = 4 if job.master_weights else 2
+    if not with_optimizer:
+        return trained * (2 if job.backend == "deepspeed" and job.mixed_precision != "no" else width)
+    optimizer = find_optimizer(job.optimizer)
+    # FSDP and DeepSpeed write the weights in their own format too.
+    weights = width * (2 if job.backend else 1)
+    return int(trained * (weights + optimizer.moments * (optimizer.moment_bytes or width)))
+
+
+def _disk(plan: Plan, script: Script) -> Iterator[Problem]:
+    settings = script.settings()
+    output_dir = settings.get("output_dir")
+    folder = Path(str(output_dir or ".")).expanduser().absolute()
+    free = shutil.disk_usage(
+        next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    ).free
+    saves = plan.job.trainer != "custom" and str(settings.get("save_strategy")).lower() not in ("no", "false")
+    size = checkpoint_bytes(plan, saves and str(settings.get("save_only_model")).lower() != "true")
+    limit = str(settings.get("save_total_limit"))
+    kept = int(limit) + 1 if limit.isdecimal() else 2  # the oldest goes only after the newest is written
+    if size > free:
+        yield Problem(
+            "too small" if output_dir else "warning",
+            f"One save takes {gib(size)}, and {folder} has {gib(free)} free. Make room, or change the script's "
+            "output_dir.",
+        )
+    elif saves and kept * size > free:
+        yield Problem(
+            "warning",
+            f"{folder} has room for {free // size} checkpoint(s) of {gib(size)}, and the run will hold {kept} or more "
+            "at once. Make room, or lower the script's save_total_limit.",
+        )

@@ -1,77 +1,84 @@
-"""Run the launcher, pass its output through to the terminal and the log, and leave nothing running."""
+"""Run one launch under the guardian, and pass on the signals that ckptlaunch gets."""
 
 import contextlib
 import os
 import signal
 import subprocess
-import sys
-import threading
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import IO, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-import psutil
-
-from ckptlaunch.job.secrets import hide
-
-_GRACE_SECONDS = 10
+from ckptlaunch.job.run_folder import RunFolder
+from ckptlaunch.launch.guardian import GRACE_SECONDS, guarded
+from ckptlaunch.launch.output import Log, Passage
 
 
-class Outcome(NamedTuple):
-    returncode: int
-    stopped_by: int | None  # the signal that ckptlaunch itself received
+class Supervisor:
+    """SIGUSR1 asks a Trainer to save and stop. So does SIGTERM, with `save_on_sigterm`; other signals just stop."""
 
+    def __init__(self, folder: RunFolder, log: Log, save_on_sigterm: bool) -> None:
+        self.folder, self.log, self.save_on_sigterm = folder, log, save_on_sigterm
+        self.stopped_by: int | None = None
+        self.asked_to_save_by: int | None = None
+        self._received: list[int] = []
 
-def supervise(
-    command: Sequence[str], variables: Mapping[str, str], log_path: Path, secrets: Sequence[str]
-) -> Outcome:
-    received: list[int] = []
-    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in stops}
-    with log_path.open("a", encoding="utf-8") as log:
-        # In a session of its own, so that Ctrl-C reaches the ranks once, through us.
-        launcher = psutil.Popen(
-            command,
-            env={**os.environ, **variables},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        )
-        pairs = ((launcher.stdout, sys.stdout), (launcher.stderr, sys.stderr))
-        copiers = [threading.Thread(target=_copy, args=(*pair, log, secrets), daemon=True) for pair in pairs]
-        for copier in copiers:
-            copier.start()
-        # Each rank leads its own session, and an orphan cannot be traced back, so they are noted while they run.
-        family: set[psutil.Process] = {launcher}
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        def note(number: int, _: Any) -> None:
+            self._received.append(number)
+
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1]
+        numbers += [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup
+        handlers = {number: signal.signal(number, note) for number in numbers}
         try:
-            while launcher.poll() is None and not received:
-                with contextlib.suppress(psutil.Error):
-                    family.update(launcher.children(recursive=True))
-                    launcher.wait(0.2)
+            yield
         finally:
-            _end(family, received[0] if received else signal.SIGTERM)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-        for copier in copiers:
-            copier.join(_GRACE_SECONDS)
-    return Outcome(launcher.returncode or 0, received[0] if received else None)
 
+    def run(self, command: Sequence[str], variables: Mapping[str, str]) -> int:
+        self.log.last_errors.clear()
+        theirs, lifeline = os.pipe()
+        passages = [Passage(stream, self.log) for stream in (1, 2)]
+        # In a session of its own, so that Ctrl-C reaches the ranks once, through us.
+        guardian = subprocess.Popen(
+            guarded(command, theirs, self.save_on_sigterm),
+            env={**os.environ, **variables},
+            stdout=passages[0].inlet,
+            stderr=passages[1].inlet,
+            pass_fds=[theirs],
+            start_new_session=True,
+        )
+        os.close(theirs)
+        for passage in passages:
+            os.close(passage.inlet)
+            passage.start()
+        try:
+            while guardian.returncode is None:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    guardian.wait(0.1)
+                while self._received:
+                    if order := self._order_for(self._received.pop(0)):
+                        with contextlib.suppress(BrokenPipeError):
+                            os.write(lifeline, bytes([order]))
+        finally:
+            os.close(lifeline)
+        for passage in passages:
+            passage.join(2 * GRACE_SECONDS)
+        return guardian.returncode
 
-def _end(family: set[psutil.Process], number: int) -> None:
-    for sent in (number, signal.SIGKILL):
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(sent)
-        family = set(psutil.wait_procs(family, timeout=_GRACE_SECONDS)[1])
+    def _order_for(self, number: int) -> int | None:
+        """The signal for the guardian to stop the ranks with, if they are to stop now."""
+        if number == signal.SIGUSR1 or (
+            number == signal.SIGTERM and self.save_on_sigterm and self._can_save()
+        ):
+            self.asked_to_save_by = self.asked_to_save_by or number
+            with contextlib.suppress(OSError):
+                self.folder.stop_request.touch()
+            return None
+        if self.stopped_by:
+            return signal.SIGKILL if number == signal.SIGINT else None
+        self.stopped_by = number
+        return signal.SIGTERM if number == signal.SIGQUIT else number
 
-
-def _copy(source: IO[bytes], terminal: IO[str], log: IO[str], secrets: Sequence[str]) -> None:
-    unfinished = b""
-    while chunk := os.read(source.fileno(), 2**16):
-        with contextlib.suppress(OSError, ValueError):
-            os.write(terminal.fileno(), chunk)
-        # The log takes whole lines, so that a token is never split past recognition.
-        lines, newline, unfinished = (unfinished + chunk).replace(b"\r", b"\n").rpartition(b"\n")
-        log.write(hide((lines + newline).decode(errors="replace"), secrets))
-        log.flush()
-    log.write(hide(unfinished.decode(errors="replace"), secrets))
+    def _can_save(self) -> bool:
+        return any(rank.get("can_save") or rank.get("saved_and_stopped") for rank in self.folder.ranks())

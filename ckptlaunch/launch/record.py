@@ -1,49 +1,45 @@
-"""record.json: how a run ended, and what each rank observed."""
+"""record.json: how a run ended, and what it measured beside what was predicted."""
 
-import json
-import re
-import shutil
-from pathlib import Path
+from collections.abc import Sequence
+from statistics import mean
 from typing import Any
 
-from ckptlaunch.job.writing import write_atomically
-from ckptlaunch.launch.process import Outcome
+from ckptlaunch.launch.causes import GPU_OOM
+from ckptlaunch.launch.diagnosis import Diagnosis
+from ckptlaunch.planning.plan import Plan
 
 RECORD_FORMAT = 1
-LOG = "run.log"
 _RANK_KEYS = (
     *("rank", "strategy", "local_parameters", "micro_batch", "grad_accum"),
-    *("checkpointed_blocks", "offloaded_bytes", "peak_allocated_bytes"),
+    *("checkpointed_blocks", "offloaded_bytes", "peak_allocated_bytes", "steps", "tokens_per_second"),
 )
 
 
-def write_record(folder: Path, outcome: Outcome) -> dict[str, Any]:
-    ranks = sorted(
-        (json.loads(path.read_text()) for path in folder.glob("ranks/*.json")), key=lambda rank: rank["rank"]
-    )
-    record = {
+def make_record(
+    plan: Plan,
+    ranks: Sequence[dict[str, Any]],
+    diagnosis: Diagnosis | None,
+    retries: Sequence[dict[str, Any]],
+) -> dict[str, Any]:
+    """`plan` holds the job that was really in force."""
+
+    def observed(key: str) -> list[Any]:
+        return [rank[key] for rank in ranks if rank.get(key) is not None]
+
+    speeds = observed("tokens_per_second")
+    return {
         "format": RECORD_FORMAT,
-        "exit_code": _exit_code(folder, outcome, ranks),
-        "diagnosis": None,
+        "exit_code": diagnosis.exit_code if diagnosis else 0,
+        "outcome": "ok" if diagnosis is None else "oom" if diagnosis.cause == GPU_OOM.name else "failed",
+        "diagnosis": diagnosis and diagnosis._asdict(),
+        "peak_allocated_bytes": max(observed("peak_allocated_bytes"), default=None),
+        "tokens_per_second_per_gpu": mean(speeds) if speeds else None,
+        "longest_sequence": max(observed("longest_sequence"), default=None),
+        "predicted": {
+            "peak_allocated_bytes": plan.memory and plan.memory.peak_allocated_bytes,
+            "tokens_per_second_per_gpu": plan.speed and plan.speed.tokens_per_second_per_gpu,
+        },
+        "retries": list(retries),
         "ranks": [{key: rank.get(key) for key in _RANK_KEYS} for rank in ranks],
+        "job": plan.to_dict()["job"],
     }
-    write_atomically(folder / "record.json", json.dumps(record, indent=2) + "\n")
-    shutil.rmtree(folder / "ranks", ignore_errors=True)
-    return record
-
-
-def _exit_code(folder: Path, outcome: Outcome, ranks: list[dict[str, Any]]) -> int:
-    """The launcher reports every failure as 1, so the failing rank's own code is looked up."""
-    if outcome.stopped_by:
-        return 128 + outcome.stopped_by
-    if outcome.returncode == 0:
-        return 0
-    killed = re.search(
-        r"Root Cause.*?exitcode\s*: -(\d+)", (folder / LOG).read_text(encoding="utf-8"), re.DOTALL
-    )
-    if killed:
-        return 128 + int(killed[1])
-    failed = sorted((rank for rank in ranks if rank.get("exit_code")), key=lambda rank: rank["ended"])
-    if failed:
-        return int(failed[0]["exit_code"])
-    return 128 - outcome.returncode if outcome.returncode < 0 else outcome.returncode

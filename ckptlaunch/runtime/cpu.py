@@ -18,9 +18,9 @@ from accelerate.utils import DistributedType
 from ckptlaunch.runtime.patching import around, run_script
 
 
-def use_cpu_ranks() -> None:
+def use_cpu_ranks(with_transformers: bool = True) -> None:
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # FSDP1 rejects "cpu:0"
-    if importlib.util.find_spec("transformers"):
+    if with_transformers and importlib.util.find_spec("transformers"):
         _adapt_transformers()
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
         _adapt_deepspeed()

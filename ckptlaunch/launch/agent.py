@@ -1,0 +1,118 @@
+"""`accelerate launch`, run in this process so that a rank's real exit code is kept, and not just printed.
+
+Patches private names. Tested on torch 2.13 and accelerate 1.16.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import psutil
+from accelerate.commands.launch import launch_command, launch_command_parser
+from torch._C._distributed_c10d import TCPStore
+from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
+
+from ckptlaunch.job.run_folder import RunFolder, read_json, write_json
+from ckptlaunch.launch.guardian import GRACE_SECONDS, signal_each
+from ckptlaunch.launch.nodes import Node, is_loopback
+from ckptlaunch.launch.peers import NodesDisagreeError, Peers, wait_for_main_node
+
+
+class _Agent:
+    def __init__(self, folder: RunFolder) -> None:
+        orders = read_json(folder.orders)
+        self.folder, self.node, self.terms = folder, Node(**orders["node"]), orders["terms"]
+        self.peers: Peers | None = None
+        self.ended_the_ranks = False
+
+    def open_store(
+        self, host: str, port: int, size: int, is_main: bool, timeout: timedelta, **more: Any
+    ) -> Any:
+        """torchrun's own store, on which the nodes compare their plans before any rank starts."""
+        if not is_main:
+            wait_for_main_node(self.node)
+        elif is_loopback(host):  # torch would listen on every interface, with no authentication
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            more["master_listen_fd"] = socket.create_server(
+                (host, port), family=family, backlog=4096
+            ).detach()
+        store = TCPStore(host, port, size, is_main, timeout, wait_for_workers=False, **more)
+        if self.node.total > 1:
+            peers = Peers(store, self.node)
+            if checkpoints := peers.agree(self.terms, read_json(self.folder.checkpoints)):
+                write_json(self.folder.checkpoints, checkpoints)
+            self.peers = peers
+        return store
+
+    def watch(self) -> None:
+        """Ends the ranks when they would only wait: for a node that has failed, or a rank that hangs as it exits."""
+        while True:
+            time.sleep(1)
+            failures = (rank["ended"] for rank in self.folder.ranks() if rank.get("exit_code"))
+            if time.time() - min(failures, default=time.time()) > GRACE_SECONDS:
+                break
+            if self.peers and self.peers.another_has_failed():
+                break
+        self.ended_the_ranks = True
+        deadline, asked = time.monotonic() + GRACE_SECONDS, set[psutil.Process]()
+        while True:
+            ranks = set(psutil.Process().children())
+            signal_each(ranks - asked, signal.SIGTERM)
+            signal_each(ranks if time.monotonic() > deadline else (), signal.SIGKILL)
+            asked |= ranks
+            time.sleep(0.2)
+
+    def launch(self, arguments: list[str]) -> dict[str, Any]:
+        """How this node's launch ended. `died` is the first exit that the launcher saw and did not cause."""
+        died: dict[str, Any]
+        try:
+            launch_command(launch_command_parser().parse_args(arguments))
+        except ChildFailedError as error:
+            rank, failure = error.get_first_failure()
+            died = {"rank": rank, "returncode": failure.exitcode, "ended": failure.timestamp}
+        except subprocess.CalledProcessError as error:
+            died = {"rank": 0, "returncode": error.returncode, "ended": time.time()}
+        except NodesDisagreeError as error:
+            return {"exit_code": 2, "disagreement": str(error)}
+        except KeyboardInterrupt:
+            return {"exit_code": 128 + signal.SIGINT}
+        except SystemExit as stop:  # how accelerate reports a signal
+            return {"exit_code": stop.code if isinstance(stop.code, int) else 1}
+        else:
+            return {"exit_code": 0}
+        return {"exit_code": 1, "died": None if self.ended_the_ranks else died}
+
+
+def main(path: str, *arguments: str) -> int:
+    # Kubeflow's settings for torchrun have been read already, and would overrule the plan's.
+    for name in [name for name in os.environ if name.startswith("PET_")]:
+        del os.environ[name]
+    agent = _Agent(RunFolder(Path(path)))
+    setattr(static_tcp_rendezvous, "TCPStore", agent.open_store)  # noqa: B010
+    # This barrier waits five minutes for a node that has failed. The exchange of reports takes its place.
+    setattr(SimpleElasticAgent, "_exit_barrier", lambda _: None)  # noqa: B010
+    threading.Thread(target=agent.watch, daemon=True).start()
+    report: dict[str, Any] = agent.launch(list(arguments)) | {
+        "node": agent.node.rank,
+        "ranks": agent.folder.ranks(),
+    }
+    write_json(agent.folder.reports, [report])
+    if agent.peers:
+        write_json(agent.folder.reports, agent.peers.exchange(report))
+    return int(report["exit_code"])
+
+
+if __name__ == "__main__":
+    exit_code = main(*sys.argv[1:])
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(exit_code)  # the watching thread may be inside the store, which aborts an orderly exit

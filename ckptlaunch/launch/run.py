@@ -1,0 +1,190 @@
+"""One node's run, from its folder to its record: launch, diagnose, and launch again when that can help."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckptlaunch.hardware.detect import oom_kills
+from ckptlaunch.job import InputError
+from ckptlaunch.job.run_folder import RunFolder, read_json, run_secrets, write_json
+from ckptlaunch.job.schema import spelled
+from ckptlaunch.launch.causes import GPU_OOM
+from ckptlaunch.launch.command import agent_command, command_line, launch_arguments, launch_variables
+from ckptlaunch.launch.diagnosis import Diagnosis, Ending, diagnose
+from ckptlaunch.launch.folder import write_folder
+from ckptlaunch.launch.nodes import Node, terms
+from ckptlaunch.launch.output import Log
+from ckptlaunch.launch.process import Supervisor
+from ckptlaunch.launch.record import make_record
+from ckptlaunch.libraries.script import Script
+from ckptlaunch.planning.leaner import leaner_change, made_leaner, with_values
+from ckptlaunch.planning.plan import Plan
+from ckptlaunch.planning.request import DEFAULT, SCRIPT_DEFAULT
+from ckptlaunch.render.files import render_files
+
+_STEPS_WORTH_REPEATING = 10  # a hand-written loop starts again from its beginning
+_FIXED_BY_A_CHECKPOINT = ("model", "mode", "strategy", "gpus", "global_batch", "optimizer")
+
+
+@dataclass(kw_only=True)
+class Run:
+    plan: Plan
+    script: Script
+    words: list[str]  # the script's command line
+    node: Node
+    out: Path
+    overwrite: bool = False
+    ignore_fit: bool = False
+    resume: bool = False
+    retries: int = 0
+
+    def __post_init__(self) -> None:
+        # The nodes may or may not share a file system, so each keeps to a folder of its own.
+        self.folder = RunFolder(self.out / f"node-{self.node.rank}" if self.node.rank else self.out)
+        self.variables = {
+            name: value for name, (value, _) in launch_variables(self.plan.job, self.node).items()
+        }
+        self.secrets = run_secrets(self.words, {**os.environ, **self.variables})
+        self.arguments = launch_arguments(
+            self.plan.job, self.folder.path, self.node, self.words, self.ignore_fit
+        )
+        self.retried: list[dict[str, Any]] = []
+
+    @property
+    def command_line(self) -> str:
+        return command_line(self.variables, self.arguments, self.secrets)
+
+    def write_files(self) -> None:
+        write_folder(self.folder.path, render_files(self.plan), self.overwrite)
+
+    def carry_out(self, say: Callable[[str], None]) -> dict[str, Any]:
+        """Returns the record."""
+        with self._claim_folder() as log:
+            self._take_up_earlier_run(say)
+            supervisor = Supervisor(self.folder, log, save_on_sigterm=self.resume)
+            with supervisor.catching_signals():
+                for retries_left in range(self.retries, -1, -1):
+                    ending = self._launch(supervisor)
+                    diagnosis = diagnose(ending)
+                    with contextlib.suppress(InputError):  # what cannot be estimated is recorded as planned
+                        self.plan = with_values(self.plan, ending.in_force)
+                    if diagnosis is None or diagnosis.cause != GPU_OOM.name or not self.retries:
+                        break
+                    if obstacle := self._make_leaner(diagnosis, ending, retries_left):
+                        diagnosis = diagnosis._replace(next_step=f"Not retried: {obstacle}.")
+                        break
+                    change = _described(self.retried[-1])
+                    message = f"{diagnosis.summary} {diagnosis.explanation} Trying again with {change}."
+                    log.write(message + "\n")
+                    say(message)
+                if diagnosis:
+                    parts = (diagnosis.summary, diagnosis.error, diagnosis.explanation, diagnosis.next_step)
+                    log.write("\n".join(filter(None, parts)) + "\n")
+                return self._write_record(make_record(self.plan, ending.ranks, diagnosis, self.retried), say)
+
+    @contextlib.contextmanager
+    def _claim_folder(self) -> Iterator[Log]:
+        try:
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            file = self.folder.log.open("ab", buffering=0)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.folder.path}: {error.strerror}. Choose another --out."
+            ) from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another run is using {self.folder.path}. Choose another --out.") from None
+            except OSError:
+                pass  # some cluster file systems have no locks
+            yield Log(file, self.secrets)
+
+    def _take_up_earlier_run(self, say: Callable[[str], None]) -> None:
+        folder, earlier = self.folder, read_json(self.folder.path / "plan.json")
+        if self.resume and earlier and read_json(folder.checkpoints):
+            now, then = self.plan.to_dict()["job"], earlier["job"]
+            for key in _FIXED_BY_A_CHECKPOINT:
+                # After a retry the stored job holds what the ranks found, where this plan may only assume.
+                assumed = folder.retries.exists() and self.plan.sources[key] in (DEFAULT, SCRIPT_DEFAULT)
+                if now[key] != then[key] and not assumed:
+                    raise InputError(
+                        f"The run in {self.out} has {key} {then[key]}, and this one {now[key]}, so it cannot be "
+                        "resumed. Use the same value, or another --out."
+                    )
+        self.write_files()
+        self.retried = (read_json(folder.retries) or []) if self.resume else []
+        for retry in self.retried:
+            if retry["before"].items() <= self.plan.job.to_dict().items():
+                self.plan = made_leaner(self.plan, retry["change"])
+                say(f"Keeping the leaner plan of an earlier retry: {_described(retry)}.")
+        for stale in (folder.record, *(() if self.resume else (folder.checkpoints, folder.retries))):
+            stale.unlink(missing_ok=True)
+
+    def _launch(self, supervisor: Supervisor) -> Ending:
+        folder = self.folder
+        self.write_files()
+        shutil.rmtree(folder.scratch, ignore_errors=True)
+        if not write_json(
+            folder.orders, {"node": self.node._asdict(), "terms": terms(self.plan, self.script)}
+        ):
+            raise InputError(f"Cannot write to {folder.path}. Make room, or choose another --out.")
+        supervisor.log.write(self.command_line + "\n")
+        kills_before = oom_kills() or 0
+        returncode = supervisor.run(agent_command(folder.path, self.arguments), self.variables)
+        reports = read_json(folder.reports) or [{"node": self.node.rank, "ranks": folder.ranks()}]
+        shutil.rmtree(folder.scratch, ignore_errors=True)
+        return Ending(
+            self.node.rank,
+            reports,
+            returncode,
+            list(supervisor.log.last_errors),
+            supervisor.stopped_by,
+            supervisor.asked_to_save_by,
+            (oom_kills() or 0) - kills_before,
+        )
+
+    def _make_leaner(self, diagnosis: Diagnosis, ending: Ending, retries_left: int) -> str | None:
+        """Returns what stands in the way, if anything does."""
+        plan, steps = self.plan, max((rank.get("steps", 0) for rank in ending.ranks), default=0)
+        smaller = "Use more GPUs, a shorter --seq-len, or a lower --gpu-memory so that the plan shards or offloads more"
+        if not retries_left:
+            return f"all {self.retries} retries are used. {smaller}"
+        if ending.asked_to_save_by:
+            return "the run had been asked to stop. Go on with --resume"
+        if plan.shape is None:
+            return "with no estimate of this model, no plan is known to be leaner. Lower its batch"
+        if diagnosis.phase not in ("training", "evaluation"):
+            return (
+                f"it happened outside training and evaluation, where a leaner step would not help. {smaller}"
+            )
+        if plan.job.trainer == "custom" and steps > _STEPS_WORTH_REPEATING:
+            return (
+                f"a hand-written loop cannot be resumed, and this one had made {steps} steps. Lower its batch"
+            )
+        change = leaner_change(plan, in_evaluation=diagnosis.phase == "evaluation")
+        if not change:
+            return f"nothing leaner keeps this strategy and global batch. {smaller}"
+        before = {key: plan.job.to_dict()[key] for key in change}
+        self.retried.append({"error": diagnosis.error, "before": before, "change": change})
+        write_json(self.folder.retries, self.retried)
+        self.plan = made_leaner(plan, change)
+        return None
+
+    def _write_record(self, record: dict[str, Any], say: Callable[[str], None]) -> dict[str, Any]:
+        if not write_json(self.folder.record, record):
+            say(f"{self.folder.record} could not be written.")
+        if not (top := RunFolder(self.out)).log.exists():  # the main node writes to some other disk
+            write_json(top.record, record)
+        return record
+
+
+def _described(retry: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{key} {spelled(retry['before'][key])} → {spelled(new)}" for key, new in retry["change"].items()
+    )

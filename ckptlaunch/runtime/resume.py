@@ -1,0 +1,92 @@
+"""Note each complete checkpoint of a Trainer, resume from the last, and save one when asked to stop.
+
+Patches private names. Tested on transformers 5.27.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import Trainer
+
+from ckptlaunch.job.run_folder import read_json, write_json
+from ckptlaunch.runtime.patching import around
+from ckptlaunch.runtime.preemption import surviving_sigterm
+from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.runtime.record import Recorder
+
+
+def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
+    # Only this run's own are listed, so an older run's checkpoint in the same output_dir is never taken up.
+    checkpoints: dict[str, dict[str, Any]] = read_json(recorder.folder.checkpoints) or {}
+    calls = 0  # a script may train in stages
+
+    @around(Trainer, "train")
+    def train(
+        original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        nonlocal calls
+        calls += 1
+        if last := checkpoints.get(str(calls)):
+            resume_from_checkpoint = last["path"]
+            if not Path(last["path"], "trainer_state.json").is_file():
+                rank.stop(
+                    f"cannot resume, as {last['path']} is gone or is not on this node. Put it back, or drop --resume "
+                    "and name another in the script.",
+                    2,
+                )
+            rank.say(f"resuming from {last['path']}")
+        recorder.write(can_save=True)
+        try:
+            with surviving_sigterm(survive_sigterm):
+                result = original(trainer, resume_from_checkpoint, *args, **kwargs)
+        finally:
+            recorder.write(can_save=False)
+        recorder.phase = "finish"
+        return result
+
+    @around(Trainer, "_save_checkpoint")
+    def save(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        with recorder.pause("save"):
+            original(trainer, *args, **kwargs)
+        if trainer.args.save_only_model or trainer.hp_search_backend is not None:
+            return
+        _on_any_rank(trainer, False)  # it is complete only when every rank has written its part
+        step = trainer.state.global_step
+        checkpoints[str(calls)] = {
+            "path": str(Path(trainer.args.output_dir, f"checkpoint-{step}")),
+            "step": step,
+        }
+        if trainer.args.local_process_index == 0:
+            write_json(recorder.folder.checkpoints, checkpoints)
+
+    @around(Trainer, "evaluate")
+    def evaluate(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with recorder.pause("evaluation"):
+            return original(*args, **kwargs)
+
+    @around(Trainer, "_maybe_log_save_evaluate")
+    def after_step(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        original(trainer, *args, **kwargs)
+        step = trainer.state.global_step
+        asked = _on_any_rank(trainer, recorder.folder.stop_request.exists())
+        if not asked or step >= trainer.state.max_steps or trainer.hp_search_backend is not None:
+            return
+        if checkpoints.get(str(calls), {}).get("step") != step:
+            # A whole checkpoint, which pushes none of the script's own out.
+            trainer.args.save_only_model, trainer.args.save_total_limit = False, None
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+        recorder.write(saved_and_stopped=checkpoints[str(calls)]["path"])
+        raise SystemExit(
+            0
+        )  # not a return, after which the script would save the model as if it were finished
+
+
+def _on_any_rank(trainer: Any, true_here: bool) -> bool:
+    """Waits for every rank."""
+    if not dist.is_initialized():
+        return true_here
+    votes = torch.tensor([int(true_here)], device=trainer.args.device)
+    dist.all_reduce(votes)
+    return bool(votes.item())

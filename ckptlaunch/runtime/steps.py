@@ -1,0 +1,71 @@
+"""The speed and the peak memory of steady training steps: not the first, and without evaluation or saving."""
+
+import time
+from collections import deque
+from statistics import median
+from typing import Any
+
+from ckptlaunch.runtime.patching import around
+
+_RECENT_STEPS = 1000
+
+
+class PeakMeter:
+    """Reads torch's peak over an interval. That takes resetting it, so the script is shown the peak it would see."""
+
+    def __init__(self, cuda: Any) -> None:
+        self.read, self._reset = cuda.max_memory_allocated, cuda.reset_peak_memory_stats
+        self._peaks = {name: getattr(cuda, name) for name in ("max_memory_allocated", "max_memory_reserved")}
+        self._erased = dict.fromkeys(self._peaks, 0)
+        for name in self._peaks:
+
+            @around(cuda, name)
+            def with_erased(peak: Any, *args: Any, name: str = name, **kwargs: Any) -> int:
+                return max(int(peak(*args, **kwargs)), self._erased[name])
+
+        @around(cuda, "reset_peak_memory_stats")
+        def forget(reset: Any, *args: Any, **kwargs: Any) -> None:
+            self._erased = dict.fromkeys(self._peaks, 0)
+            reset(*args, **kwargs)
+
+    def restart(self) -> None:
+        self._erased = {name: max(self._erased[name], peak()) for name, peak in self._peaks.items()}
+        self._reset()
+
+
+class Steps:
+    """A step lasts from its first forward pass to the optimizer's update."""
+
+    def __init__(self, meter: PeakMeter | None) -> None:
+        self.meter, self.count, self.longest = meter, 0, 0
+        self.peak: int | None = None
+        self._rates: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._tokens: int | None = None  # of the step under way
+        self._since: float | None = None
+
+    def forward(self, tokens: int, length: int) -> None:
+        if self._tokens is None:
+            self._since = self._since or time.perf_counter()
+            if self.meter:
+                self.meter.restart()
+        self._tokens, self.longest = (self._tokens or 0) + tokens, max(self.longest, length)
+
+    def update(self) -> None:
+        if self._tokens is None:
+            return
+        # From update to update, so that loading data counts, and so does work that the GPU has yet to finish.
+        now, self.count = time.perf_counter(), self.count + 1
+        if self.count > 1 and self._tokens and self._since:
+            self._rates.append(self._tokens / (now - self._since))
+        if self.count > 1 and self.meter:
+            self.peak = max(self.peak or 0, self.meter.read())
+        self._tokens, self._since = None, now
+
+    def interrupt(self) -> None:
+        """The time until the next forward pass is not training."""
+        self._since = None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """The median, which leaves out the pauses of a hand-written loop."""
+        return median(self._rates) if self._rates else None
