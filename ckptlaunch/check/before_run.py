@@ -1,12 +1,14 @@
 """The rules for a plan that is about to run: its script's arguments, and the job's overrides."""
 
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 from ckptlaunch.check.apply import faults, finding, in_order
 from ckptlaunch.check.findings import Config, Finding
 from ckptlaunch.check.launch import Estimate, Launch
 from ckptlaunch.check.rules import RULES
-from ckptlaunch.job.documents import parse_document
+from ckptlaunch.job.documents import parse_document, read_document
+from ckptlaunch.libraries.arguments import parse_flags
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.files import render_files
@@ -29,17 +31,16 @@ def run_findings(plan: Plan, script: Script | None) -> list[Finding]:
         for key, name in (("accelerate", "accelerate.yaml"), ("deepspeed", "deepspeed.json"))
         if name in files
     }
-    own = _script_arguments(script) if script else {}
+    own = _script_layers(script) if script else []
     planned = {argument.name: argument.value for argument in training_arguments(plan)}
     if job.accelerate.get("fsdp_config") and not job.reentrant:
         planned["activation_checkpointing"] = False  # the ranks checkpoint the blocks themselves
     launch = Launch(
         accelerate=configs["accelerate"],
         deepspeed_file=configs.get("deepspeed"),
-        argument_layers=(Config(_SCRIPT, own), Config(_PLAN, planned)),
+        argument_layers=(*own, Config(_PLAN, planned)),
         described=job.given(),
-        own_arguments=frozenset(script.flags if script else ())
-        - frozenset(script.literals if script else ()),
+        own_arguments=frozenset(script.flag_defaults.keys() - script.literals.keys() if script else ()),
         estimate=Estimate(plan),
     )
     overridden = {
@@ -51,12 +52,20 @@ def run_findings(plan: Plan, script: Script | None) -> list[Finding]:
     return in_order(
         finding(rule, fault)
         for rule, fault in faults(launch, (rule for rule in RULES if not rule.repaired_by_run))
-        if fault.at.file == _SCRIPT or (fault.at.file, fault.at.path) in overridden
+        if fault.at.file in (layer.name for layer in own) or (fault.at.file, fault.at.path) in overridden
     )
 
 
-def _script_arguments(script: Script) -> dict[str, Any]:
+def _script_layers(script: Script) -> list[Config]:
     """Flags count only where a library parses them: a parser of the script's own may take any name."""
-    parsed_by_a_library = not script.names.isdisjoint(("HfArgumentParser", "TrlParser"))
-    settings = script.settings() if parsed_by_a_library else script.literals
-    return {name: value for name, value in settings.items() if name not in _REPLACED}
+    layers = [Config(_SCRIPT, script.literals)]
+    if not script.names.isdisjoint(("HfArgumentParser", "TrlParser")):
+        flags = parse_flags(script.arguments)
+        file = script.arguments[0] if len(script.arguments) == 1 else flags.get("config")
+        if isinstance(file, str) and file.endswith((".yaml", ".yml", ".json")):
+            layers.append(Config.of(read_document(Path(file))))
+        layers.append(Config(_SCRIPT, flags))
+    return [
+        replace(layer, data={name: value for name, value in layer.data.items() if name not in _REPLACED})
+        for layer in layers
+    ]

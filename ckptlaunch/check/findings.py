@@ -95,7 +95,8 @@ class Config:
 
     def leaves(self, *path: str) -> Iterator[Setting]:
         for setting in self.settings(*path):
-            yield from self.leaves(*path, setting.key) if isinstance(setting.value, dict) else [setting]
+            is_section = isinstance(setting.value, dict) and setting.value
+            yield from self.leaves(*path, setting.key) if is_section else [setting]
 
     def within(self, key: str) -> "Config":
         lines = {path[1:]: line for path, line in self.lines.items() if path[:1] == (key,)}

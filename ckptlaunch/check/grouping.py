@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from os.path import isfile, realpath
+from os.path import isfile, normpath, realpath
 from pathlib import Path
 from typing import Any
 
@@ -168,6 +168,6 @@ def _follow(launch: Launch, pointer: Setting, kind: Kind) -> tuple[Launch, Confi
 def _candidates(pointer: Setting) -> Iterator[Path]:
     """The libraries start from the directory of the launch, which is not known, so the likely ones are tried."""
     named, folder = Path(str(pointer.value)), Path(pointer.file).parent
-    above = list(folder.absolute().parents)[:_PARENTS_SEARCHED]
+    above = (Path(normpath(folder.joinpath(*[".."] * steps))) for steps in range(1, _PARENTS_SEARCHED + 1))
     paths = (folder / named, named, *(parent / named for parent in above), folder / named.name)
     return (path for path in paths if isfile(path))  # noqa: PTH113  Path.is_file raises on an overlong name

@@ -93,7 +93,9 @@ class Launch:
             if self.option(flag).switch:
                 return name
         setting = self.option("distributed_type")
-        return "NO" if setting.value is False else setting.choice(accelerate_keys.DISTRIBUTED_TYPES)
+        if setting.given and not setting.value:  # an unquoted NO, or nothing: either starts one process
+            return "NO"
+        return setting.choice(accelerate_keys.DISTRIBUTED_TYPES)
 
     @cached_property
     def gpus(self) -> int | None:

@@ -48,13 +48,23 @@ def read_source(path: Path, kind: Kind | None = None) -> Source:
                 f"{path} is a script. Name its config files, and put its arguments after --."
             )
         return Source(path, Kind.LAUNCH_SCRIPT, _launch_script(text, path))
-    document = parse_document(_without_comments(text), str(path))
+    document = _parse(_without_comments(text), str(path))
     document.source = text
     kind = kind or _kind(document)
     if kind is None:
         what = "holds no accelerate, DeepSpeed or training settings" if document.data else "is empty"
         raise NotAConfigError(f"{path} {what}. Is it the right file?")
     return Source(path, kind, document)
+
+
+def _parse(text: str, name: str) -> Document:
+    try:
+        return parse_document(text, name)
+    except InputError:
+        if "\n\t" not in text:
+            raise
+        # A tab typed among lines that accelerate indented stands for its two spaces.
+        return parse_document(text.expandtabs(2), name)
 
 
 def _without_comments(text: str) -> str:
@@ -69,14 +79,14 @@ def _kind(document: Document) -> Kind | None:
     keys = data.keys()
     if not data:
         return Kind.ARGUMENTS if "{}" in document.source else None
-    if {"format", "job"} <= keys or _is_job(data):
-        return Kind.JOB
     if LAUNCH_ARGUMENTS in keys:
         return Kind.ARGUMENTS
     if keys & {"distributed_type", "compute_environment"}:
         return Kind.ACCELERATE
     if keys & {"zero_optimization", "train_micro_batch_size_per_gpu"}:
         return Kind.DEEPSPEED
+    if {"format", "job"} <= keys or _is_job(data):
+        return Kind.JOB
     if keys & {"model_type", "architectures", "peft_type", "log_history", "format"}:
         return None  # what a model's folder or a run leaves behind
     arguments = {

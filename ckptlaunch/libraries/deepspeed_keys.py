@@ -145,7 +145,7 @@ STRICT: dict[str, dict[str, Any]] = {
         object,
         """dtype autotp_size tp_overlap_comm vocab_parallel_lm_head vocab_parallel_ce_backend
         vocab_parallel_embedding tensor_parallel tp injection_policy_tuple partition_config preset_model
-        keep_module_on_host replace_with_kernel_inject""",
+        keep_module_on_host replace_with_kernel_inject kernel_inject""",
     ),
     "tensorboard": _MONITOR,
     "csv_monitor": _MONITOR,

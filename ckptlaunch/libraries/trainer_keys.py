@@ -57,7 +57,7 @@ OF_OTHER_SCRIPTS = _names(
     num_epochs max_train_steps num_warmup_steps lr_scheduler use_lora use_qlora target_modules modules_to_save"""
 )
 
-_DELETE = "Delete it."
+DELETE = "Delete it."
 # Name → the feature that marks its removal, and what to do.
 REMOVED = {
     "evaluation_strategy": ("eval_strategy_only", "Rename it to eval_strategy."),
@@ -90,7 +90,7 @@ REMOVED = {
                 overwrite_output_dir past_index ray_scope save_safetensors tpu_metrics_debug tpu_num_cores
                 use_ipex use_legacy_prediction_loop use_mps_device"""
             ),
-            _DELETE,
+            DELETE,
         ),
     }.items()
 }

@@ -36,9 +36,11 @@ def removed_trainer_argument(launch: Launch) -> Faults:
     for setting in _library_arguments(launch):
         name = setting.key
         if name in keys.REMOVED and launch.has(keys.REMOVED[name][0]):
-            yield Fault(
-                setting, f"{release} has no {name}, so it is refused or ignored.", keys.REMOVED[name][1]
-            )
+            fix = keys.REMOVED[name][1]
+            # TRL's scripts pass over unknown keys in a file, and nothing is lost with one that has no successor.
+            is_harmless = fix == keys.DELETE and launch.trainer == "trl" and setting.line is not None
+            message = f"{release} has no {name}, so it is refused or ignored."
+            yield Fault(setting, message, fix, "warning" if is_harmless else None)
         elif name in keys.RENAMED_BY_TRL and launch.has("trl_max_length_only") and not launch.is_fms_job:
             is_trl = launch.trainer == "trl"
             message = (

@@ -60,7 +60,7 @@ def does_not_fit(launch: Launch) -> Faults:
     if plan is None or (memory := plan.memory) is None or memory.fits_gpu:
         return
     need = (
-        f"It needs {gib(memory.required_bytes)} on each GPU, and a {plan.job.gpu_type} has "
+        f"It needs {gib(memory.required_bytes)} on each GPU, and the {plan.job.gpu_type} has "
         f"{gib(memory.capacity_bytes)}."
     )
     resident = memory.parts.get("weights", 0) + memory.parts.get("optimizer", 0)

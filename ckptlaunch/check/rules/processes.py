@@ -140,5 +140,5 @@ def nccl_p2p_hang(launch: Launch) -> Faults:
     if gpu is None or gpu.peer_to_peer or (launch.gpus or 1) == 1 or launch.sets_variable("NCCL_P2P_DISABLE"):
         return
     if not (launch.accelerate and gpu.name.startswith("rtx-40")):  # accelerate sets it for these
-        message = f"A {gpu.name} has no working peer-to-peer, so NCCL can hang at the first collective."
+        message = f"The {gpu.name} has no working peer-to-peer, so NCCL can hang at the first collective."
         yield Fault(launch.option("num_processes"), message, "Export NCCL_P2P_DISABLE=1.")

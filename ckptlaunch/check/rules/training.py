@@ -16,13 +16,13 @@ def needs_newer_gpu(launch: Launch) -> Faults:
     if (gpu := launch.gpu) is None or gpu.has_bf16:
         return
     if launch.precision.value == "bf16":
-        message = f"A {gpu.name} has no bf16 hardware. The run starts all the same, on slow emulation."
+        message = f"The {gpu.name} has no bf16 hardware. The run starts all the same, on slow emulation."
         yield Fault(launch.precision, message, "Use fp16, with fp32 trainable weights.", "warning")
     if (tf32 := launch.argument("tf32")).switch:
-        yield Fault(tf32, f"The Trainer refuses tf32 on a {gpu.name}.", "Delete it.")
+        yield Fault(tf32, f"The Trainer refuses tf32 on the {gpu.name}.", "Delete it.")
     if launch.fact("attention") == "flash":
         setting = launch.argument("attn_implementation", "use_flash_attn")
-        yield Fault(setting, f"FlashAttention does not run on a {gpu.name}.", "Use sdpa.")
+        yield Fault(setting, f"FlashAttention does not run on the {gpu.name}.", "Use sdpa.")
 
 
 @rule("warning", weighed_by_plan=True, repaired_by_run=True)

@@ -1,0 +1,261 @@
+"""For each rule, files that trip it and the smallest change that does not."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+from helpers import cli
+
+
+class Case(NamedTuple):
+    rule: str
+    severity: str
+    texts: tuple[str, ...]  # files, and last the rest of the command line
+    fault: str  # replaced in every text to make the near miss
+    repair: str
+    refused_with: str | None = None  # what the real libraries raise; they take the near miss
+
+    def write(self, repaired=False):
+        """Writes the files into the working directory. Returns their names, and the other words."""
+        assert any(self.fault in text for text in self.texts)
+        *files, words = (text.replace(self.fault, self.repair) if repaired else text for text in self.texts)
+        names = [
+            "ds.json" if text[0] == "{" else "accelerate.yaml" if "distributed" in text else "args.yaml"
+            for text in files
+        ]
+        for name, text in zip(names, files, strict=True):
+            Path(name).write_text(text)
+        return names, shlex.split(words)
+
+
+def report(*arguments):
+    result = cli("check", "--json", *arguments)
+    assert result.exit_code in (0, 1), result.stderr
+    answer = json.loads(result.stdout)
+    assert result.exit_code == any(found["severity"] == "error" for found in answer["findings"])
+    return answer
+
+
+def findings(*arguments):
+    return report(*arguments)["findings"]
+
+
+def faults(*arguments):
+    """The rules that give an error or a warning."""
+    return [found["rule"] for found in findings(*arguments) if found["severity"] != "note"]
+
+
+def fsdp(version, *lines, top=""):
+    chosen = {
+        line.partition(":")[0]: line
+        for line in ("auto_wrap_policy: TRANSFORMER_BASED_WRAP", "state_dict_type: FULL_STATE_DICT", *lines)
+    }
+    body = "".join(f"  fsdp_{line}\n" for line in chosen.values())
+    return f"distributed_type: FSDP\nnum_processes: 2\n{top}fsdp_config:\n  fsdp_version: {version}\n{body}"
+
+
+def inline(*lines, top=""):
+    return f"distributed_type: DEEPSPEED\nnum_processes: 2\n{top}deepspeed_config:\n" + "".join(
+        f"  {line}\n" for line in lines
+    )
+
+
+def zero(stage=2, inside=None, **top):
+    automatic = dict.fromkeys(
+        ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
+    )
+    gathers = {"stage3_gather_16bit_weights_on_model_save": True} if stage == 3 else {}
+    return json.dumps(
+        {**automatic, "zero_optimization": {"stage": stage, **gathers, **(inside or {})}, **top}, indent=2
+    )
+
+
+DDP = "distributed_type: MULTI_GPU\nnum_processes: 2\n"
+NODES = "distributed_type: MULTI_GPU\nnum_processes: 16\nnum_machines: 2\nmain_process_ip: 10.0.0.1\n"
+WITH_FILE = inline("deepspeed_config_file: ds.json")
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+LLAMA = "--model llama-3.1-8b --gpu-type a100-80gb"
+SMALL_BATCH = "--bf16 --per_device_train_batch_size 1 --activation_checkpointing"
+QLORA = "-- --use_peft --load_in_4bit --dtype bfloat16"
+REENTRANT = """--activation_checkpointing --activation_checkpointing_kwargs '{"use_reentrant": true}'"""
+SYNCED = """--accelerator_config '{"gradient_accumulation_kwargs": {"sync_each_batch": true}}'"""
+MESH = "parallelism_config:\n  parallelism_config_dp_shard_size: 4\n"
+ADAM = {"type": "AdamW", "params": {"lr": 0.001}}
+WARMUP = {"type": "WarmupLR", "params": {"warmup_num_steps": 0}}
+MISMATCH = "mismatch TrainingArguments"
+
+# fmt: off
+CASES = [
+    Case("duplicate-key", "warning", (DDP + "num_processes: 4\n", ""), "num_processes: 4\n", ""),
+    Case("invalid-json", "error", (zero().replace("2\n", "2,\n"), ""), "2,", "2", "Expecting property name"),
+    Case("invalid-json", "error", (zero().replace("2\n", "2 // why\n"), ""), "// why", "", "Expecting ','"),
+    Case("missing-file", "warning", (WITH_FILE.replace("ds.json", "gone.json"), ""),
+         "deepspeed_config_file: gone.json", "zero_stage: 2", "existing deepspeed config"),
+    Case("unused-deepspeed-file", "warning", (inline("zero_stage: 2"), zero(), ""),
+         "zero_stage: 2", "deepspeed_config_file: ds.json"),
+    Case("yaml-number-read-as-text", "warning", ("learning_rate: 2e-5\n", ""),
+         "2e-5", "2.0e-5", "not supported between"),
+    Case("accelerate-unknown-key", "error", (DDP + "num_machine: 1\n", ""),
+         "num_machine:", "num_machines:", "unknown keys"),
+    Case("accelerate-nested-key-ignored", "warning", (fsdp(1, "backward_prefetch_policy: BACKWARD_PRE"), ""),
+         "prefetch_policy", "prefetch"),
+    Case("accelerate-setting-ignored", "warning", (DDP + "rdzv_backend: c10d\n", ""), "c10d", "static"),
+    Case("accelerate-setting-ignored", "warning", (fsdp(2).replace("FSDP", "MULTI_GPU"), ""), "MULTI_GPU", "FSDP"),
+    Case("accelerate-setting-ignored", "warning", (fsdp(2).replace("FSDP", "null"), ""), "null", "FSDP"),
+    Case("accelerate-invalid-value", "error", (DDP + "mixed_precision: no\n", ""),
+         ": no", ": 'no'", "no attribute 'lower'"),
+    Case("accelerate-invalid-value", "error", (DDP.lower(), ""),
+         "multi_gpu", "MULTI_GPU", "not a valid DistributedType"),
+    Case("accelerate-invalid-value", "error", (DDP + "gpu_ids: [0, 1]\n", ""),
+         "[0, 1]", "0,1", "no attribute 'split'"),
+    Case("precision-overruled", "warning", (DDP + "mixed_precision: fp16\n", "-- --bf16"), "--bf16", "--fp16"),
+    Case("num-processes-missing", "warning", ("distributed_type: MULTI_GPU\n", ""),
+         "MULTI_GPU", "'NO'", "pass in `--num_processes`"),
+    Case("num-processes-is-total", "error", (NODES.replace("16", "15"), ""), "15", "16"),
+    Case("num-processes-is-total", "error", (DDP + "gpu_ids: '0'\n", ""), "'0'", "'0,1'", "Less than two GPU ids"),
+    Case("num-processes-is-total", "warning", (NODES, "--gpus 32"), "32", "16"),
+    Case("rendezvous-fails", "error", (NODES + "machine_rank: 2\n", ""), "rank: 2", "rank: 1"),
+    Case("rendezvous-fails", "warning", (NODES.replace("10.0.0.1", "null"), ""), "null", "10.0.0.1"),
+    Case("accidental-dataparallel", "warning", ("distributed_type: 'NO'\ngpu_ids: all\n", "--gpus 4"), "all", "'0'"),
+    Case("multi-cpu-starts-one-process", "warning", (DDP.replace("GPU", "CPU"), ""), ": 2", ": 1"),
+    Case("parallelism-mismatch", "error", (fsdp(2, top=MESH), ""), "size: 4", "size: 2", "does not match"),
+    Case("nccl-p2p-hang", "warning", (DDP, "--gpu-type rtx-3090"), "3090", "4090"),
+    Case("fsdp-invalid-value", "error", (fsdp(1, "sharding_strategy: 6"), ""),
+         ": 6", ": 2", "not a valid ShardingStrategy"),
+    Case("fsdp-invalid-value", "error", (fsdp(2, "sync_module_states: false"), ""),
+         "false", "true", "sync_module_states"),
+    Case("fsdp-version-key-mixup", "error", (fsdp(2, "reshard_after_forward: FULL_SHARD"), ""),
+         "FULL_SHARD", "true", "invalid truth value"),
+    Case("fsdp-version-key-mixup", "warning", (fsdp(1, "reshard_after_forward: SHARD_GRAD_OP"), ""),
+         "reshard_after_forward", "sharding_strategy"),
+    Case("fsdp-default-strategy", "note", (fsdp(2).replace("fsdp_version", "#"), ""), "#", "fsdp_version"),
+    Case("fsdp-no-wrap-policy", "warning", (fsdp(2, "auto_wrap_policy: NO_WRAP"), ""),
+         "NO_WRAP", "TRANSFORMER_BASED_WRAP"),
+    Case("fsdp-no-wrap-policy", "error", (fsdp(2, "auto_wrap_policy: NO_WRAP", "activation_checkpointing: true"), ""),
+         "NO_WRAP", "TRANSFORMER_BASED_WRAP", "not callable"),
+    Case("fsdp-wrong-layer-class", "error",
+         (fsdp(2, "transformer_layer_cls_to_wrap: OPTDecoderLayer"), LLAMA + " --mode lora"),
+         "OPT", "Llama", "Could not find the transformer layer class"),
+    Case("fsdp-wrong-layer-class", "error", (fsdp(2, "transformer_layer_cls_to_wrap: LlamaMLP, Embedding"), ""),
+         ", ", ",", "Could not find the transformer layer class"),
+    Case("sharded-state-dict-saves-nothing", "warning", (fsdp(2, "state_dict_type: null"), ""),
+         "version: 2", "version: 1"),
+    Case("sharded-state-dict-saves-nothing", "error", (fsdp(2, "state_dict_type: 3"), "-- --save_only_model"),
+         "type: 3", "type: 1", "save_only_model option is not compatible"),
+    Case("double-checkpointing", "error",
+         (fsdp(2, "activation_checkpointing: true"), "-- --activation_checkpointing"),
+         "ing: true", "ing: false", "can't both be set"),
+    Case("double-checkpointing", "error", (fsdp(2, "activation_checkpointing: true"), "--trainer trl -- --seed 1"),
+         "--seed 1", "--activation_checkpointing false", "can't both be set"),
+    Case("fsdp2-checkpoint-dropout-wrong-gradients", "error",
+         (fsdp(2, "activation_checkpointing: true"),
+          "-- --use_peft --lora_dropout 0.1 --activation_checkpointing false"),
+         "0.1", "0"),
+    Case("fsdp-accumulation-unshards-gradients", "warning", (fsdp(2), "-- --gradient_accumulation_steps 4"),
+         " 4", f" 4 {SYNCED}"),
+    Case("lora-fsdp1-orig-params", "warning", (fsdp(1, "use_orig_params: true"), "--mode lora"), "true", "false"),
+    Case("trainer-fsdp-flag", "warning", (fsdp(2), "-- --fsdp full_shard"), "--fsdp full_shard", "--seed 1"),
+    Case("trainer-fsdp-flag", "error", (DDP, "-- --fsdp hybrid_shard"),
+         "hybrid", "full", "only available with FSDP1"),
+    Case("deepspeed-unknown-key", "error", (zero(inside={"overlap_com": True}), ""), "_com", "_comm", "Extra inputs"),
+    Case("deepspeed-removed-key", "error", (zero(amp={}), ""), "amp", "aio", "has been removed"),
+    Case("deepspeed-removed-key", "error", (zero(inside={"cpu_offload": True, **OFFLOAD}), ""),
+         "cpu_offload", "overlap_comm", "Cannot provide deprecated"),
+    Case("deepspeed-key-ignored", "warning", (zero(steps_per_prnt=5), ""), "prnt", "print"),
+    Case("deepspeed-invalid-value", "error", (zero(fp16={"min_loss_scale": 0.5}), ""), "0.5", "1", "min_loss_scale"),
+    Case("deepspeed-invalid-value", "error", (zero(train_micro_batch_size_per_gpu="8"), ""),
+         '"8"', "8", "not supported between"),
+    Case("deepspeed-invalid-value", "error", (inline("offload_optimizer_device: disk"), ""),
+         "disk", "none", "offload_optimizer.device"),
+    Case("deepspeed-optimizer-or-scheduler", "error", (zero(scheduler=WARMUP), ""), ": 0", ": 1", "positive integer"),
+    Case("deepspeed-file-plus-yaml-keys", "error", (WITH_FILE + "mixed_precision: 'no'\n", zero(), ""),
+         "'no'", "null", "will be ignored"),
+    Case("deepspeed-missing-key", "error", (zero().replace("zation", "sation"), ""),
+         "sation", "zation", "specify the ZeRO"),
+    Case("deepspeed-missing-key", "error",
+         (WITH_FILE, zero().replace("gradient_acc", "_acc"), "-- --gradient_accumulation_steps 2"),
+         '"_acc', '"gradient_acc', MISMATCH),
+    Case("deepspeed-auto-not-filled", "error", (WITH_FILE, zero(inside={"sub_group_size": "auto"}), ""),
+         "sub_group_size", "reduce_bucket_size", "not found in kwargs"),
+    Case("deepspeed-trainer-mismatch", "error",
+         (zero(train_micro_batch_size_per_gpu=2), "-- --per_device_train_batch_size 4"),
+         "size 4", "size 2", MISMATCH),
+    Case("deepspeed-trainer-mismatch", "error", (zero(optimizer=ADAM), "-- --seed 1"),
+         "--seed 1", "--learning_rate 1e-3", MISMATCH),
+    Case("deepspeed-trainer-mismatch", "error",
+         (inline("zero_stage: 2", top="mixed_precision: bf16\n"), "-- --seed 1"), "--seed 1", "--bf16", MISMATCH),
+    Case("deepspeed-trainer-mismatch", "error",
+         (inline("gradient_accumulation_steps: 1"), "-- --gradient_accumulation_steps 4"), ": 1", ": 4", MISMATCH),
+    Case("deepspeed-batch-arithmetic", "error",
+         (WITH_FILE, zero(train_batch_size=8, train_micro_batch_size_per_gpu=8, gradient_accumulation_steps=1), ""),
+         'size": 8', 'size": 16', "Check batch related"),
+    Case("deepspeed-precision-conflict", "error", (DDP + "mixed_precision: bf16\n", zero(fp16={"enabled": True}), ""),
+         ": bf16", ": fp16", "cannot be set to"),
+    Case("deepspeed-no-op-setting", "warning", (zero(inside={"offload_param": {"device": "cpu"}}), ""), ": 2", ": 3"),
+    Case("deepspeed-no-op-setting", "warning", (zero(activation_checkpointing={"cpu_checkpointing": True}), ""),
+         "activation_checkpointing", "_comment"),
+    Case("deepspeed-nvme-without-path", "error", (zero(3, {"offload_param": {"device": "nvme"}}), ""),
+         '"nvme"', '"nvme", "nvme_path": "/scratch"'),
+    Case("zero3-saves-no-weights", "warning", (inline("zero_stage: 3"), ""),
+         ": 3", ": 3\n  zero3_save_16bit_model: true"),
+    Case("zero3-saves-no-weights", "warning", (inline("zero_stage: 3"), "--mode lora --versions transformers=4.56"),
+         "4.56", "5.0"),
+    Case("deepspeed-replaces-optimizer", "warning", (zero(inside=OFFLOAD), "-- --optim lion_8bit"),
+         "lion_8bit", "adamw_torch"),
+    Case("cpu-adam-needs-compiler", "note", (zero(inside=OFFLOAD, zero_force_ds_cpu_optimizer=True), ""),
+         "true", "false"),
+    Case("moe-zero3-hang", "error",
+         (zero(3), "--model deepseek-v2-lite --gpus 8 --mode lora --versions transformers=4.56"),
+         '"stage": 3', '"stage": 3, "leaf_module": {"classes": ["DeepseekV2MoE"]}'),
+    Case("removed-trainer-argument", "error", ("-- --evaluation_strategy no",),
+         "evaluation", "eval", "not used by the HfArgumentParser"),
+    Case("removed-trainer-argument", "error", ("warmup_ratio: 0.1\n", "--versions transformers=5.15"),
+         "5.15", "5.14"),
+    Case("removed-trainer-argument", "error", ("--trainer trl -- --max_seq_length 512",),
+         "max_seq_", "max_", "not used by the HfArgumentParser"),
+    Case("misspelt-argument", "warning", ("lerning_rate: 0.1\nseed: 1\n", ""),
+         "lerning", "learning", "not used by the HfArgumentParser"),
+    Case("invalid-argument", "error", ("save_strategy: no\n", ""), ": no", ": 'no'", "not a valid SaveStrategy"),
+    Case("invalid-argument", "error", ("optim: adamw\n", ""), "adamw", "adamw_torch", "not a valid OptimizerNames"),
+    Case("conflicting-arguments", "error", ("-- --bf16 --fp16",), " --fp16", "", "At most one of fp16 and bf16"),
+    Case("conflicting-arguments", "error", ("-- --load_best_model_at_end --eval_strategy epoch",),
+         "epoch", "steps", "strategy to match"),
+    Case("eval-batch-larger", "warning", ("-- --eval_strategy steps --per_device_train_batch_size 2",), " 2", " 8"),
+    Case("trl-truncates", "note", ("-- --use_peft",), "--use_peft", "--use_peft --max_length 4096"),
+    Case("needs-newer-gpu", "warning", (DDP + "mixed_precision: bf16\n", "--gpu-type t4"), "t4", "a10"),
+    Case("needs-newer-gpu", "error", ("--gpu-type t4 -- --attn_implementation flash_attention_2",), "t4", "l4"),
+    Case("fp16-overflow", "warning", (DDP, f"{LLAMA} --mode lora -- --fp16"), "--fp16", "--bf16"),
+    Case("fp16-trainable-weights", "error", (DDP, "-- --fp16 --dtype float16"), "float16", "float32"),
+    Case("hidden-fp32-weights", "warning", ("-- --use_peft",), "--use_peft", "--use_peft --dtype bfloat16"),
+    Case("device-map-under-launcher", "error", (DDP, "-- --device_map auto"), ": 2", ": 1"),
+    Case("reentrant-checkpoint-ddp", "error", (DDP, f"-- --use_peft {REENTRANT}"), "true", "false"),
+    Case("reentrant-by-accident", "warning", (f"-- {REENTRANT}".replace("use_reentrant", "preserve_rng_state"),),
+         "preserve_rng_state", "offload"),
+    Case("reentrant-frozen-inputs", "warning",
+         ("--mode lora --versions transformers=4.56 -- --gradient_checkpointing",), "4.56", "5.0"),
+    Case("peft-zero3-checkpoint-mode", "error",
+         (zero(3), "--mode lora --versions deepspeed=0.19.2 -- --activation_checkpointing"), "19.2", "19.3"),
+    Case("qlora-integer-storage", "error", (fsdp(1), QLORA), "--dtype", "--bnb_4bit_quant_storage bfloat16 --dtype"),
+    Case("qlora-integer-storage", "warning", (fsdp(2), QLORA),
+         "--dtype", "--bnb_4bit_quant_storage bfloat16 --dtype"),
+    Case("fsdp-mixed-dtypes", "error", (fsdp(1), f"{QLORA} --bnb_4bit_quant_storage float32"), "float32", "bfloat16"),
+    Case("optimizer-cannot-shard", "error", (fsdp(2), "-- --optim adamw_8bit"), "version: 2", "version: 1"),
+    Case("does-not-fit", "error", (DDP, f"{LLAMA} --mode full -- {SMALL_BATCH}"), "full", "lora"),
+    Case("host-memory-exhausted", "error",
+         (WITH_FILE, zero(3, OFFLOAD), f"{LLAMA} --host-memory 64GiB -- {SMALL_BATCH}"), "64GiB", "512GiB"),
+    Case("logits-dominate-memory", "warning", (DDP, f"{LLAMA} --mode lora --seq-len 64k -- {SMALL_BATCH}"),
+         "--bf16", "--bf16 --use_liger_kernel"),
+    Case("every-rank-loads-full-model", "warning", (fsdp(2, "cpu_ram_efficient_loading: false"), ""),
+         "false", "true"),
+    Case("quantised-load-not-sharded", "error", (fsdp(2), "--model llama-3.1-70b --mode qlora --gpu-type rtx-4090"),
+         "rtx-4090", "h200"),
+    Case("qlora-skips-moe-experts", "warning",
+         (DDP, "--model mixtral-8x7b-v0.1 --mode qlora --versions transformers=5.0"), "5.0", "4.56"),
+    Case("not-estimated", "warning", (zero(3, {"zero_hpz_partition_size": 8}), f"{LLAMA} --gpus 16"), ": 8", ": 1"),
+]
+# fmt: on
+
+
+def case_id(case):
+    return f"{case.rule}-{CASES.index(case)}"
