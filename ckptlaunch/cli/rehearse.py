@@ -19,7 +19,7 @@ from ckptlaunch.job.secrets import public_variables
 from ckptlaunch.job.writing import write_atomically
 from ckptlaunch.launch.rehearsal import Limits, Rehearsed, read_limits, rehearse_script
 from ckptlaunch.launch.script_flags import script_words
-from ckptlaunch.launch.traced import NO_EXTRAS, Comparison, compare, traceable
+from ckptlaunch.launch.traced import NO_EXTRAS, SCRIPTS_OWN, Comparison, compare, traceable
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import ASKED_FOR, SCRIPT
 
@@ -132,6 +132,9 @@ def _save(request: Asked, plan: Plan) -> None:
     job = {key: value for key, value in job.items() if value or key not in NO_EXTRAS}
     if request.sources.get("offload") in ASKED_FOR:
         job["offload"] = list(request.job.offload)
+    if request.shape is not None and request.shape.origin.startswith(SCRIPTS_OWN):
+        del job["model"]
+        progress("no name describes the script's model, so later runs will still discover it")
     if "env" in job:
         job["env"] = public_variables(job["env"])
     assert request.script is not None

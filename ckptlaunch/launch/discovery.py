@@ -20,6 +20,17 @@ _DESCRIPTIONS = (
     *("model", "teacher", "seq_len", "padded", "keep_logits", "kbit_upcast", "trainer", "task"),
     *("extra_memory", "extra_resident"),
 )
+# What a script shows when it sets nothing. The ranks can then apply what the user asks for.
+_UNSET = {
+    "mode": "full",
+    "attention": "sdpa",
+    "mixed_precision": "no",
+    "activation_checkpointing": "none",
+    "lora_rank": 8,
+    "lora_alpha": 8,
+    "lora_dropout": 0,
+    "lora_modules_to_save": (),
+}
 
 
 class NotDiscoveredError(InputError):
@@ -55,9 +66,9 @@ def discover(
     elif trace:
         why = found.why_not().splitlines()[-1]
         notes.append(f"The script's steps could not be traced, so the plan rests on the formula alone. {why}")
-    for key in _DESCRIPTIONS:
-        if request.sources.get(key) in ASKED_FOR:
-            keys.pop(key, None)
+    for key in [key for key in keys if request.sources.get(key) in ASKED_FOR]:
+        if key in _DESCRIPTIONS or keys[key] == _UNSET.get(key):
+            del keys[key]
     notes = [note for note in notes if "seq_len" in keys or not note.startswith("seq_len")]
     return Discovery(keys, shape if "model" in keys else None, notes)
 

@@ -89,7 +89,8 @@ class Rehearsed:
         heading = {
             "script": "The script raised an error:\n\n",
             "exit": "The script exited before its rehearsal was over:\n\n",
-            "weightless": "This code cannot run on fake tensors, which have no values. It may be fine in a real run:\n\n",
+            "weightless": "This code cannot run on fake tensors, which have no values. It may be "
+            "fine in a real run:\n\n",
         }
         return heading.get(self.failure, "") + self.detail.rstrip()
 

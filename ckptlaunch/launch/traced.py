@@ -17,6 +17,7 @@ from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import FLAG, PLANNER
 
+SCRIPTS_OWN = "the script's own config"
 NO_EXTRAS = {"extra_memory": 0, "extra_resident": 0}
 _NEAREST_STRATEGY = {"fsdp-hybrid": "fsdp", "zero1": "ddp", "zero2": "ddp", "zero3": "fsdp"}
 # A smaller difference is the formula's own error, and nothing that the script does.
@@ -52,7 +53,7 @@ def traceable(plan: Plan) -> Plan:
 
 def loaded_shape(name: str, config: Mapping[str, Any], job: Job) -> ModelShape:
     """The named model's shape, unless the script changed its config or it cannot be looked up."""
-    loaded = shape_from_config(name, config, "the script's config", bool(job.trust_remote_code), name)
+    loaded = shape_from_config(name, config, SCRIPTS_OWN, bool(job.trust_remote_code), name)
     try:
         named = find_model(name, job.revision or "main", bool(job.trust_remote_code))
     except InputError:

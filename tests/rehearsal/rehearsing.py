@@ -1,6 +1,7 @@
 """What the rehearsal tests share."""
 
 import json
+import shutil
 from pathlib import Path
 
 from helpers import cli
@@ -24,3 +25,8 @@ def write_config(folder, name, **changes):
     """A model folder with a config and no weights."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CATALOGUE[catalogue_name(name)] | changes))
+
+
+def with_the_tiny_model(tiny, folder):
+    shutil.copytree(tiny / "model", folder / "model")
+    return folder

@@ -7,7 +7,10 @@ import faulthandler
 import gc
 import json
 import os
+import signal
 import sys
+import threading
+import time
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
@@ -27,7 +30,12 @@ def _failure(error: BaseException) -> dict[str, str]:
     ours, pending = str(Path(ckptlaunch.__file__).parent) + os.sep, [report]
     while pending:
         one = pending.pop()
-        one.stack[:] = [f for f in one.stack if not f.filename.startswith((ours, "<frozen runpy"))]
+        one.stack[:] = [
+            f
+            for f in one.stack
+            if not f.filename.startswith((ours, "<frozen runpy"))
+            and "torch_function" not in f"{f.name} {f.line}"
+        ]
         pending += filter(None, (one.__cause__, one.__context__))
     weightless = isinstance(error, NeedsValuesError) or any(text in str(error) for text in _NO_GPU)
     if weightless:
@@ -35,8 +43,17 @@ def _failure(error: BaseException) -> dict[str, str]:
     return {"failure": "weightless" if weightless else "script", "detail": "".join(report.format())}
 
 
+def _end_with_the_parent(parent: int) -> None:
+    """The parent enforces the limits, and cannot end this process if it is killed itself."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)
+
+
 def main(folder: Path, words: list[str]) -> None:
     faulthandler.enable()
+    if os.getpgrp() == os.getpid():
+        threading.Thread(target=_end_with_the_parent, args=(os.getppid(),), daemon=True).start()
     gc.disable()  # importing the libraries makes no garbage, and a great many objects
     keep_off_the_hub()
     from ckptlaunch.runtime.__main__ import apply_plan

@@ -147,10 +147,20 @@ def _survey(loader: Any) -> Survey:
             break
     else:
         survey.complete = survey.batches < _SURVEY_BATCHES
-    if not survey.complete and hasattr(data, "data") and "input_ids" in getattr(data, "column_names", ()):
-        # A tokenised Arrow table knows its lengths without a pass over the rows.
-        chunks = data.data.column("input_ids").chunks
-        lists = [chunk for chunk in chunks if len(chunk) and hasattr(chunk, "value_lengths")]
-        survey.lengths |= {int(chunk.value_lengths().to_numpy().max()) for chunk in lists}
-        survey.complete = bool(lists)
+    if not survey.complete and (lengths := _sample_lengths(data)):
+        longest = token_ids(loader.collate_fn([data[lengths.index(max(lengths))]]))
+        survey.lengths |= set() if longest is None else {longest.shape[1]}
+        survey.complete = True
     return survey
+
+
+def _sample_lengths(data: Any) -> list[int]:
+    """Where a data set is tokenised already, so that no sample need be collated."""
+    if isinstance(data, list) and isinstance(data[0], Mapping) and "input_ids" in data[0]:
+        return [len(sample["input_ids"]) for sample in data]
+    if hasattr(data, "__len__") and "input_ids" in (getattr(data, "column_names", None) or ()):
+        tables = data.select_columns("input_ids").with_format("arrow").iter(4096)
+        return [
+            n for table in tables for n in table["input_ids"].combine_chunks().value_lengths().to_pylist()
+        ]
+    return []

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import training_args
@@ -28,6 +29,7 @@ def become_rank_zero(job: Job) -> None:
     if "WORLD_SIZE" in os.environ:
         torch.distributed.init_process_group("fake", rank=0, world_size=job.gpus, store=FakeStore())
         torch.distributed.init_process_group = lambda *_, **__: None  # a script may start its own
+        _reduce_nothing()
     use_cpu_ranks()
     if job.gpu_type == "cpu":
         return
@@ -46,6 +48,22 @@ def become_rank_zero(job: Job) -> None:
         if device_type == "cuda":
             device_type, dtype = "cpu", dtype or torch.float16
         init(context, device_type, dtype, *args, **kw)
+
+
+def _reduce_nothing() -> None:
+    """DDP waits for its buckets to come back, and the fake process group returns nothing."""
+    register = DistributedDataParallel.register_comm_hook
+    DistributedDataParallel.register_comm_hook = lambda *_, **__: None  # type: ignore[method-assign]
+
+    def as_it_is(state: Any, bucket: torch.distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    @around(DistributedDataParallel, "__init__")
+    def with_the_hook(init: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        init(model, *args, **kwargs)
+        register(model, None, as_it_is)
 
 
 def _answer_for_cuda(job: Job) -> None:

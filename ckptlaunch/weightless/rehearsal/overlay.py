@@ -71,10 +71,11 @@ class Overlay:
     def install(self) -> None:
         builtins.open = io.open = self._opening(io.open, "file", "mode", "r")
         os.open = self._opening(os.open, "path", "flags", 0)
-        for name in ("stat", "lstat", "listdir", "scandir", "access", "readlink"):
+        for name in ("stat", "lstat", "listdir", "scandir", "access", "readlink", "chdir"):
             setattr(os, name, self.redirected(getattr(os, name), self.for_reading))
         for name in ("chmod", "utime", "truncate"):
             setattr(os, name, self.redirected(getattr(os, name), self._for_editing))
+        shutil.copystat = lambda *_, **__: None  # it reads extended attributes, which not every system has
         for name in ("remove", "unlink", "rmdir"):
             setattr(os, name, self._removing(getattr(os, name)))
         for name in ("rename", "replace", "link", "symlink"):

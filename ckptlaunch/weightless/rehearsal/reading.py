@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ckptlaunch.libraries.arguments import evaluates
+from ckptlaunch.libraries.arguments import DEFAULT_BATCH, evaluates
 from ckptlaunch.libraries.script import TRL_TASKS
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.checkpointing import is_checkpointed
@@ -66,10 +66,9 @@ class Reading:
         self.both(
             trainer="trl" if from_trl else "transformers", task=task or ("other" if from_trl else "sft")
         )
-        self.stated |= {
-            "micro_batch": args.per_device_train_batch_size,
-            "grad_accum": args.gradient_accumulation_steps,
-        }
+        split = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        if split != (DEFAULT_BATCH, 1):
+            self.stated["micro_batch"], self.stated["grad_accum"] = split
         precision = "fp16" if args.fp16 else "bf16" if args.bf16 else "no"
         if precision != "bf16" or not from_trl:  # TRL's default gives way on a GPU that lacks it
             self.stated["mixed_precision"] = precision
@@ -80,7 +79,7 @@ class Reading:
             self.stated["optimizer"] = args.optim.value
         self.ran["optimizer"] = self.stated.get("optimizer") or args.optim.value
         if evaluates({"eval_strategy": args.eval_strategy.value, "do_eval": args.do_eval}) and (
-            args.per_device_eval_batch_size != defaults["per_device_eval_batch_size"].default
+            args.per_device_eval_batch_size != DEFAULT_BATCH
         ):
             self.stated["eval_batch"] = args.per_device_eval_batch_size
         if args.use_liger_kernel:
@@ -103,5 +102,5 @@ class Reading:
         self.stated["seq_len"] = self.stated.get("seq_len", longest)
         if masked and survey.always_pads:
             self.stated["padded"] = True
-        elif not masked or (fixed and not survey.padding):
+        elif not masked or (fixed and not survey.padding and longest >= self.stated["seq_len"]):
             self.stated["padded"] = False

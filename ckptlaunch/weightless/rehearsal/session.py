@@ -131,7 +131,8 @@ class Session:
             output = call(module, *args, **kwargs)
         finally:
             self.ledger.leave()
-        if trains and isinstance(logits := getattr(output, "logits", output), torch.Tensor):
+        logits = getattr(output, "logits", output)
+        if trains and isinstance(logits, torch.Tensor) and logits.ndim > 2:
             self._logits = weakref.ref(logits.untyped_storage())
         return output
 

@@ -1,0 +1,101 @@
+"""What `rehearse` shows, what it leaves behind, and how it fails."""
+
+import psutil
+import pytest
+from helpers import cli, refusal
+from rehearsing import SCRIPTS, peak, rehearsed, with_the_tiny_model, write_config
+
+from ckptlaunch.cli.trace_report import chart
+
+DESCRIBED = ("--model", "model", "--mode", "full", "--seq-len", 128)
+LOOP = """\
+import torch
+from accelerate import Accelerator
+from transformers import AutoModelForCausalLM
+
+accelerator = Accelerator()
+model = AutoModelForCausalLM.from_pretrained("model", use_cache=False)
+ids = torch.ones(1, 128, dtype=torch.long)
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+for _ in range(5):
+    outputs = model(ids, labels=ids, attention_mask=(torch.arange(128) < 100)[None])
+    {}
+    accelerator.backward(outputs.loss)
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def contents(folder):
+    return {
+        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())
+        for path in (folder, *folder.rglob("*"))
+    }
+
+
+def test_a_rehearsal_reports_and_leaves_every_folder_untouched(tiny, here):
+    with_the_tiny_model(tiny, here)
+    (here / "out" / "checkpoint-9").mkdir(parents=True)
+    (here / "out" / "checkpoint-9" / "weights").write_text("a week of training")
+    (here / "train.log").write_text("earlier\n")
+    before = contents(here)
+    result = cli("rehearse", SCRIPTS / "hard_coded_lora.py")
+    assert result.exit_code == 0, result.stderr
+    assert contents(here) == before
+    assert not psutil.Process().children()
+    assert "tracing step 2" in result.stderr
+    for expected in ("Fits", "Traced peak", "the formula alone gives", "backward", "model.layers."):
+        assert expected in result.stdout
+    assert max(map(len, result.stdout.splitlines())) <= 80
+
+
+def loop_with(folder, line, **config):
+    write_config(folder / "model", "HuggingFaceTB/SmolLM2-135M", num_hidden_layers=2, **config)
+    (folder / "train.py").write_text(LOOP.format(line))
+    return (*DESCRIBED, "train.py")
+
+
+def test_an_error_at_step_one_comes_with_the_scripts_own_traceback(here):
+    message = refusal("rehearse", *loop_with(here, "outputs.logits @ torch.ones(3, 5)"))
+    assert 'Traceback (most recent call last): File "train.py", line 11' in message
+    assert "RuntimeError" in message
+    assert "weightless" not in message
+    assert "fake tensors" not in message
+
+
+def test_code_that_needs_values_is_reported_as_that_with_a_way_on(here):
+    message = refusal("rehearse", *loop_with(here, "outputs.logits.argmax(-1).unique()"))
+    assert "cannot run on fake tensors" in message
+    assert 'File "train.py", line 11' in message
+    assert "--model model --mode full --seq-len 128" in message
+
+
+@pytest.mark.slow
+def test_the_verdict_is_for_the_jobs_length_and_the_scripts_padding(here):
+    *_, script = loop_with(here, "pass")
+    job = ("--model", "model", "--mode", "full", "--seq-len", 16384, "--gpu-memory", "8GiB")
+    report = rehearsed(*job, script, exit_code=1)
+    assert report["rehearsal"]["stand_ins"] == {"seq_len": {"traced": 128, "job": 16384}}
+    assert report["job"]["padded"]  # at a micro-batch of 1, which the planner takes to be unpadded
+    assert report["rehearsal"]["traced_bytes"] < 2**30
+    assert peak(report) == pytest.approx(report["rehearsal"]["formula_bytes"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("limit", "said"),
+    [(("--memory-limit", "20MiB"), "memory cap"), (("--time-limit", "0.2"), "time limit of 0.2 s")],
+)
+def test_a_limit_ends_the_rehearsal(here, limit, said):
+    assert said in refusal("rehearse", *limit, *loop_with(here, "pass"))
+    assert not psutil.Process().children()
+
+
+def test_bad_input_is_refused_before_the_script_runs(here):
+    assert "No script is named" in refusal("rehearse")
+    assert "a size such as" in refusal("rehearse", "--memory-limit", "lots", *loop_with(here, "pass"))
+
+
+def test_the_chart_has_a_column_for_each_moment():
+    lines = chart([(2**30, "forward")] * 8 + [(6 * 2**30, "loss"), (3 * 2**30, "backward")], " #")
+    assert [line[14:] for line in lines] == [*["        #"] * 3, *["        ##"] * 2, "#" * 10, "forward-LB"]
+    assert lines[0].startswith("    6.00 GiB |")
