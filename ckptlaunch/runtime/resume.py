@@ -71,7 +71,7 @@ def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
         original(trainer, *args, **kwargs)
         step = trainer.state.global_step
         asked = _on_any_rank(trainer, recorder.folder.stop_request.exists())
-        if not asked or step >= trainer.state.max_steps or trainer.hp_search_backend is not None:
+        if not asked or trainer.control.should_training_stop or trainer.hp_search_backend is not None:
             return
         if checkpoints.get(str(calls), {}).get("step") != step:
             # A whole checkpoint, which pushes none of the script's own out.
