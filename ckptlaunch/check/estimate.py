@@ -113,6 +113,8 @@ def _request(launch: Launch, shape: ModelShape | None) -> Request:
     if "global_batch" in launch.flags or ("global_batch" in launch.described and "grad_accum" not in stated):
         stated.pop("grad_accum", None)
         defaults.pop("grad_accum", None)
+    if "grad_accum" in stated and not launch.job.global_batch:
+        defaults.setdefault("micro_batch", 1)  # or our default global batch would pass for the script's
     flags = {**launch.flags, **({"gpus": 1} if launch.distributed_type == "NO" else {})}
     if flags.get("gpus", 0) % stated.get("nodes", 1):
         del stated["nodes"]

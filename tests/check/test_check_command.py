@@ -48,6 +48,12 @@ def test_deepspeeds_own_defaults_and_batch_are_estimated():
     assert (fixed["micro_batch"], fixed["grad_accum"], fixed["global_batch"]) == (3, 4, 48)
 
 
+def test_an_unknown_batch_is_not_made_up_from_our_default():
+    write(ds_json=zero(gradient_accumulation_steps=1))
+    plan = report("ds.json", *LLAMA.split(), "--mode", "lora")["plan"]
+    assert (plan["job"]["micro_batch"], plan["fits"]) == (1, True)
+
+
 def test_out_writes_a_setup_that_fits_and_trains_the_same():
     write(a_yaml=DDP.replace("2", "8"))
     answer = report(*ON_8B, "--out", "better", *ARGUMENTS)

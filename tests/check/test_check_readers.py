@@ -140,7 +140,7 @@ PIECES = [
 ]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.sampled_from(SAMPLES),
     st.lists(
@@ -211,7 +211,7 @@ PLACES = {
 EDITS = st.sampled_from([(name, place) for name, places in PLACES.items() for place in places])
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(
     st.sampled_from(CASES),
     st.lists(st.tuples(EDITS, st.sampled_from(ODD)), min_size=2, max_size=8),

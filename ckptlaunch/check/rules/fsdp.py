@@ -189,7 +189,7 @@ def fsdp2_checkpoint_dropout_wrong_gradients(launch: Launch) -> Faults:
     if (fsdp := launch.fsdp) is None or fsdp.version != 2 or not fsdp.checkpointing.value:
         return
     dropout = launch.fact("lora_dropout")
-    if dropout is None and launch.has_adapters and (launch.trainer == "trl" or "mode" not in launch.stated):
+    if dropout is None and launch.trainer == "trl" and launch.has_adapters:
         dropout = _TRL_LORA_DROPOUT
     decoder = launch.shape.decoder if launch.shape else None
     fix = "Set it to false and use the Trainer's checkpointing, which keeps the masks."
@@ -200,6 +200,9 @@ def fsdp2_checkpoint_dropout_wrong_gradients(launch: Launch) -> Faults:
         )
     elif decoder and (decoder.attention_dropout or decoder.residual_dropout):
         yield Fault(fsdp.checkpointing, f"{cause} this model's dropout silently gives wrong gradients.", fix)
+    elif dropout is None and launch.has_adapters:
+        message = f"{cause} a lora_dropout above 0 silently gives wrong gradients."
+        yield Fault(fsdp.checkpointing, message, fix, "warning")
     elif decoder is None and dropout is None:
         yield Fault(fsdp.checkpointing, f"{cause} any dropout silently gives wrong gradients.", fix, "note")
 
