@@ -229,10 +229,11 @@ import sys
 sys.addaudithook(lambda event, _: sys.exit(event) if event.startswith("socket.") else None)
 from ckptlaunch.cli import main
 try:
-    main(["plan", "--model", "Qwen/Qwen3-8B", "--gpus", "8", "--out", "out", "-m", "trl.scripts.sft", "--use_peft"])
+    main("plan --model Qwen/Qwen3-8B --gpus 8 --out out -m trl.scripts.sft --use_peft".split())
 except SystemExit as stop:
     assert stop.code == 0, stop.code
-print("loaded:", *{"torch", "transformers", "accelerate", "deepspeed", "trl", "huggingface_hub"}.intersection(sys.modules))
+heavy = {"torch", "transformers", "accelerate", "deepspeed", "trl", "huggingface_hub"}
+print("loaded:", *heavy.intersection(sys.modules))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == "loaded:"

@@ -37,6 +37,12 @@ def warnings(job: Job, sources: Mapping[str, str], shape: ModelShape, memory: Me
         and gpu.name != "cpu"
     ):
         yield "TRL loads fp32 weights unless told otherwise. --dtype bf16 would halve them."
+    all_fp32 = (job.dtype, job.mixed_precision) == ("fp32", "no") and gpu.name != "cpu"
+    if all_fp32 and sources.get("mixed_precision") == SCRIPT_DEFAULT:
+        yield (
+            "The script does not turn mixed precision on, so it computes in fp32. --mixed-precision "
+            "would be far faster."
+        )
     if job.backend == "fsdp" and len({"optimizer", "params"}.intersection(job.offload)) == 1:
         yield "FSDP offloads weights, gradients and optimizer state together, so all three are counted on the host."
     if job.backend == "fsdp" and job.fsdp_version == 1 and gpu.name == "cpu":

@@ -180,6 +180,8 @@ def _training(filler: _Filler, shape: ModelShape | None, gpu: Gpu) -> None:
     if filler.job.mode == "qlora":
         filler.default("quant", stored.method if stored else "nf4")
     else:
+        if job.quant is not None:
+            filler.notes.append(f"quant: {job.quant} applies to mode qlora only.")
         filler.set("quant", None, source.DEFAULT)
     filler.default("double_quant", stored.double if stored else True)
 

@@ -101,6 +101,8 @@ def _outdated_by(layer: Mapping[str, Any], weaker: Mapping[str, Any]) -> set[str
 
 def _stated_by(script: "Script") -> dict[str, Any]:
     stated = job_keys(script.settings())
+    if "per_device_eval_batch_size" not in script.settings():
+        stated.pop("eval_batch", None)  # the Trainer's 8 is nobody's choice, so the plan may lower it
     facts = {"trainer": script.trainer, "task": script.task}
     if "prepare_model_for_kbit_training" in script.names:
         stated["kbit_upcast"] = True
@@ -120,6 +122,8 @@ def _library_defaults(script: "Script", stated: Mapping[str, Any]) -> dict[str, 
             defaults["deepspeed"] = {"gradient_clipping": clipping}
     if script.has_model_config:
         defaults |= _MODEL_CONFIG_DEFAULTS
+        if script.settings().get("dtype") == "auto":
+            del defaults["dtype"]
     declared = {name: value for name, value in script.flag_defaults.items() if name in SAME_MEANING}
     return defaults | job_keys(declared | ({"use_peft": False} if "use_peft" in script.switches else {}))
 

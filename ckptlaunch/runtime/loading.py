@@ -88,15 +88,15 @@ class Loader:
     def _set_precision(self, kwargs: dict[str, Any]) -> None:
         rank, given = self.rank, kwargs.pop("torch_dtype", None)
         given = kwargs.get("dtype", given)
-        # Left to the checkpoint, the dtype is ours to choose: master weights may need fp32.
-        open_to_us = given in (None, "auto") and (rank.estimated or rank.asked_for("dtype"))
-        if open_to_us or given not in (None, "auto"):
-            dtype = (
-                rank.job.dtype
-                if open_to_us
-                else rank.settle("dtype", parse_value("dtype", given), explicit=True)
+        if given not in (None, "auto"):
+            own_dtype = parse_value("dtype", given)
+            from_trl = (
+                own_dtype == "fp32" and rank.script.trainer == "trl" and "float32" not in rank.script.names
             )
-            kwargs["dtype"] = observe.DTYPES[dtype]
+            kwargs["dtype"] = observe.DTYPES[rank.settle("dtype", own_dtype, explicit=not from_trl)]
+        elif rank.estimated or rank.asked_for("dtype"):
+            # Left to the checkpoint, the dtype is the plan's to choose: master weights may need fp32.
+            kwargs["dtype"] = observe.DTYPES[rank.job.dtype]
         if rank.asked_for("attention"):
             own = kwargs.get("attn_implementation")
             kind = "flash" if "flash" in str(own) else own

@@ -35,15 +35,17 @@ def install(rank: Rank) -> None:
     def remember(init: Any, trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
         rank.trainer = trainer
         arguments = args[0] if args else kwargs.get("args")
-        if (
-            arguments is not None
-            and arguments.ddp_find_unused_parameters is None
-            and hasattr(model, "config")
-        ):
+        if arguments is not None and arguments.ddp_find_unused_parameters is None and _is_stock(model):
             # With its own checkpointing off, the Trainer would search for unused weights on every step.
             shape = known_shape("the model", model.config.to_dict())
             arguments.ddp_find_unused_parameters = shape is None or not shape.uses_every_weight
         init(trainer, model if model is None else add_adapters(rank, model), *args, **kwargs)
+
+
+def _is_stock(model: Any) -> bool:
+    """One of transformers' own classes, with or without adapters. A subclass may hold weights that it never uses."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return type(base).__module__.startswith("transformers.")
 
 
 def _set_batch(rank: Rank, args: Any) -> None:

@@ -164,7 +164,7 @@ def activations(request: dict[str, Any], setting: dict[str, Any]) -> dict[str, l
     if setting["adapters"]:
         from peft import get_peft_model
 
-        job = Job(lora_alpha=32, lora_modules_to_save=[], **setting["adapters"])
+        job = Job(lora_alpha=32, lora_modules_to_save=(), **setting["adapters"])
         model = get_peft_model(
             model, lora_config(job, model), autocast_adapter_dtype=setting["adapter_width"] == 4
         )

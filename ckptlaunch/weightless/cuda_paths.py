@@ -103,7 +103,7 @@ class _GroupedProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
         needs_x, needs_weight = ctx.needs_input_grad
-        weight = ctx.saved_tensors[1]
+        _input, weight = ctx.saved_tensors
         return grad.new_zeros(ctx.input_shape) if needs_x else None, torch.zeros_like(
             weight
         ) if needs_weight else None
@@ -159,7 +159,7 @@ def cuda_paths(*, padded: bool, has_flash: bool = True) -> Iterator[None]:
 def trl_kernels() -> Iterator[None]:
     """TRL's tiled loss works in place with Triton. Its CPU fallback makes fp32 copies of each tile."""
     kernels = importlib.import_module("trl.kernels.chunked_logprob")
-    with mock.patch.multiple(
-        kernels, **dict.fromkeys(("_forward_tile", "_backward_tile", "_addmm_fp32"), lambda *_, **__: None)
-    ):
+    with contextlib.ExitStack() as stack:
+        for name in ("_forward_tile", "_backward_tile", "_addmm_fp32"):
+            stack.enter_context(mock.patch.object(kernels, name, lambda *_, **__: None))
         yield

@@ -31,7 +31,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml acba8051
+#   accelerate.yaml 9cf10437
 #   launch.sh 434ddbc5
-#   plan.json 49c59b4b
+#   plan.json f4fe2b4b
 #   training_args.yaml b0a92508

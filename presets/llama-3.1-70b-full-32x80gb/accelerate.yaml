@@ -4,7 +4,6 @@ distributed_type: "FSDP"  # fsdp: weights, gradients and optimizer state are sha
 num_processes: 32  # one for each GPU, over all nodes
 num_machines: 4  # nodes
 machine_rank: 0  # launch.sh passes each node's own, with the main node's address
-same_network: true  # the nodes reach the main one directly
 mixed_precision: "bf16"  # the job's precision
 fsdp_config:
   fsdp_version: 2  # accelerate assumes 1 unless told

@@ -26,7 +26,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --dtype bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml c879a9e1
+#   accelerate.yaml 33a70a1a
 #   launch.sh f39f66a3
 #   plan.json 0f10567e
 #   training_args.yaml 82ccc12d

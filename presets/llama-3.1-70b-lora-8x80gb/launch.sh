@@ -30,7 +30,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml d289839c
+#   accelerate.yaml 8046b736
 #   launch.sh 16a303c3
-#   plan.json f77c912a
+#   plan.json 623d8dc7
 #   training_args.yaml 764a3d62

@@ -30,5 +30,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 34d180de
 #   launch.sh 5650a47a
-#   plan.json ae6a3bb3
+#   plan.json 7ddd9ed1
 #   training_args.yaml 2cea4582

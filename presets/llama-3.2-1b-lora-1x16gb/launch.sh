@@ -32,5 +32,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml a35ca225
 #   launch.sh e78117ef
-#   plan.json 2a997fb7
+#   plan.json bdac7fd6
 #   training_args.yaml 3cca1a27

@@ -31,7 +31,8 @@ def decoder_block(ops: Ops, x: Tensor, block: Block, decoder: Decoder) -> Tensor
         fed = after(feed_forward(normed if layout == "shared" else before(x)))
         return ops.add(ops.add(fed, attended), x)
     residual = ops.add(x, attended)
-    del attended
+    if decoder.qkv != "split":  # the GPT families keep it in a variable of its own
+        del attended
     return ops.add(residual, after(feed_forward(before(residual))))
 
 

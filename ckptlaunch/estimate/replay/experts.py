@@ -66,9 +66,10 @@ def _grouped(ops: Ops, x: Tensor, shares: Tensor, experts: Experts) -> Tensor:
     wide = max(hidden.width, shares.width)
     chunks = -(-hidden.numel * wide // _WEIGHTED_SUM_CHUNK_BYTES)
     weighted = hidden.numel * wide // chunks
-    node = ops.node(
-        (hidden, shares), ops.with_temporaries(weighted * (2 if wide > hidden.width else 1)), (hidden, shares)
-    )
+    # Backward holds both products of a chunk, and the chunks' gradients until they are joined.
+    gradient = hidden.numel * hidden.width
+    temporaries = max(2 * weighted - gradient, gradient * (chunks > 1))
+    node = ops.node((hidden, shares), ops.with_temporaries(temporaries), (hidden, shares))
     _weighted = ops.new(weighted, 1)
     return ops.cast(ops.new(x.numel, wide, node), x.width)
 

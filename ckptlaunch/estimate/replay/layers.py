@@ -15,7 +15,7 @@ def dense(ops: Ops, x: Tensor, weight: Tensor, inputs: int) -> Tensor:
 
 def linear(ops: Ops, x: Tensor, layer: Linear, weight: Tensor | None = None) -> Tensor:
     """A layer as bitsandbytes and PEFT leave it. The head passes its own weight and is never quantised."""
-    recipe = ops.recipe
+    recipe, _held_by_the_caller = ops.recipe, x
     trained, rank = recipe.trains(layer), recipe.rank_on(layer)
     quantised = recipe.quant is not None and weight is None and not trained
     if quantised:

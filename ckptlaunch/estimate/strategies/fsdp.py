@@ -43,6 +43,9 @@ def _groups(setup: Setup, weights: Weights) -> _Groups:
         root, head_gradient = gathered[0] + gathered[-1], trained[-1] * _gradient_width(setup)
         trained[0] += trained[-1]
         gathered[0] = gathered[-1] = trained[-1] = 0
+    else:  # only a learned position table is left in the root
+        root = setup.recipe.shape.positions * setup.recipe.shape.hidden * setup.recipe.widths.weights
+        gathered[0] -= root
     held, total = [], root
     for size in gathered:
         held.append(total)
@@ -56,7 +59,8 @@ def _pass(setup: Setup, groups: _Groups, first: bool, sync: bool) -> Pass:
     width, reduce_width = _gradient_width(setup), setup.reduce_width
     gathered, trained = groups.gathered, groups.trained
     units, resharded = len(gathered), setup.strategy != "fsdp-grad-op"
-    shard_width = 0 if setup.offload_params else setup.recipe.widths.trained
+    trained_width = setup.recipe.widths.trained
+    shard_width = 0 if setup.offload_params else trained_width
     sharded = [size * shard_width // shards for size in trained]
     whole = [size * (reduce_width if version2 else width) for size in trained]
     was_whole = not first and not setup.sync_each_batch
@@ -80,14 +84,19 @@ def _pass(setup: Setup, groups: _Groups, first: bool, sync: bool) -> Pass:
         forward.append(held + own + (own_buffer or last_buffer))
         entering.append(held + own + own_buffer + last_buffer)
         prefetched = previous * (resharded and (shards > 1 or not version2))
-        # Under FSDP1 each adapter is a unit of its own, and the next block is fetched only after the last.
-        # The loss runs before the head's prefetch, unless the head is in the root.
-        early = version2 or setup.recipe.full if unit < units - 1 else not (version2 and setup.splits_root)
+        if unit == units - 1:  # the loss runs before the head's prefetch, unless the head is in the root
+            early = not (version2 and setup.splits_root)
+        else:  # under FSDP1 each adapter is a unit, and the next block is fetched only after the last
+            early = version2 or setup.recipe.full
         backward.append(held + own + prefetched * early + last_reduce_input)
         gather.append(held + own * (1 + (staged and resharded and unit < units - 1)) + last_reduce_input)
         if version2:
             own_gradient = size * width * (not was_whole) - head_waits * (unit == 0)
             copying = own_gradient + size * reduce_width * (sync or (first and reduce_width != width))
+            if sync and staged:
+                # Then come the reduced shard and its cast. The last gradient is still held: for these, all of it.
+                shard = size * (reduce_width + trained_width * (trained_width != reduce_width)) // shards
+                copying += shard if unit in (0, units - 1) else max(shard - own_gradient, 0)
             # A tied root has been counted whole up to here, and is resharded before it is reduced.
             reduce.append(held * (unit > 0) + prefetched + copying)
             last_reduce_input = size * reduce_width * sync if size else last_reduce_input * (own == 0)
