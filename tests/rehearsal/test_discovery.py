@@ -67,7 +67,7 @@ def test_the_plan_includes_what_the_script_holds_beyond_the_formula(here):
     report = rehearsed("--save", EXTRA_HEAD)
     assert peak(report) > report["rehearsal"]["formula_bytes"] + 2 * GIB
     assert peak(discovered) == pytest.approx(peak(report), rel=0.01)
-    assert report["rehearsal"]["largest_tensors"][0]["shape"] == [4, 1024, 100_000]
+    assert report["rehearsal"]["largest_tensors"][0]["bytes"] == 4 * 1024 * 100_000 * 4
     assert "tags" in {tensor["module"] for tensor in report["rehearsal"]["largest_tensors"]}
     saved = cli("plan", EXTRA_HEAD)
     assert saved.stderr == ""

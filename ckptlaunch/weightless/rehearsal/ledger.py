@@ -60,7 +60,7 @@ class Ledger(Meter):
         self._mark()
 
     def _mark(self) -> None:
-        self._first_nodes.append(torch.autograd._get_sequence_nr())
+        self._first_nodes.append(torch._C._autograd._get_sequence_nr())
         self._node_modules.append(self.running_modules[-1] if self.running_modules else "")
 
     def _enter(self, operation: Any, tensor: torch.Tensor) -> str:

@@ -9,6 +9,7 @@ import errno
 import io
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,8 @@ class Overlay:
             setattr(os, name, self._moving(getattr(os, name)))
         shutil.rmtree = self._removing(shutil.rmtree)  # type: ignore[assignment]
         os.mkdir = self.redirected(os.mkdir, self._for_making)
+        # tempfile holds its own reference to `unlink`, so its files are made in the scratch folder outright.
+        tempfile._mkstemp_inner = self.redirected(tempfile._mkstemp_inner, self._for_editing)  # type: ignore[attr-defined]
 
     def redirected(self, function: Any, where: Callable[[Any], Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
