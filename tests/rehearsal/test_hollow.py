@@ -1,5 +1,6 @@
 """Hollow tensors hold what real ones would, and leave data real."""
 
+import importlib
 import subprocess
 import sys
 
@@ -47,6 +48,15 @@ def test_data_is_computed_beside_a_terabyte_of_weights():
         assert not torch.isnan(rows).any()
         with torch.inference_mode():
             assert is_hollow(rows.transpose(0, 1).contiguous().to(torch.bfloat16))
+
+
+def test_a_result_that_shares_an_inputs_storage_is_counted_once():
+    importlib.import_module("torch.distributed.fsdp")  # which defines the operation
+    with HollowMode(), Meter().running() as meter:
+        shard, whole = torch.empty(2**20), torch.empty(2**22)
+        own, _ = torch.ops.fsdp.all_gather_copy_in([shard], whole, [2**20], 2**20, 1)
+    assert (own.shape, own.storage_offset()) == ((2**20,), 2**20)
+    assert meter.peak == 4 * (2**20 + 2**22)
 
 
 def test_a_wrong_shape_is_an_error_and_a_needed_value_is_another():

@@ -38,12 +38,15 @@ class _Layout(NamedTuple):
     dtype: torch.dtype
     elements: int
     size: int  # of its storage, in bytes
-    argument: int | None = None  # the input that the operation wrote to and returned
+    offset: int
+    argument: int | None = None  # the input whose storage it shares
 
 
 def _layout(meta: torch.Tensor, argument: int | None = None) -> _Layout:
     size = meta.untyped_storage().nbytes()
-    return _Layout(meta.shape, meta.stride(), meta.dtype, meta.numel(), size, argument)
+    return _Layout(
+        meta.shape, meta.stride(), meta.dtype, meta.numel(), size, int(meta.storage_offset()), argument
+    )
 
 
 def _fill(tensor: torch.Tensor, layout: _Layout) -> torch.Tensor:
@@ -123,7 +126,7 @@ class HollowMode(TorchDispatchMode):
         layouts = self._results[key]
         if real and self._is_data(func, layouts):
             return func(*args, **kwargs)
-        return _made(layouts, tensors, func.overloadpacket is aten.all)
+        return _made(layouts, tensors, func)
 
     def _is_data(self, func: Any, layouts: Any) -> bool:
         if not isinstance(layouts, _Layout):
@@ -164,23 +167,29 @@ def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
     if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
         kwargs["device"] = _META
-    written = {id(tensor): index for index, tensor in enumerate(inputs)} if func._schema.is_mutable else {}
+    result = func(*args, **kwargs)
+    owners = {tensor.untyped_storage()._cdata: index for index, tensor in enumerate(inputs)}
     return tree_map_only(
-        torch.Tensor, lambda meta: _layout(meta, written.get(id(meta))), func(*args, **kwargs)
+        torch.Tensor, lambda meta: _layout(meta, owners.get(meta.untyped_storage()._cdata)), result
     )
 
 
-def _made(layouts: Any, inputs: list[torch.Tensor], truth: bool) -> Any:
+def _made(layouts: Any, inputs: list[torch.Tensor], func: Any) -> Any:
     if not isinstance(layouts, _Layout):
         if isinstance(layouts, list | tuple):
-            made = [_made(one, inputs, truth) for one in layouts]
+            made = [_made(one, inputs, func) for one in layouts]
             return made if isinstance(layouts, list) else tuple(made)
         return layouts
     if layouts.argument is not None:
-        written = inputs[layouts.argument]
-        return written if written.shape == layouts.shape else _fill(written, layouts)
+        given = inputs[layouts.argument]
+        if given.shape == layouts.shape:
+            return given
+        if func._schema.is_mutable:  # it was resized
+            return _fill(given, layouts)
+        # FSDP2's gather returns part of its buffer, without declaring a view.
+        return given.as_strided(layouts.shape, layouts.stride, given.storage_offset() + layouts.offset)
     if layouts.elements <= 1:  # a loss or a norm, which a script may print, compare or check for NaN
-        return _constant(layouts.shape, layouts.dtype, truth)
+        return _constant(layouts.shape, layouts.dtype, truth=func.overloadpacket is aten.all)
     return _fill(torch.empty(0, dtype=layouts.dtype), layouts)
 
 

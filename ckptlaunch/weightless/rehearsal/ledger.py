@@ -75,6 +75,8 @@ class Ledger(Meter):
             self.phase = "backward"
         if self.phase == "optimizer":
             module, part = "the optimizer", "temporaries"
+        elif operation is torch.ops.aten.empty.memory_format and tensor.ndim == 1:
+            part = "buffers"  # FSDP's, for gathering and reducing
         elif self.phase == "loss":
             part = "logits"
         self._entries.append(Entry(part, module, operation, tuple(tensor.shape), tensor.dtype))
