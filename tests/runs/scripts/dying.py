@@ -53,18 +53,10 @@ def deepspeed_build():
 
 
 def fp16_overflow():
-    from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
-    settings = {
-        "init_scale": 4,
-        "scale_window": 9,
-        "min_scale": 1,
-        "delayed_shift": 1,
-        "consecutive_hysteresis": False,
-    }
-    scaler = CreateLossScaler(torch.float16, 0, True, settings)
-    for _ in range(9):
-        scaler.update_scale(overflow=True)
+    scaler = DynamicLossScaler(1, scale_window=9, min_scale=1, delayed_shift=1, consecutive_hysteresis=False)
+    scaler.update_scale(overflow=True)
 
 
 def hang_on_exit():
