@@ -81,6 +81,17 @@ def test_the_verdict_is_for_the_jobs_length_and_the_scripts_padding(here):
     assert peak(report) == pytest.approx(report["rehearsal"]["formula_bytes"], rel=0.02)
 
 
+@pytest.mark.slow
+def test_a_script_that_needs_a_gpu_a_tracker_and_the_hub_rehearses_without_them(here):
+    report = rehearsed("--gpu-type", "t4", SCRIPTS / "for_a_gpu.py")
+    job, stand_ins = report["job"], report["rehearsal"]["stand_ins"]
+    assert (job["model"], job["mixed_precision"], job["kbit_upcast"]) == ("Qwen/Qwen2.5-0.5B", "fp16", True)
+    assert stand_ins["quant"] == {"traced": "nf4", "job": "int8"}
+    assert stand_ins["optimizer"] == {"traced": "adamw_bnb_8bit", "job": "paged_adamw_8bit"}
+    assert peak(report) == pytest.approx(report["rehearsal"]["formula_bytes"], rel=0.03)
+    assert not list(here.iterdir())
+
+
 @pytest.mark.parametrize(
     ("limit", "said"),
     [(("--memory-limit", "20MiB"), "memory cap"), (("--time-limit", "0.2"), "time limit of 0.2 s")],

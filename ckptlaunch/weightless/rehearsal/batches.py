@@ -81,7 +81,6 @@ class Batches:
         self._surveys: dict[Any, Survey] = {}
 
     def install(self) -> None:
-        DataLoader._get_iterator = lambda self: dataloader._SingleProcessDataLoaderIter(self)  # type: ignore[method-assign]
         around(DataLoader, "__iter__")(self._batches_of)
         for kind in (DataLoader, DataLoaderShard, DataLoaderDispatcher):
             around(kind, "__iter__")(self._endless)
@@ -110,6 +109,7 @@ class Batches:
                 return
 
     def _batches_of(self, iterate: Any, loader: Any) -> Iterator[Any]:
+        loader.num_workers, loader.timeout = 0, 0  # workers would only add processes
         if loader not in self._surveys:
             self._surveys[loader] = _survey(loader)
         survey, fullest, most = self._surveys[loader], None, 0

@@ -40,7 +40,8 @@ def become_rank_zero(job: Job) -> None:
     @around(Accelerator, "__init__")
     def autocast_fp16(init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
         init(accelerator, *args, **kwargs)
-        accelerator.native_amp |= accelerator.mixed_precision == "fp16"  # which it does only on a GPU
+        if accelerator.mixed_precision == "fp16":  # which it sets up only on a GPU
+            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
 
     @around(torch.autocast, "__init__")
     def autocast_here(

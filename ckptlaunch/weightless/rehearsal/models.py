@@ -3,12 +3,9 @@
 Patches private names. Tested on transformers 5.27 and bitsandbytes 0.50.
 """
 
-import json
 import re
-import tempfile
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +13,6 @@ import transformers
 from torch import nn
 from transformers import modeling_utils
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationMixin
-from transformers.models.auto.auto_factory import _BaseAutoModelClass
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
@@ -24,6 +20,11 @@ from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.patching import around
 from ckptlaunch.weightless.cuda_paths import FLASH_STAND_IN
 from ckptlaunch.weightless.rehearsal.hollow import hollow
+
+_DOWNLOAD_OPTIONS = (
+    *("cache_dir", "force_download", "proxies", "token", "local_files_only", "revision", "subfolder"),
+    *("trust_remote_code", "gguf_file", "_from_auto", "_from_pipeline", "_commit_hash"),
+)
 
 
 class Loaded(NamedTuple):
@@ -38,39 +39,26 @@ class Models:
         self.loaded: list[Loaded] = []
         self.generated_length = 0  # what generation returns at the least
         self._say, self._note = say, note
-        self._loading = False
         self._quantisation: dict[str, Any] = {}
         self._stored: dict[str, Any] | None = None
 
     def install(self) -> None:
         base = transformers.PreTrainedModel
-        for owner in (_BaseAutoModelClass, base):
-            around(owner, "from_pretrained")(self._from_pretrained)
+        around(base, "from_pretrained")(self._from_pretrained)  # which the Auto classes hand over to
+        around(transformers.PreTrainedConfig, "get_config_dict")(_config_or_the_catalogue)
         modeling_utils._get_resolved_checkpoint_files = lambda *_, **__: (["model.safetensors"], None)
         base._load_pretrained_model = staticmethod(_load_nothing)
         base._finalize_model_loading = staticmethod(lambda model, config, report: report)
         around(modeling_utils, "_get_dtype")(_dtype_without_a_checkpoint)
         around(modeling_utils, "get_hf_quantizer")(self._quantiser)
         around(base, "_check_and_adjust_attn_implementation")(_attention_without_its_package)
+        GenerationMixin.adjust_generation_fn = lambda *_, **__: None  # it reads a file beside the weights
         around(GenerationMixin, "generate")(self._generate)
 
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._loading:  # an Auto class hands over to the model's own
-            return load(cls, *args, **kwargs)
         name = str(args[0] if args else kwargs.pop("pretrained_model_name_or_path"))
         self._say(f"building {name} without its weights")
-        kwargs["device_map"] = None
-        self._loading = True
-        try:
-            result = load(cls, name, *args[1:], **kwargs)
-        except OSError:
-            if (entry := catalogue_name(name)) is None:
-                raise
-            folder = Path(tempfile.mkdtemp())  # gated, or the hub is out of reach
-            (folder / "config.json").write_text(json.dumps(CATALOGUE[entry]))
-            result = load(cls, str(folder), *args[1:], **kwargs)
-        finally:
-            self._loading = False
+        result = load(cls, name, *args[1:], **kwargs | {"device_map": None})
         model = result[0] if isinstance(result, tuple) else result
         keys = {"model": name} | self._quantisation
         keys |= {key: kwargs[key] for key in ("revision", "trust_remote_code") if kwargs.get(key)}
@@ -105,6 +93,16 @@ class Models:
         added = max(settings.get("max_new_tokens") or 20, self.generated_length - prompts.shape[1])
         sequences = torch.cat([prompts, prompts.max().expand(len(prompts), added)], dim=1)
         return GenerateDecoderOnlyOutput(sequences) if settings.get("return_dict_in_generate") else sequences
+
+
+def _config_or_the_catalogue(read: Any, cls: Any, name: Any, **kwargs: Any) -> Any:
+    try:
+        return read(cls, name, **kwargs)
+    except OSError:  # the model is gated, or the hub is out of reach
+        if (entry := catalogue_name(str(name))) is None:
+            raise
+        own = {key: value for key, value in kwargs.items() if key not in _DOWNLOAD_OPTIONS}
+        return dict(CATALOGUE[entry]), own
 
 
 def _load_nothing(model: Any, state: Any, files: Any, config: Any, *_: Any, **__: Any) -> Any:
