@@ -9,6 +9,7 @@ $(READY): pyproject.toml constraints.txt requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --requirement requirements-dev.txt --editable ".[train,deepspeed]"
+	$(BIN)/python -m compileall -q ckptlaunch
 	touch $@
 
 demo: $(READY)

@@ -6,10 +6,12 @@ The target is within twice the baseline and under 100 MiB, for 405B on 512 GPUs 
 """
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -39,6 +41,8 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--repeats", type=int, default=15)
+    # pip compiles what it installs, the baseline's libraries among them. A checkout may lack its bytecode.
+    compileall.compile_dir(find_spec("ckptlaunch").submodule_search_locations[0], quiet=1)
     # Interleaved, so that a busy moment on the machine hits every command alike.
     rounds = [
         {name: measure(command) for name, command in COMMANDS.items()}

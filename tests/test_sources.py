@@ -168,3 +168,13 @@ def test_help_starts_with_the_everyday_options():
         < text.index("What to train")
         < text.index("--strategy")
     )
+
+
+def test_run_applies_the_rules_of_check_before_it_launches(here):
+    job = ("run", "--dry-run", "--gpus", 2, "--strategy", "zero2")
+    assert cli(*job, *TRL, *MODEL).exit_code == 0
+    removed = cli(*job, *TRL, *MODEL, "--evaluation_strategy", "steps")
+    assert (removed.exit_code, "eval_strategy" in removed.output) == (1, True)
+    assert cli(*job, "--ignore-check", *TRL, *MODEL, "--evaluation_strategy", "steps").exit_code == 0
+    misspelt = cli(*job, "--deepspeed", "{zero_optimization: {overlap_com: true}}", *TRL, *MODEL)
+    assert (misspelt.exit_code, "overlap_comm" in misspelt.output) == (1, True)

@@ -65,7 +65,11 @@ class JobCommand(click.Command):
         return super().parse_args(ctx, clean + words)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = {option.name: option.get_help_record(ctx) for option in self.get_params(ctx)}
+        records = {
+            option.name: option.get_help_record(ctx)
+            for option in self.get_params(ctx)
+            if isinstance(option, click.Option)
+        }
         groups = {
             "Everyday options": [
                 *_EVERYDAY,

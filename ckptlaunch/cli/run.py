@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from ckptlaunch.check import run_findings
+from ckptlaunch.cli.check import show_findings
 from ckptlaunch.cli.outcome import show_outcome
 from ckptlaunch.cli.report import show_plan
 from ckptlaunch.cli.request import plan_for, read_request
@@ -17,7 +19,7 @@ from ckptlaunch.cli.slurm import SlurmCommand, for_slurm, wants_slurm
 from ckptlaunch.job import InputError, Job
 from ckptlaunch.job.files import read_plan
 from ckptlaunch.job.run_folder import read_json, run_secrets
-from ckptlaunch.job.schema import KEYS, changed
+from ckptlaunch.job.schema import KEYS, changed, flag
 from ckptlaunch.job.secrets import hide
 from ckptlaunch.launch.command import assignment, launch_variables
 from ckptlaunch.launch.folder import edited_files, new_run_folder, write_folder
@@ -45,6 +47,7 @@ from ckptlaunch.render.training_args import loop_must_set
 @click.option("--overwrite", is_flag=True, help="Replace files in --out that you have edited.")
 @click.option("--dry-run", is_flag=True, help="Write the configs and print the command, but do not launch.")
 @click.option("--ignore-fit", is_flag=True, help="Launch even if the plan does not fit.")
+@click.option("--ignore-check", is_flag=True, help="Launch even if `check`'s rules find an error.")
 @click.option(
     "--retries",
     type=click.IntRange(0, 100),
@@ -122,7 +125,9 @@ def _as_planned(folder: Path, script: Sequence[str]) -> Request:
     return Request(Job(**job), sources, read_script(script))
 
 
-def _present(screen: Screen, plan: Plan, warnings: Sequence[str], options: Mapping[str, Any]) -> None:
+def _present(
+    screen: Screen, plan: Plan, script: Script, warnings: Sequence[str], options: Mapping[str, Any]
+) -> None:
     """Shows the plan, and exits if it is not to be launched."""
     show_plan(screen, plan)
     if plan.job.trainer == "custom":
@@ -136,6 +141,11 @@ def _present(screen: Screen, plan: Plan, warnings: Sequence[str], options: Mappi
         ]
     for warning in warnings:
         screen.line(("Warning: ", "yellow"), warning, hang=9)
+    findings = [finding for finding in run_findings(plan, script) if finding.severity != "note"]
+    show_findings(screen, findings)
+    if any(finding.severity == "error" for finding in findings) and not options["ignore_check"]:
+        screen.line("Not launched. Fix the errors above, or pass --ignore-check.")
+        raise SystemExit(1)
     if plan.fits is False and not options["ignore_fit"]:
         screen.line("Not launched. Make one of these changes, or pass --ignore-fit.")
         raise SystemExit(1)
@@ -149,7 +159,11 @@ def _launch(screen: Screen, plan: Plan, script: Script, options: Mapping[str, An
         *(options[name] for name in ("node_rank", "main_address", "main_port", "join_timeout")),
     )
     _present(
-        screen, plan, [] if dry_run else check_machine(plan, script, node, options["ignore_fit"]), options
+        screen,
+        plan,
+        script,
+        [] if dry_run else check_machine(plan, script, node, options["ignore_fit"]),
+        options,
     )
     launch = Run(
         plan=plan,
@@ -180,12 +194,11 @@ def _submit(screen: Screen, plan: Plan, script: Script, options: Mapping[str, An
     ):
         raise InputError("\n".join(missing))
     files = render_slurm_files(plan, for_a_script=True)
-    _present(screen, plan, [], options)
+    _present(screen, plan, script, [], options)
     folder = options["out"] or new_run_folder()
     write_folder(folder, files, options["overwrite"])
-    passed_on = ["--ignore-fit"] * options["ignore_fit"] + [f"--retries={options['retries']}"] * bool(
-        options["retries"]
-    )
+    passed_on = [flag(name) for name in ("ignore_fit", "ignore_check") if options[name]]
+    passed_on += [f"--retries={options['retries']}"] if options["retries"] else []
     command = sbatch_command(folder, [*passed_on, *words])
     click.echo(hide(shlex.join(command), run_secrets(words, plan.job.env)), err=not options["dry_run"])
     if not options["dry_run"]:

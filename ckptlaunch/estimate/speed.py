@@ -4,7 +4,13 @@ from typing import NamedTuple
 
 from ckptlaunch.estimate.activations import activations_of
 from ckptlaunch.estimate.profile import Work
-from ckptlaunch.estimate.recipe import checkpointed_layers, recipe_for, sequences_per_sample, workload_for
+from ckptlaunch.estimate.recipe import (
+    Workload,
+    checkpointed_layers,
+    recipe_for,
+    sequences_per_sample,
+    workload_for,
+)
 from ckptlaunch.estimate.second_model import second_model
 from ckptlaunch.estimate.strategies import setup_for, traffic_of
 from ckptlaunch.estimate.strategies.base import Setup
@@ -76,17 +82,23 @@ def _seconds_a_byte(job: Job, ranks: int) -> float:
     return (ranks - 1) / ranks / (link * 1e9)
 
 
-def _unsharded(job: Job) -> Job:
-    """Compute is taken to be the same under every strategy.
+def _computed(job: Job, shape: ModelShape, gpu: Gpu) -> Workload:
+    """Compute is taken to be the same under every strategy: that of one GPU, with adapters in the mixed precision.
 
     FSDP and ZeRO skip some of autocast's casts, but in the measured runs they are never faster for it.
     """
     own_master = job.mode == "full" and job.master_weights and job.mixed_precision != "no"
-    return changed(job, strategy="single", dtype="fp32" if own_master else job.dtype)
+    workload = workload_for(
+        changed(job, strategy="single", dtype="fp32" if own_master else job.dtype), shape, gpu
+    )
+    widths = workload.recipe.widths
+    if not widths.autocast:
+        return workload
+    return workload._replace(recipe=workload.recipe._replace(widths=widths._replace(adapters=2)))
 
 
 def estimate_speed(job: Job, shape: ModelShape, machine: Machine, teacher: ModelShape | None = None) -> Speed:
-    workload, passes = workload_for(_unsharded(job), shape, machine.gpu), job.grad_accum
+    workload, passes = _computed(job, shape, machine.gpu), job.grad_accum
     activations = activations_of(
         workload, checkpointed_layers(job, shape), "activations" in job.offload, False
     )

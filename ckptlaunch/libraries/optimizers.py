@@ -31,7 +31,7 @@ OPTIMIZERS = {
     "adamw_torch_fused": Optimizer(2),
     "adamw_torch_8bit": Optimizer(2, _BLOCKWISE_8BIT, library="torchao"),
     "adamw_torch_4bit": Optimizer(2, 0.5 + 4 / 128, library="torchao"),
-    "adafactor": Optimizer(0, factored=True, tensor_temporaries=3),
+    "adafactor": Optimizer(0, factored=True, tensor_temporaries=2),
     "sgd": Optimizer(0),
     "adagrad": Optimizer(1, foreach_temporaries=2),
     "rmsprop": Optimizer(1, foreach_temporaries=1),

@@ -61,7 +61,12 @@ def obstacle(job: Job) -> str | None:
         return f"{job.optimizer} runs on the GPU only, so it cannot be offloaded"
     if family and optimizer.factored:
         return "Adafactor factors whole matrices, which sharding cuts up"
-    if job.mixed_precision == "fp16" and family != "deepspeed" and widths_for(job).trained == 2:
+    widths = widths_for(job)
+    # PEFT's trainable copy of a module keeps the model's dtype, which only FSDP raises.
+    narrow_copies = (
+        job.mode != "full" and bool(job.lora_modules_to_save) and family is None and widths.frozen == 2
+    )
+    if job.mixed_precision == "fp16" and family != "deepspeed" and (widths.trained == 2 or narrow_copies):
         return "fp16 mixed precision cannot unscale the gradients of 16-bit weights"
     if family == "deepspeed" and job.mixed_precision == "no" and job.dtype != "fp32":
         return "without mixed precision DeepSpeed makes 16-bit weights or their gradients fp32"

@@ -31,6 +31,12 @@ def install(rank: Rank, recorder: Recorder) -> None:
         init(accelerator, *args, **kwargs)
         _set_gradient_sync(rank, accelerator)
 
+    @around(Accelerator, "prepare_model")
+    def prepare_teacher(original: Any, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("evaluation_mode") and rank.trainer is not None and model is not rank.trainer.model:
+            stop_own_checkpointing(model)
+        return original(accelerator, model, *args, **kwargs)
+
     @around(Accelerator, "prepare")
     def prepare(original: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
         model = None if recorder.model is not None else trained_model(objects)

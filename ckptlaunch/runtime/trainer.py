@@ -52,9 +52,10 @@ def _set_batch(rank: Rank, args: Any) -> None:
     job, own = rank.job, args.per_device_train_batch_size * args.gradient_accumulation_steps
     explicit = own != DEFAULT_BATCH
     whole_split_pinned = all(rank.sources[key] in ASKED_FOR for key in ("micro_batch", "grad_accum"))
-    samples = (
-        job.global_batch if whole_split_pinned else rank.settle("global_batch", own * job.gpus, explicit)
-    ) // job.gpus
+    total = job.global_batch if whole_split_pinned else rank.settle("global_batch", own * job.gpus, explicit)
+    if whole_split_pinned and explicit and total != own * job.gpus:
+        rank.say(f"global_batch: {own * job.gpus} → {total}, from the pinned micro_batch and grad_accum")
+    samples = total // job.gpus
     # The script's batch may not be the one planned for. A smaller micro-batch than the plan's still fits.
     micro_batch = max(size for size in range(1, job.micro_batch + 1) if samples % size == 0)
     kept = rank.sources["micro_batch"] in (SCRIPT, SCRIPT_DEFAULT) or (

@@ -30,5 +30,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 34d180de
 #   launch.sh 5650a47a
-#   plan.json 7ddd9ed1
+#   plan.json 9ae1210c
 #   training_args.yaml 2cea4582

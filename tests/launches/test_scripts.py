@@ -165,7 +165,7 @@ def test_trl_trainers_of_pairs_with_offload(tiny, tmp_path, trainer):
         "--logging_steps",
         1,
         "--learning_rate",
-        1e-2,
+        1e-3,
         "--per_device_train_batch_size",
         2,
         "--max_length",

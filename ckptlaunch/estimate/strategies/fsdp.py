@@ -84,10 +84,9 @@ def _pass(setup: Setup, groups: _Groups, first: bool, sync: bool) -> Pass:
         forward.append(held + own + (own_buffer or last_buffer))
         entering.append(held + own + own_buffer + last_buffer)
         prefetched = previous * (resharded and (shards > 1 or not version2))
-        if unit == units - 1:  # the loss runs before the head's prefetch, unless the head is in the root
-            early = not (version2 and setup.splits_root)
-        else:  # under FSDP1 each adapter is a unit, and the next block is fetched only after the last
-            early = version2 or setup.recipe.full
+        # The loss runs before the head's prefetch, unless the head is in the root. Under FSDP1 each
+        # adapter is a unit, and the next block is fetched only after the last of them.
+        early = not (version2 and setup.splits_root) if unit == units - 1 else version2 or setup.recipe.full
         backward.append(held + own + prefetched * early + last_reduce_input)
         gather.append(held + own * (1 + (staged and resharded and unit < units - 1)) + last_reduce_input)
         if version2:
