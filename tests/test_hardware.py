@@ -14,7 +14,7 @@ from ckptlaunch.hardware.gpus import GPUS, lookup
     [
         ("NVIDIA A100-SXM4-80GB", "a100-80gb"),
         ("NVIDIA A100 80GB PCIe", "a100-80gb-pcie"),
-        ("NVIDIA A100-PCIE-40GB", "a100-40gb"),
+        ("NVIDIA A100-PCIE-40GB", "a100-40gb-pcie"),
         ("NVIDIA H100 80GB HBM3", "h100-80gb"),
         ("NVIDIA H100 PCIe", "h100-80gb-pcie"),
         ("NVIDIA H100 NVL", "h100-nvl"),
@@ -50,8 +50,9 @@ def test_a_card_outside_the_table_needs_its_memory():
 
 
 @pytest.fixture
-def four_cards(tmp_path, monkeypatch):
-    lines = "".join(f"{n}, GPU-{n}abc, NVIDIA GeForce RTX 4090, 24564, 24000, 8.9\\n" for n in range(4))
+def four_cards(tmp_path, monkeypatch, request):
+    card = getattr(request, "param", "NVIDIA GeForce RTX 4090, 24564, 24000, 8.9")
+    lines = "".join(f"{n}, GPU-{n}abc, {card}\\n" for n in range(4))
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{lines}'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
@@ -68,6 +69,16 @@ def test_this_machine_honours_cuda_visible_devices(four_cards, monkeypatch, visi
     expected = (count, "rtx-4090", "this machine") if count else (1, "a100-80gb", "default")
     assert (plan["job"]["gpus"], plan["job"]["gpu_type"], plan["sources"]["gpu_type"]) == expected
     assert (plan["job"]["host_memory"] is not None) == bool(count)
+
+
+def test_the_jobs_own_cuda_visible_devices_counts(four_cards):
+    assert plan_json("--model", "1b", "--env", "CUDA_VISIBLE_DEVICES=0,1")["job"]["gpus"] == 2
+
+
+@pytest.mark.parametrize("four_cards", ["NVIDIA GeForce RTX 2080 Ti, 11264, 11000, 7.5"], indirect=True)
+def test_an_old_card_outside_the_table_gets_no_bf16(four_cards):
+    job = plan_json("--model", "1b")["job"]
+    assert (job["dtype"], job["mixed_precision"]) == ("fp16", "fp16")
 
 
 def test_a_plan_for_other_hardware_is_not_limited_by_this_host(four_cards):

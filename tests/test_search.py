@@ -192,3 +192,18 @@ def test_sharding_shrinks_what_qlora_saves():
         )["warnings"]
         == []
     )
+
+
+def test_reentrant_checkpointing_is_never_planned_with_what_it_cannot_do():
+    job = {"model": "8b", "loss": "fused", "gpu_type": "h100-80gb", "reentrant": True}
+    assert "activations" not in make_plan(Job(**job, seq_len=98304)).job.offload
+    assert make_plan(Job(**job, seq_len=16384)).job.activation_checkpointing == "full"
+    with pytest.raises(InputError, match="non-reentrant"):
+        make_plan(Job(**job, offload=["activations"]))
+
+
+def test_targets_may_be_a_pattern():
+    by_pattern = make_plan(
+        Job(model="gemma-3-4b-it", lora_targets=r".*language_model.*\.(up_proj|down_proj)")
+    )
+    assert by_pattern.trainable_parameters == 34 * 2 * 16 * (2560 + 10240)

@@ -178,3 +178,15 @@ def test_run_applies_the_rules_of_check_before_it_launches(here):
     assert cli(*job, "--ignore-check", *TRL, *MODEL, "--evaluation_strategy", "steps").exit_code == 0
     misspelt = cli(*job, "--deepspeed", "{zero_optimization: {overlap_com: true}}", *TRL, *MODEL)
     assert (misspelt.exit_code, "overlap_comm" in misspelt.output) == (1, True)
+
+
+def test_a_scripts_own_conventions_do_not_stop_the_plan(here):
+    (here / "train.py").write_text(
+        "from transformers import Trainer\nTrainer()\n"
+        "parser.add_argument('--block_size', default=-1)\nparser.add_argument('--optim', default='adamw')\n"
+    )
+    job = ("--model", "135m", "--mode", "full", "--seq-len", 64, "train.py")
+    command = script_command(*job, "--block_size", 32, "data.jsonl", "-o", "out")
+    assert command == "train.py data.jsonl -o out --block_size 64"
+    (here / "args.json").write_text("{}")
+    assert "Set block_size to 64 in that file" in refusal("run", "--dry-run", *job, "args.json")

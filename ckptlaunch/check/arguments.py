@@ -4,9 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlaunch.job import InputError
 from ckptlaunch.job.documents import parse_document
-from ckptlaunch.libraries.arguments import job_keys
 
 
 def json_mapping(value: Any) -> dict[str, Any] | None:
@@ -16,18 +14,6 @@ def json_mapping(value: Any) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return found if isinstance(found, dict) else None
-
-
-def readable_job_keys(values: Mapping[str, Any]) -> dict[str, Any]:
-    return job_keys({name: value for name, value in values.items() if _is_readable(name, value)})
-
-
-def _is_readable(name: str, value: Any) -> bool:
-    try:
-        job_keys({name: value})
-    except InputError:
-        return False
-    return True
 
 
 def from_fms_names(values: Mapping[str, Any]) -> dict[str, Any]:

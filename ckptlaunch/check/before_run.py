@@ -1,14 +1,13 @@
 """The rules for a plan that is about to run: its script's arguments, and the job's overrides."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from ckptlaunch.check.apply import faults, finding, in_order
 from ckptlaunch.check.findings import Config, Finding
 from ckptlaunch.check.launch import Estimate, Launch
 from ckptlaunch.check.rules import RULES
 from ckptlaunch.job.documents import parse_document, read_document
-from ckptlaunch.libraries.arguments import parse_flags
+from ckptlaunch.libraries.arguments import arguments_file, parse_flags
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.files import render_files
@@ -60,11 +59,9 @@ def _script_layers(script: Script) -> list[Config]:
     """Flags count only where a library parses them: a parser of the script's own may take any name."""
     layers = [Config(_SCRIPT, script.literals)]
     if not script.names.isdisjoint(("HfArgumentParser", "TrlParser")):
-        flags = parse_flags(script.arguments)
-        file = script.arguments[0] if len(script.arguments) == 1 else flags.get("config")
-        if isinstance(file, str) and file.endswith((".yaml", ".yml", ".json")):
-            layers.append(Config.of(read_document(Path(file))))
-        layers.append(Config(_SCRIPT, flags))
+        if file := arguments_file(script.arguments):
+            layers.append(Config.of(read_document(file)))
+        layers.append(Config(_SCRIPT, parse_flags(script.arguments)))
     return [
         replace(layer, data={name: value for name, value in layer.data.items() if name not in _REPLACED})
         for layer in layers

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from ckptlaunch.check.launch import Estimate, Launch
-from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
 from ckptlaunch.job import InputError, Job
 from ckptlaunch.job.schema import flag, spelled
 from ckptlaunch.libraries.configs import FSDP1_STRATEGIES
@@ -21,9 +20,11 @@ from ckptlaunch.planning.request import (
     DEFAULT,
     FLAG,
     JOB_FILE,
+    MODEL_CONFIG_DEFAULTS,
     PLANNER,
     PRESET,
     SCRIPT_DEFAULT,
+    TRL_LENGTH,
     Request,
     combine,
 )
@@ -31,11 +32,8 @@ from ckptlaunch.planning.request import (
 CONFIG_FILES = "config files"
 _STRATEGIES = {name: strategy for strategy, name in FSDP1_STRATEGIES.items()}
 _STRATEGIES |= {"NO_SHARD": "ddp", "HYBRID_SHARD_ZERO2": "fsdp-grad-op"}
-_TRL_DEFAULTS = {
-    "seq_len": 1024,
-    "dtype": "fp32",
-    "lora_targets": (PEFT_DEFAULT_TARGETS,),
-    "double_quant": False,
+_TRL_DEFAULTS = {"seq_len": TRL_LENGTH} | {
+    key: v for key, v in MODEL_CONFIG_DEFAULTS.items() if key != "mode"
 }
 _HOW = (
     *(

@@ -20,10 +20,10 @@ from ckptlaunch.job.writing import write_atomically
 from ckptlaunch.launch.rehearsal import Limits, Rehearsed, read_limits, rehearse_script
 from ckptlaunch.launch.script_flags import script_words
 from ckptlaunch.launch.traced import NO_EXTRAS, SCRIPTS_OWN, Comparison, compare, traceable
+from ckptlaunch.planning.defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import ASKED_FOR, SCRIPT
 
-_WITHOUT_GPUS = "a100-80gb"
 _CHOICES = ("strategy", "micro_batch", "activation_checkpointing", "offload", "sync_each_batch")
 
 
@@ -69,14 +69,14 @@ def rehearse(
             "nothing to rehearse. Name the script that trains."
         )
     if save or request.undescribed():
-        request = described(request, _WITHOUT_GPUS, limits=limits, trace=False)
+        request = described(request, ASSUMED_GPU, limits=limits, trace=False)
 
-    plan = plan_described(request, _WITHOUT_GPUS)
+    plan = plan_described(request, ASSUMED_GPU)
     rehearsed, result = _traced(request, plan, limits)
     if result.extras != {key: getattr(plan.job, key) for key in NO_EXTRAS}:
         sources = {**request.sources, **dict.fromkeys(result.extras, SCRIPT)}
         request = replace(request, job=changed(request.job, **result.extras), sources=sources)
-        first, plan = plan.job, plan_described(request, _WITHOUT_GPUS)
+        first, plan = plan.job, plan_described(request, ASSUMED_GPU)
         if any(getattr(first, key) != getattr(plan.job, key) for key in _CHOICES):
             progress("the script holds more than the formula knew, which changes the plan")
             rehearsed, result = _traced(request, plan, limits)

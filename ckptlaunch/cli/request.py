@@ -13,6 +13,7 @@ from ckptlaunch.job.schema import KEYS, changed, flag, parse_value
 from ckptlaunch.libraries.arguments import switch
 from ckptlaunch.models.errors import CannotEstimateError
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import plan_request, plan_without_estimate
 from ckptlaunch.planning.request import DEFAULT, JOB_FILE, Request, combine
@@ -90,7 +91,7 @@ def described(
     )
 
 
-def plan_for(request: Request, without_gpus: str = "a100-80gb") -> Plan:
+def plan_for(request: Request, without_gpus: str = ASSUMED_GPU) -> Plan:
     """A script that nothing describes is run without weights first, to discover its job."""
     script, also_tried = request.script, ""
     if (

@@ -8,9 +8,9 @@ from ckptlaunch.cli.screen import Screen
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.job.values import GIB
 from ckptlaunch.launch.traced import Comparison
+from ckptlaunch.libraries.arguments import SHORT_DTYPES
 
 _ROWS = 6
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def size_text(size: float) -> str:
@@ -47,7 +47,7 @@ def show_trace(screen: Screen, trace: Mapping[str, Any], result: Comparison) -> 
             f"  {size_text(tensor['bytes']):>10}",
             tensor["part"],
             tensor["module"] + (f": {tensor['operation'].strip('_')}" if tensor["operation"] else ""),
-            "×".join(map(str, tensor["shape"])) + " " + _DTYPES.get(tensor["dtype"], tensor["dtype"]),
+            "×".join(map(str, tensor["shape"])) + " " + SHORT_DTYPES.get(tensor["dtype"], tensor["dtype"]),
         )
         for tensor in trace["largest"]
     ]

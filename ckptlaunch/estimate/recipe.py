@@ -16,6 +16,13 @@ from ckptlaunch.models.shape import Experts, Linear, ModelShape, Quantization
 WIDTHS = {"bf16": 2, "fp16": 2, "fp32": 4}
 PEFT_DEFAULT_TARGETS = "peft-default"
 _PEFT_DEFAULTS = ("q_proj", "v_proj", "c_attn", "query_key_value", "qkv_proj", "q", "v", "query", "value")
+_STACKS = (
+    "model.layers",
+    "model.language_model.layers",
+    "model.decoder.layers",
+    "transformer.h",
+    "gpt_neox.layers",
+)
 _HEAD_NAMES = {"lm_head", "embed_out"}
 _EMBEDDING_NAMES = {"embed_tokens", "wte", "embed_in"}
 
@@ -109,7 +116,9 @@ def _is_target(targets: tuple[str, ...], name: str) -> bool:
     path = name if name == "lm_head" else f"model.layers.0.{name}"
     if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]):
         try:
-            return re.fullmatch(targets[0], path) is not None
+            # A pattern that takes a layer in any block is counted as taking it in all.
+            paths = (f"{stack}.{index}.{name}" for stack in _STACKS for index in range(128))
+            return any(map(re.compile(targets[0]).fullmatch, [name] if name == "lm_head" else paths))
         except re.error:
             return False
     return any(f".{path}".endswith(f".{target}") for target in targets)
@@ -145,6 +154,11 @@ class Workload(NamedTuple):
 
 def family_of(strategy: str) -> str | None:
     return "fsdp" if strategy.startswith("fsdp") else "deepspeed" if strategy.startswith("zero") else None
+
+
+def offloads_state(job: Job) -> bool:
+    """Whether the optimizer or the weights are on the host, as against activations alone."""
+    return not {"optimizer", "params"}.isdisjoint(job.offload or ())
 
 
 def widths_for(job: Job) -> Widths:
@@ -199,7 +213,7 @@ def recipe_for(job: Job, shape: ModelShape) -> Recipe:
 def frozen_recipe(student: Recipe, teacher: ModelShape) -> Recipe:
     """A teacher or reference is loaded as the student is, and quantised only if its checkpoint is."""
     stored = teacher.quantization
-    quant = stored if stored and stored.method in ("nf4", "fp4", "int8", "gptq", "awq") else None
+    quant = stored if stored and stored.stays_packed else None
     return student._replace(shape=teacher, full=False, adapters=None, quant=quant, scores=False)
 
 

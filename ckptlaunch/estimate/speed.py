@@ -22,7 +22,7 @@ from ckptlaunch.models.shape import ModelShape
 
 
 class Efficiency(NamedTuple):
-    """The shares of a card's rated figures that training reaches. docs/speed.md says which were fitted."""
+    """The shares of a card's rated figures that training reaches. docs/planning.md says which were fitted."""
 
     matmul: float
     attention: float

@@ -12,12 +12,12 @@ from ckptlaunch.hardware.gpus import lookup
 
 _MIB = 2**20
 _QUERY = "--query-gpu=index,uuid,name,memory.total,memory.free,compute_cap"
-# ROCm has no stable query tool, so torch is asked, in a child process and in nvidia-smi's format.
-_ROCM_QUERY = """
+# For what nvidia-smi cannot size (ROCm, MIG slices, unified memory), torch is asked in a child process.
+_TORCH_QUERY = """
 import torch
 for i in range(torch.cuda.device_count()):
     free, total = torch.cuda.mem_get_info(i)
-    print(i, i, torch.cuda.get_device_name(i), total >> 20, free >> 20, 9.0, sep=",")
+    print(i, i, torch.cuda.get_device_name(i), total >> 20, free >> 20, torch.cuda.get_device_capability(i)[0], sep=",")
 """
 # nvidia-smi's total includes what the driver keeps for itself: up to 3% on the cards in the table.
 _USABLE_SHARE = 0.97
@@ -48,9 +48,14 @@ class Device(NamedTuple):
 def visible_devices(variables: Mapping[str, str] = os.environ) -> list[Device]:
     """The GPUs that a process started now would see, in its order."""
     if not shutil.which("nvidia-smi"):
-        return _query([sys.executable, "-c", _ROCM_QUERY]) if Path("/dev/kfd").exists() else []
-    devices = _query(["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"])
-    if (selection := variables.get("CUDA_VISIBLE_DEVICES")) is None:
+        return _devices(output_of([sys.executable, "-c", _TORCH_QUERY])) if Path("/dev/kfd").exists() else []
+    selection = variables.get("CUDA_VISIBLE_DEVICES")
+    listing = output_of(["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"])
+    if "MIG-" in (selection or "") or "[N/A]" in listing:
+        selected = [] if selection is None else [f"CUDA_VISIBLE_DEVICES={selection}"]
+        return _devices(output_of(["env", *selected, sys.executable, "-c", _TORCH_QUERY]))
+    devices = _devices(listing)
+    if selection is None:
         return devices
     visible: list[Device] = []
     for name in (name.strip() for name in selection.split(",")):
@@ -74,14 +79,14 @@ def output_of(command: list[str]) -> str:
         return ""
 
 
-def _query(command: list[str]) -> list[Device]:
+def _devices(listing: str) -> list[Device]:
     devices = []
-    for line in output_of(command).splitlines():
+    for line in listing.splitlines():
         try:
             index, uuid, name, total, free, capability = (cell.strip() for cell in line.split(","))
             devices.append(Device(index, uuid, name, int(total) * _MIB, int(free) * _MIB, float(capability)))
         except ValueError:
-            continue  # a warning line, or a card that reports [N/A]
+            continue  # a warning line
     return devices
 
 

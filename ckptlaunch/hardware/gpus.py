@@ -57,6 +57,7 @@ GPUS = {
         Gpu("a10g", "ampere", 21.98, 70, 31.5, 600, 5, 12, peer_to_peer=False),
         Gpu("a40", "ampere", 44.34, 150, 37.4, 696, 8, 22),
         Gpu("a100-40gb", "ampere", 39.38, 312, 19.5, 1555, 200, 22),
+        Gpu("a100-40gb-pcie", "ampere", 39.38, 312, 19.5, 1555, 12, 22),
         Gpu("a100-80gb", "ampere", 79.15, 312, 19.5, 2039, 200, 22),
         Gpu("a100-80gb-pcie", "ampere", 79.15, 312, 19.5, 1935, 12, 22),
         Gpu("a800-80gb", "ampere", 79.15, 312, 19.5, 2039, 140, 22),
@@ -81,7 +82,7 @@ GPUS = {
 
 # A name that leaves the size out means the smaller card: a plan for it fits on both.
 _SHORT_NAMES = {"a100": "a100-40gb", "v100": "v100-16gb", "a800": "a800-80gb", "h100": "h100-80gb"}
-_SHORT_NAMES |= {"h100-pcie": "h100-80gb-pcie", "a100-40gb-pcie": "a100-40gb"}
+_SHORT_NAMES |= {"h100-pcie": "h100-80gb-pcie"}
 _NOISE = r"nvidia|tesla|geforce|amd|instinct|oam|sxm\d?|hbm\d?e?|generation|blackwell|workstation|server|edition|super"
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ckptlaunch.estimate.recipe import offloads_state
 from ckptlaunch.job import Job
 from ckptlaunch.job.secrets import HIDDEN, hide, is_secret
 from ckptlaunch.launch.nodes import Node, is_loopback
@@ -36,11 +37,16 @@ def launch_variables(job: Job, node: Node) -> dict[str, tuple[str, str]]:
     """Name → (value, reason), to add to this process's environment. Our defaults never replace the user's own."""
     own = {**os.environ, **job.env}
     ours = assumed_variables(job) | {"PYTHONUNBUFFERED": ("1", "output shows as it is written")}
-    if job.gpu_type == "cpu" or {"optimizer", "params"}.intersection(job.offload):
+    if job.gpu_type == "cpu" or offloads_state(job):
         threads = max(_cores() * job.nodes // job.gpus, 1)
         ours["OMP_NUM_THREADS"] = (
             str(threads),
             "each rank's share of the cores; accelerate would give it one",
+        )
+    if job.gpu_type != "cpu":
+        ours["CUDA_DEVICE_ORDER"] = (
+            "PCI_BUS_ID",
+            "CUDA numbers the cards as nvidia-smi does, so those checked are those used",
         )
     if job.gpu_type == "cpu" and is_loopback(node.address):
         ours["GLOO_SOCKET_IFNAME"] = ("lo", "ranks on one machine talk over loopback")

@@ -17,7 +17,8 @@ import psutil
 import yaml
 
 from ckptlaunch.job import InputError, values
-from ckptlaunch.job.secrets import hide, secret_arguments
+from ckptlaunch.job.run_folder import run_secrets
+from ckptlaunch.job.secrets import hide
 from ckptlaunch.libraries.versions import installed
 from ckptlaunch.planning.plan import Plan, gib
 from ckptlaunch.render.files import render_files
@@ -135,7 +136,10 @@ def rehearse_script(
             "failure": "exit",
             "detail": f"{last_lines}\n(exit: {found.get('detail', child.returncode)})",
         }
-    return Rehearsed(**found | {"detail": hide(found.get("detail", ""), secret_arguments(words))})
+    return Rehearsed(
+        **found
+        | {"detail": hide(found.get("detail", ""), run_secrets(words, {**os.environ, **plan.job.env}))}
+    )
 
 
 def _environment(plan: Plan, planned: bool) -> dict[str, str]:

@@ -13,6 +13,7 @@ from ckptlaunch.libraries.arguments import switch
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.libraries.versions import installed, require
+from ckptlaunch.libraries.zero import section
 
 
 def missing_libraries(job: Job, script: Script) -> Iterator[str]:
@@ -68,9 +69,10 @@ def _deepspeed_op(job: Job) -> str | None:
     """Our own config needs none. The job's overrides can ask for DeepSpeed's optimizers."""
     if job.backend != "deepspeed":
         return None
-    own = job.deepspeed.get("optimizer")
-    own = own if isinstance(own, dict) else {}
-    adam = str(own.get("type", "")).lower() in ("adam", "adamw") and "torch_adam" not in own.get("params", {})
+    own = section(job.deepspeed, "optimizer")
+    adam = str(own.get("type", "")).lower() in ("adam", "adamw") and not section(own, "params").get(
+        "torch_adam"
+    )
     if "optimizer" in job.offload and (adam or job.deepspeed.get("zero_force_ds_cpu_optimizer")):
         op = "cpu_adam"
     elif adam:

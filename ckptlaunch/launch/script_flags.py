@@ -3,8 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
 from ckptlaunch.job import InputError
-from ckptlaunch.libraries.arguments import SAME_MEANING, argument_value, as_flags, job_keys
+from ckptlaunch.job.schema import spelled
+from ckptlaunch.libraries.arguments import (
+    SAME_MEANING,
+    argument_value,
+    arguments_file,
+    as_flags,
+    flag_spans,
+    job_keys,
+)
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.models.resolve import loadable_name
 from ckptlaunch.planning.plan import Plan
@@ -17,6 +26,14 @@ def script_words(script: Script, plan: Plan) -> list[str]:
     """The script's own command line, with only the flags that must differ replaced."""
     arguments = list(script.arguments)
     for name, value in _wanted(script, plan):
+        if (
+            len(script.arguments) == 1
+            and not script.arguments[0].startswith("-")
+            and arguments_file(script.arguments)
+        ):
+            raise InputError(
+                f"The script takes {script.arguments[0]} and no flags. Set {name} to {spelled(value)} in that file."
+            )
         arguments = _without(arguments, name)
         if name not in script.switches:
             arguments += [script.flags[name], *as_flags({name: value})[1:]]
@@ -46,7 +63,7 @@ def _wanted(script: Script, plan: Plan) -> Iterator[tuple[str, Any]]:
     )
     for name, key in SAME_MEANING.items():
         value = getattr(job, key)
-        if name not in script.flags or key not in asked - unused or value in ((), ("peft-default",)):
+        if name not in script.flags or key not in asked - unused or value in ((), (PEFT_DEFAULT_TARGETS,)):
             continue
         if key in stated and same_value(key, stated[key], value):
             continue
@@ -68,10 +85,5 @@ def _loadable(key: str, name: str, own: object, flag: str) -> str:
 
 
 def _without(arguments: Sequence[str], name: str) -> list[str]:
-    kept, dropping = [], False
-    for argument in arguments:
-        if argument.startswith("--"):
-            dropping = argument[2:].partition("=")[0].replace("-", "_") == name
-        if not dropping:
-            kept.append(argument)
-    return kept
+    dropped = {position for found, _, span in flag_spans(arguments) if found == name for position in span}
+    return [argument for position, argument in enumerate(arguments) if position not in dropped]

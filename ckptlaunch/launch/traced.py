@@ -12,7 +12,7 @@ from ckptlaunch.job import InputError, Job
 from ckptlaunch.job.schema import changed, parse_value, spelled
 from ckptlaunch.launch.rehearsal import Rehearsed
 from ckptlaunch.libraries import versions
-from ckptlaunch.models.resolve import find_model, shape_from_config
+from ckptlaunch.models.resolve import find_model, find_teacher, shape_from_config
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import FLAG, PLANNER
@@ -62,7 +62,7 @@ def loaded_shape(name: str, config: Mapping[str, Any], job: Job) -> ModelShape:
 
 
 def _formula(job: Job, shape: ModelShape, kernel_scratch: bool) -> Memory:
-    teacher = find_model(job.teacher, "main", job.trust_remote_code) if job.teacher else None
+    teacher = find_teacher(job)
     return estimate_memory(job, shape, machine_for(job), teacher, kernel_scratch=kernel_scratch)
 
 

@@ -1,7 +1,9 @@
 """The arguments of Trainer and TRL scripts, and the job keys that they stand for."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -37,31 +39,48 @@ SAME_MEANING = {
     "use_bnb_nested_quant": "double_quant",
     "trust_remote_code": "trust_remote_code",
 }
+_ONE_VALUE = SAME_MEANING.keys() - {"lora_target_modules", "lora_modules_to_save"}
 TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+SHORT_DTYPES = {name: short for short, name in TORCH_DTYPES.items()}
 _ATTENTION = {"flash": "flash_attention_2"}
 DEFAULT_BATCH = 8  # of training and of evaluation
 
 
+def flag_spans(arguments: Sequence[str]) -> Iterator[tuple[str, list[str], range]]:
+    """Each long flag: its name, its values, and the positions of its words. Other words belong to no flag."""
+    for start, argument in enumerate(arguments):
+        if argument.startswith("--"):
+            spelling, equals, value = argument[2:].partition("=")
+            name = spelling.replace("-", "_")
+            following = list(
+                takewhile(lambda word: not re.match(r"--|-[A-Za-z]", word), arguments[start + 1 :])
+            )
+            values = [] if equals else following[:1] if name in _ONE_VALUE else following
+            yield name, [value] if equals else values, range(start, start + 1 + len(values))
+
+
 def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
     """Flags as HfArgumentParser reads them: bare is true, several values are a list, the last wins."""
-    found: dict[str, list[str]] = {}
-    values: list[str] = []
-    for argument in arguments:
-        if argument.startswith("--"):
-            name, equals, value = argument[2:].partition("=")
-            values = found[name.replace("-", "_")] = [value] if equals else []
-        else:
-            values.append(argument)
-    return {name: given if len(given) > 1 else given[0] if given else True for name, given in found.items()}
+    return {
+        name: given if len(given) > 1 else given[0] if given else True
+        for name, given, _ in flag_spans(arguments)
+    }
+
+
+def arguments_file(arguments: Sequence[str]) -> Path | None:
+    """TRL's `--config` file, or the single JSON or YAML file that Trainer scripts accept."""
+    file = (
+        arguments[0]
+        if len(arguments) == 1 and not arguments[0].startswith("-")
+        else parse_flags(arguments).get("config")
+    )
+    return Path(file) if isinstance(file, str) and file.endswith((".yaml", ".yml", ".json")) else None
 
 
 def script_arguments(arguments: Sequence[str]) -> dict[str, Any]:
-    """The flags, over TRL's `--config` file or the single JSON or YAML file that Trainer scripts accept."""
-    flags = parse_flags(arguments)
-    file = arguments[0] if len(arguments) == 1 else flags.get("config")
-    if isinstance(file, str) and file.endswith((".yaml", ".yml", ".json")):
-        return read_document(Path(file)).data | flags
-    return flags
+    """The flags, over their file."""
+    file = arguments_file(arguments)
+    return (read_document(file).data if file else {}) | parse_flags(arguments)
 
 
 def switch(arguments: Mapping[str, Any], *names: str) -> bool | None:
@@ -122,6 +141,19 @@ def job_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if arguments.get("per_device_eval_batch_size") is not None:
         keys["eval_batch"] = parse_value("eval_batch", arguments["per_device_eval_batch_size"])
     return keys
+
+
+def readable_job_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Like `job_keys`, passing over the values that mean nothing to us."""
+    return job_keys({name: value for name, value in values.items() if _is_readable(name, value)})
+
+
+def _is_readable(name: str, value: Any) -> bool:
+    try:
+        job_keys({name: value})
+    except InputError:
+        return False
+    return True
 
 
 def evaluates(arguments: Mapping[str, Any]) -> bool:

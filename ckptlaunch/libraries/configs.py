@@ -36,7 +36,7 @@ def stated_keys(accelerate: Mapping[str, Any], deepspeed: Mapping[str, Any]) -> 
     for precision in ("bf16", "fp16"):
         if word(section(deepspeed, precision).get("enabled")) == "true":
             keys["mixed_precision"] = precision
-    if "stage" in zero:
+    if zero.get("stage") not in (None, "auto"):
         keys["strategy"] = f"zero{zero['stage']}"
     if "fsdp_offload_params" in fsdp:
         keys["offload"] = ["optimizer", "params"] if word(fsdp["fsdp_offload_params"]) == "true" else []

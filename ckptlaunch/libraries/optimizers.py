@@ -55,6 +55,8 @@ OPTIMIZERS = {
     "schedule_free_sgd": Optimizer(1, library="schedulefree"),
 }
 
+SGD_WITH_MOMENTUM = "sgd_momentum"  # for a hand-written loop: the Trainer has no name for it
+
 # Names that the Trainer takes and whose state depends on settings that a job does not hold.
 UNMODELLED = (
     *("adamw_torch_xla", "adamw_torch_npu_fused", "adamw_anyprecision", "stable_adamw", "grokadamw"),
@@ -65,6 +67,8 @@ UNMODELLED = (
 
 
 def find_optimizer(name: str) -> Optimizer:
+    if name == SGD_WITH_MOMENTUM:
+        return Optimizer(1)
     if name in UNMODELLED:
         return OPTIMIZERS["adamw_torch"]
     if name not in OPTIMIZERS:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ckptlaunch.job import Job
 from ckptlaunch.job.documents import read_document
 from ckptlaunch.job.errors import InputError, did_you_mean, shown
 from ckptlaunch.job.secrets import hide
@@ -29,6 +30,10 @@ def find_model(name: str, revision: str = "main", trust_remote_code: bool = Fals
     path = _hub_config(name, revision)
     origin = "its config.json on the hub"
     return shape_from_config(name, read_document(path).data, origin, trust_remote_code, name, revision)
+
+
+def find_teacher(job: Job) -> ModelShape | None:
+    return find_model(job.teacher, "main", bool(job.trust_remote_code)) if job.teacher else None
 
 
 def local_config(name: str) -> Path | None:

@@ -106,6 +106,11 @@ class Quantization(NamedTuple):
     group: int = 128
     double: bool = False
 
+    @property
+    def stays_packed(self) -> bool:
+        """Adapters train over it as it is. Other formats, such as mxfp4 and fp8, are dequantised first."""
+        return self.method in ("nf4", "fp4", "int8", "gptq", "awq")
+
 
 @dataclass(frozen=True, eq=False)
 class ModelShape:

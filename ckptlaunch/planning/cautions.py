@@ -15,7 +15,7 @@ from ckptlaunch.planning.plan import gib
 from ckptlaunch.planning.request import SCRIPT_DEFAULT
 from ckptlaunch.planning.validity import obstacle
 
-_USUAL_HOST_MEMORY_A_GPU = 64 * GIB
+USUAL_HOST_MEMORY_A_GPU = 64 * GIB
 
 
 def warnings(job: Job, sources: Mapping[str, str], shape: ModelShape, memory: Memory) -> Iterator[str]:
@@ -53,7 +53,7 @@ def warnings(job: Job, sources: Mapping[str, str], shape: ModelShape, memory: Me
         yield f"transformers runs {shape.model_type} with eager attention in place of SDPA, so that is what is counted."
     yield from _model_warnings(job, shape)
     yield from _override_warnings(job)
-    if job.host_memory is None and memory.host_bytes > _USUAL_HOST_MEMORY_A_GPU * job.gpus // job.nodes:
+    if job.host_memory is None and memory.host_bytes > USUAL_HOST_MEMORY_A_GPU * job.gpus // job.nodes:
         phase = max(memory.host_phases, key=memory.host_phases.__getitem__)
         yield (
             f"A node needs {gib(memory.host_bytes)} of host memory ({phase}). Give --host-memory to "

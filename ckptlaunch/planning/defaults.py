@@ -15,6 +15,7 @@ from ckptlaunch.planning import request as source
 from ckptlaunch.planning.request import Request, contradiction
 from ckptlaunch.planning.validity import adapter_recipe
 
+ASSUMED_GPU = "a100-80gb"
 GPUS_A_NODE = 8
 _CLUSTER_CPU_RANK_GIB = 16
 _GLOBAL_BATCH = 32
@@ -66,7 +67,7 @@ def fill_defaults(
     request: Request,
     shape: ModelShape | None,
     *,
-    without_gpus: str = "a100-80gb",
+    without_gpus: str = ASSUMED_GPU,
     devices: Callable[[], list[detect.Device]] = detect.visible_devices,
 ) -> Filled:
     """`without_gpus` is the GPU type to assume where the job names none and this machine has none."""
@@ -125,6 +126,8 @@ def _hardware(filler: _Filler, without_gpus: str, visible_devices: Callable[[], 
             f"gpu_type: {without_gpus} is assumed, as this machine has no GPU. --gpu-type names another."
         )
     gpu = find_gpu(filler.job.gpu_type, filler.job.gpu_memory)
+    if devices and smallest.capability < 8 and gpu.has_bf16:  # an old card outside the table
+        gpu = gpu._replace(generation="turing")
     filler.set("gpu_type", gpu.name, filler.sources["gpu_type"])
     filler.default(
         "gpus", GPUS_A_NODE * job.nodes if (job.nodes or 1) > 1 and gpu.name != "cpu" else job.nodes or 1
@@ -162,7 +165,7 @@ def _allocation(filler: _Filler, has_devices: bool) -> None:
 
 def _training(filler: _Filler, shape: ModelShape | None, gpu: Gpu) -> None:
     stored = shape.quantization if shape else None
-    stored = stored if stored and stored.method in ("nf4", "fp4", "int8", "gptq", "awq") else None
+    stored = stored if stored and stored.stays_packed else None
     filler.default("task", "distill" if filler.job.teacher else "sft")
     filler.default("mode", "qlora" if stored or filler.job.quant else "lora")
     job = filler.job

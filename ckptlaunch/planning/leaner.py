@@ -8,7 +8,7 @@ from typing import Any
 from ckptlaunch.estimate.recipe import gives_master_weights
 from ckptlaunch.job import Job
 from ckptlaunch.job.schema import changed
-from ckptlaunch.models.resolve import find_model
+from ckptlaunch.models.resolve import find_teacher
 from ckptlaunch.planning import cautions
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import ASKED_FOR, FLAG, SCRIPT, SCRIPT_DEFAULT
@@ -21,7 +21,7 @@ _PASS_PHASES = ("forward", "loss", "backward")
 
 def _search(plan: Plan, job: Job) -> Search:
     assert plan.shape is not None
-    teacher = find_model(job.teacher, "main", job.trust_remote_code) if job.teacher else None
+    teacher = find_teacher(job)
     return Search(job, plan.shape, teacher, {})
 
 

@@ -1,8 +1,9 @@
 """From a request to a Plan."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from ckptlaunch.estimate.memory import estimate_memory
@@ -10,10 +11,10 @@ from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.machine import machine_for
 from ckptlaunch.job import InputError, Job
 from ckptlaunch.job.schema import changed
-from ckptlaunch.models.resolve import find_model
+from ckptlaunch.models.resolve import find_model, find_teacher
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning import cautions, explain
-from ckptlaunch.planning.defaults import Filled, fill_defaults
+from ckptlaunch.planning.defaults import ASSUMED_GPU, Filled, fill_defaults
 from ckptlaunch.planning.plan import Plan, gib
 from ckptlaunch.planning.request import DEFAULT, FLAG, PLANNER, Request
 from ckptlaunch.planning.search import Candidate, Search, layouts, micro_batches, setups
@@ -30,7 +31,7 @@ def make_plan(job: Job) -> Plan:
 
 
 def plan_request(
-    request: Request, *, without_gpus: str = "a100-80gb", shape: ModelShape | None = None
+    request: Request, *, without_gpus: str = ASSUMED_GPU, shape: ModelShape | None = None
 ) -> Plan:
     """`shape` stands in for looking the job's model up."""
     asked = request.job
@@ -39,8 +40,8 @@ def plan_request(
             raise InputError("No model is named. Give --model with a size such as 7b, a hub id or a folder.")
         shape = find_model(asked.model, asked.revision or "main", bool(asked.trust_remote_code))
     model = shape
-    teacher = find_model(asked.teacher, "main", bool(asked.trust_remote_code)) if asked.teacher else None
-    devices = cache(detect.visible_devices)
+    teacher = find_teacher(asked)
+    devices = cache(partial(detect.visible_devices, {**os.environ, **(asked.env or {})}))
 
     def prepare(change: dict[str, Any]) -> tuple[Filled, Search]:
         sources = {**request.sources, **dict.fromkeys(change, FLAG)}
@@ -77,7 +78,7 @@ def plan_request(
     )
 
 
-def plan_without_estimate(request: Request, why: str, *, without_gpus: str = "a100-80gb") -> Plan:
+def plan_without_estimate(request: Request, why: str, *, without_gpus: str = ASSUMED_GPU) -> Plan:
     """For a model that cannot be estimated: the pinned strategy, with nothing else switched on."""
     filled = fill_defaults(request, None, without_gpus=without_gpus)
     asked = filled.job

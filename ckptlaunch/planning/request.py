@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
 from ckptlaunch.job import InputError, Job
 from ckptlaunch.job.schema import flag, spelled
-from ckptlaunch.libraries.arguments import DEFAULT_BATCH, SAME_MEANING, job_keys
+from ckptlaunch.libraries.arguments import DEFAULT_BATCH, SAME_MEANING, job_keys, readable_job_keys
+from ckptlaunch.libraries.optimizers import OPTIMIZERS
 
 if TYPE_CHECKING:
     from ckptlaunch.libraries.script import Script
@@ -18,9 +19,9 @@ SCRIPT_DEFAULT, MACHINE, DEFAULT, PLANNER = "script default", "this machine", "d
 ASKED_FOR = (FLAG, JOB_FILE, PRESET)
 
 _SPLIT = ("micro_batch", "grad_accum")
-_TRL_LENGTH = 1024
+TRL_LENGTH = 1024
 # What TRL's ModelConfig gives when none of its flags is passed.
-_MODEL_CONFIG_DEFAULTS = {
+MODEL_CONFIG_DEFAULTS = {
     "mode": "full",
     "dtype": "fp32",
     "lora_targets": (PEFT_DEFAULT_TARGETS,),
@@ -112,7 +113,7 @@ def _stated_by(script: "Script") -> dict[str, Any]:
 def _library_defaults(script: "Script", stated: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     if stated.get("trainer") == "trl":
-        defaults |= {"seq_len": _TRL_LENGTH, "mixed_precision": "bf16", "activation_checkpointing": "full"}
+        defaults |= {"seq_len": TRL_LENGTH, "mixed_precision": "bf16", "activation_checkpointing": "full"}
     elif stated.get("trainer") == "transformers":
         defaults |= {"mixed_precision": "no", "activation_checkpointing": "none"}
     elif stated.get("trainer") == "custom":
@@ -121,11 +122,15 @@ def _library_defaults(script: "Script", stated: Mapping[str, Any]) -> dict[str, 
         if isinstance(clipping, int | float):
             defaults["deepspeed"] = {"gradient_clipping": clipping}
     if script.has_model_config:
-        defaults |= _MODEL_CONFIG_DEFAULTS
+        defaults |= MODEL_CONFIG_DEFAULTS
         if script.settings().get("dtype") == "auto":
             del defaults["dtype"]
     declared = {name: value for name, value in script.flag_defaults.items() if name in SAME_MEANING}
-    return defaults | job_keys(declared | ({"use_peft": False} if "use_peft" in script.switches else {}))
+    if declared.get("optim") not in OPTIMIZERS:  # a flag of its own, with names of its own
+        declared.pop("optim", None)
+    return defaults | readable_job_keys(
+        declared | ({"use_peft": False} if "use_peft" in script.switches else {})
+    )
 
 
 def _take_batch(

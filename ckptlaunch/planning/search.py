@@ -6,7 +6,7 @@ from math import isqrt
 from typing import NamedTuple
 
 from ckptlaunch.estimate.memory import Memory, estimate_memory
-from ckptlaunch.estimate.recipe import checkpointed_layers, family_of, gives_master_weights
+from ckptlaunch.estimate.recipe import checkpointed_layers, family_of, gives_master_weights, offloads_state
 from ckptlaunch.estimate.speed import Speed, estimate_speed
 from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.hardware.machine import machine_for
@@ -58,7 +58,7 @@ def _all_setups(job: Job) -> Iterator[Job]:
     for strategy in _strategies(job):
         family = family_of(strategy)
         state = [(), *([("optimizer", "params")] if family == "fsdp" else _STATE_OFFLOADS.get(strategy, []))]
-        moved = [()] if job.activation_checkpointing == "none" else [(), ("activations",)]
+        moved = [()] if job.activation_checkpointing == "none" or job.reentrant else [(), ("activations",)]
         offloads = [activations + rest for activations, rest in product(moved, state)]
         if job.offload is not None:
             offloads = (
@@ -99,7 +99,7 @@ def _strategies(job: Job) -> list[str]:
     strategies = [strategy for strategy in STRATEGIES if strategy not in pointless]
     if job.backend:
         return [strategy for strategy in strategies if family_of(strategy) == job.backend]
-    if job.trainer == "custom" and not {"optimizer", "params"}.intersection(job.offload or ()):
+    if job.trainer == "custom" and not offloads_state(job):
         return strategies[:1]  # a loop's own saving and clipping may not survive sharding
     return strategies
 
@@ -146,7 +146,10 @@ class Search:
     def checkpointing(self, layout: Job, layers: int) -> Job:
         if self.job.activation_checkpointing is not None:
             return layout
-        return changed(layout, activation_checkpointing="full" if layers == self.layers else layers or "none")
+        everything = layers == self.layers or (
+            layers and self.job.reentrant
+        )  # the Trainer's own has no count
+        return changed(layout, activation_checkpointing="full" if everything else layers or "none")
 
     def fewest_layers(self, layout: Job) -> int:
         return 1 if "activations" in layout.offload else 0

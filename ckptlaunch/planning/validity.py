@@ -1,6 +1,6 @@
 """What cannot be asked for at all, and what can be estimated but would not work."""
 
-from ckptlaunch.estimate.recipe import Recipe, family_of, recipe_for, widths_for
+from ckptlaunch.estimate.recipe import Recipe, family_of, offloads_state, recipe_for, widths_for
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.job.errors import InputError, did_you_mean
 from ckptlaunch.job.schema import Job, changed, spelled
@@ -15,7 +15,7 @@ def refuse_contradictory_pins(job: Job, shape: ModelShape | None) -> None:
         raise InputError(f"strategy single uses one GPU, and gpus is {job.gpus}. Use ddp, or --gpus 1.")
     if strategy and job.backend and family_of(strategy) != job.backend:
         raise InputError(f"strategy {strategy} is not in backend {job.backend}. Remove one of them.")
-    if strategy in ("single", "ddp") and {"optimizer", "params"}.intersection(offload):
+    if strategy in ("single", "ddp") and offloads_state(job):
         raise InputError(
             f"strategy {strategy} cannot offload {spelled(offload)}. Use fsdp or zero3, or leave it open."
         )
@@ -24,6 +24,14 @@ def refuse_contradictory_pins(job: Job, shape: ModelShape | None) -> None:
     if layers == "none" and "activations" in offload:
         raise InputError(
             "offload activations moves checkpoints, and activation_checkpointing is none. Remove one."
+        )
+    if job.reentrant and "activations" in offload:
+        raise InputError(
+            "offload activations needs non-reentrant checkpointing. Remove reentrant, or the offload."
+        )
+    if job.reentrant and isinstance(layers, int):
+        raise InputError(
+            "reentrant checkpointing is all or nothing. Use activation_checkpointing full or none."
         )
     if shape and isinstance(layers, int) and layers > len(shape.blocks):
         raise InputError(
@@ -57,7 +65,7 @@ def obstacle(job: Job) -> str | None:
     shards_weights = family == "fsdp" or job.strategy == "zero3"
     if family == "fsdp" and job.fsdp_version == 2 and optimizer.library == "bitsandbytes":
         return f"{job.optimizer} cannot step FSDP2's sharded tensors"
-    if optimizer.library in ("bitsandbytes", "torchao") and {"optimizer", "params"}.intersection(job.offload):
+    if optimizer.library in ("bitsandbytes", "torchao") and offloads_state(job):
         return f"{job.optimizer} runs on the GPU only, so it cannot be offloaded"
     if family and optimizer.factored:
         return "Adafactor factors whole matrices, which sharding cuts up"

@@ -20,7 +20,11 @@ def listed(launch_script: str) -> dict[str, str]:
     return dict(re.findall(r"(?m)^#   ([\w.]+) ([0-9a-f]{8})$", launch_script.partition(_HEADING)[2]))
 
 
+def without_checksums(launch_script: str) -> str:
+    return re.sub(re.escape(_HEADING) + r"(#   [\w.]+ [0-9a-f]{8}\n)*\Z", "", launch_script)
+
+
 def is_as_written(name: str, text: str, launch_script: str) -> bool:
     if name == "launch.sh":
-        text = re.sub(re.escape(_HEADING) + r"(#   [\w.]+ [0-9a-f]{8}\n)*\Z", "", text)
+        text = without_checksums(text)
     return listed(launch_script).get(name) == _checksum(text)

@@ -3,11 +3,12 @@
 import math
 import re
 
+from ckptlaunch.estimate.recipe import offloads_state
 from ckptlaunch.job import InputError
 from ckptlaunch.job.secrets import hide, is_secret
 from ckptlaunch.job.values import GIB
 from ckptlaunch.planning.plan import Plan
-from ckptlaunch.render.checksums import listed, with_checksums
+from ckptlaunch.render.checksums import with_checksums, without_checksums
 from ckptlaunch.render.files import render_files, render_template
 
 _CPUS_A_GPU = 4
@@ -36,9 +37,7 @@ def render_slurm_files(plan: Plan, for_a_script: bool) -> dict[str, str]:
             )
     sbatch = render_template("job.sbatch", plan, directives=_directives(plan), for_a_script=for_a_script)
     files = render_files(plan)
-    # launch.sh ends with a blank line, a heading and a line for each file, which are now written anew.
-    lines = files["launch.sh"].splitlines(keepends=True)[: -len(listed(files["launch.sh"])) - 2]
-    return with_checksums({**files, "launch.sh": "".join(lines), "job.sbatch": sbatch})
+    return with_checksums({**files, "launch.sh": without_checksums(files["launch.sh"]), "job.sbatch": sbatch})
 
 
 def _directives(plan: Plan) -> list[str]:
@@ -59,7 +58,7 @@ def _directives(plan: Plan) -> list[str]:
 
 def _resources(plan: Plan) -> dict[str, str]:
     job, ranks = plan.job, plan.job.gpus // plan.job.nodes
-    on_cpu, offloads = job.gpu_type == "cpu", bool({"optimizer", "params"}.intersection(job.offload))
+    on_cpu, offloads = job.gpu_type == "cpu", bool(offloads_state(job))
     resources: dict[str, object] = {"job-name": "ckptlaunch", "nodes": job.nodes, "ntasks-per-node": 1}
     if not on_cpu:
         resources["gpus-per-node"] = ranks

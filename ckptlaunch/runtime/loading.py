@@ -1,25 +1,38 @@
-"""Make `from_pretrained` load the way the plan counted, and add the adapters that were asked for.
+"""Make `from_pretrained` load the way the plan counted.
 
 Patches private names. Tested on transformers 5.27, peft 0.22 and accelerate 1.16.
 """
 
+from datetime import timedelta
 from typing import Any
 
-import torch
 import transformers
 from accelerate import PartialState
 from accelerate.utils import DeepSpeedPlugin, patch_environment
-from transformers.integrations import sdpa_attention
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
-from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
-from ckptlaunch.job.schema import Job, parse_value, spelled
+from ckptlaunch.job.schema import Job, parse_value
 from ckptlaunch.libraries.arguments import argument_value
 from ckptlaunch.planning.request import same_value
 from ckptlaunch.runtime import observe
+from ckptlaunch.runtime.adapters import add_adapters, settle_own_adapters
+from ckptlaunch.runtime.attention import group_queries_only_for_flash
 from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.rank import Rank
+
+_TRAINER_TIMEOUT_SECONDS = 1800
+_NOT_THIS_RANKS_GPU = (
+    "auto",
+    "balanced",
+    "balanced_low_0",
+    "sequential",
+    "cuda",
+    0,
+    "cuda:0",
+    {"": 0},
+    {"": "cuda:0"},
+)
 
 
 class Loader:
@@ -32,9 +45,7 @@ class Loader:
         for owner in (_BaseAutoModelClass, transformers.PreTrainedModel):
             around(owner, "from_pretrained")(self._from_pretrained)
         if self.rank.job.mode != "full" and self.rank.script.mentions_peft:
-            from peft import LoraConfig
-
-            around(LoraConfig, "__post_init__")(self._lora_config)
+            settle_own_adapters(self.rank)
         if self.rank.loads_on_host:
             from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 
@@ -74,13 +85,18 @@ class Loader:
             return
         if strategy == "zero3" or (trained and strategy.startswith("fsdp")):
             kwargs["device_map"] = None
-        elif given in ("auto", "balanced", "balanced_low_0", "sequential", "cuda"):
-            kwargs["device_map"] = {"": PartialState().device}
+        elif given in _NOT_THIS_RANKS_GPU:
+            kwargs["device_map"] = {"": self._process_state().device}
+
+    def _process_state(self) -> Any:
+        """The first call makes the process group, so it must carry the timeout that the Trainer would have."""
+        seconds = float(self.rank.script.settings().get("ddp_timeout", _TRAINER_TIMEOUT_SECONDS))
+        return PartialState(timeout=timedelta(seconds=seconds))
 
     def _start_sharded_loading(self) -> None:
         """A script that loads before it builds its TrainingArguments would load a whole copy on every rank."""
         if self.rank.job.backend is not None:
-            PartialState()
+            self._process_state()
         if self.rank.job.strategy == "zero3" and not is_deepspeed_zero3_enabled():
             self._zero3_plugin = DeepSpeedPlugin()
             self._zero3_plugin.set_deepspeed_weakref()
@@ -125,70 +141,6 @@ class Loader:
         if job.backend == "fsdp" or job.strategy == "zero3":
             config.bnb_4bit_quant_storage = dtype  # weights packed into integers are not sharded
 
-    def _lora_config(self, post_init: Any, config: Any) -> None:
-        for key, name in {
-            "lora_rank": "r",
-            "lora_alpha": "lora_alpha",
-            "lora_dropout": "lora_dropout",
-        }.items():
-            if self.rank.asked_for(key):
-                explicit = getattr(config, name) != type(config).__dataclass_fields__[name].default
-                setattr(config, name, self.rank.settle(key, getattr(config, name), explicit))
-        for key, name in {
-            "lora_targets": "target_modules",
-            "lora_modules_to_save": "modules_to_save",
-        }.items():
-            own = getattr(config, name)
-            if self.rank.asked_for(key):
-                clean = parse_value(key, own if isinstance(own, str) else sorted(own)) if own else ()
-                setattr(config, name, _as_peft_takes(self.rank.settle(key, clean, explicit=bool(own))))
-        post_init(config)
-
-
-def add_adapters(rank: Rank, model: Any) -> Any:
-    """Only when the mode was asked for: adapters change what the script saves."""
-    job = rank.job
-    if (
-        job.mode == "full"
-        or not (rank.asked_for("mode") or rank.asked_for("quant"))
-        or observe.adapters(model)
-    ):
-        return model
-    from peft import get_peft_model
-
-    rank.say(
-        f"adding LoRA of rank {job.lora_rank} on {spelled(job.lora_targets)}; "
-        "the script will save an adapter, not a whole model"
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)  # the script has set no seed yet, and the ranks must start alike
-        # ZeRO-3 cannot gather fp32 adapters together with 16-bit weights.
-        return get_peft_model(model, lora_config(job, model), autocast_adapter_dtype=job.strategy != "zero3")
-
-
-def lora_config(job: Job, model: Any) -> Any:
-    from peft import LoraConfig
-
-    kind = type(model).__name__
-    task = (
-        "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM" if model.can_generate() else None
-    )
-    task = (
-        "SEQ_CLS"
-        if "SequenceClassification" in kind
-        else "TOKEN_CLS"
-        if "TokenClassification" in kind
-        else task
-    )
-    return LoraConfig(
-        task_type=task,
-        r=job.lora_rank,
-        lora_alpha=job.lora_alpha,
-        lora_dropout=job.lora_dropout,
-        target_modules=_as_peft_takes(job.lora_targets),
-        modules_to_save=_as_peft_takes(job.lora_modules_to_save),
-    )
-
 
 def quantisation_config(job: Job) -> Any:
     return transformers.BitsAndBytesConfig(
@@ -198,22 +150,3 @@ def quantisation_config(job: Job) -> Any:
         bnb_4bit_use_double_quant=job.double_quant,
         bnb_4bit_compute_dtype=observe.DTYPES[job.dtype],
     )
-
-
-def _as_peft_takes(names: tuple[str, ...]) -> str | list[str] | None:
-    if names in ((), (PEFT_DEFAULT_TARGETS,)):
-        return None
-    is_pattern = len(names) == 1 and not names[0].replace(".", "_").isidentifier()
-    return names[0] if is_pattern else list(names)
-
-
-def group_queries_only_for_flash() -> None:
-    """Of SDPA's fused kernels only flash takes grouped queries. Where it cannot run, the math kernel would."""
-
-    @around(sdpa_attention, "use_gqa_in_sdpa")
-    def only_for_flash(use_gqa: Any, mask: Any, key: torch.Tensor, *rest: Any) -> bool:
-        if key.is_cuda:
-            half = key.dtype != torch.float32 or torch.is_autocast_enabled()
-            if not half or torch.cuda.get_device_capability(key.device) < (8, 0):
-                return False
-        return bool(use_gqa(mask, key, *rest))

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptlaunch.libraries.optimizers import SGD_WITH_MOMENTUM
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -32,7 +34,7 @@ def adapters(model: nn.Module) -> dict[str, Any]:
     if not hasattr(config, "lora_dropout"):
         return {}
     assert config is not None
-    targets = config.target_modules
+    targets = config.target_modules or config.target_parameters or ()
     names = (
         (targets,)
         if isinstance(targets, str)
@@ -81,7 +83,7 @@ def optimizer_name(optimizer: torch.optim.Optimizer) -> str | None:
             else "adamw_torch"
         )
     if kind == "sgd":
-        return "schedule_free_sgd" if settings.get("momentum") else "sgd"  # each keeps one moment
+        return SGD_WITH_MOMENTUM if settings.get("momentum") else "sgd"
     return kind if kind in ("adafactor", "adagrad", "rmsprop") else None
 
 

@@ -13,7 +13,7 @@ from ckptlaunch.job import InputError, Job
 from ckptlaunch.job.schema import changed, spelled
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.models.families import known_shape
-from ckptlaunch.models.resolve import find_model, shape_from_config
+from ckptlaunch.models.resolve import find_model, find_teacher, shape_from_config
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.plan import gib
 from ckptlaunch.planning.request import ASKED_FOR, FLAG, JOB_FILE, contradiction, same_value
@@ -91,7 +91,7 @@ class Rank:
             if not differences:
                 return
             job = self.job
-            teacher = find_model(job.teacher) if job.teacher else None
+            teacher = find_teacher(job)
             memory = estimate_memory(
                 job,
                 shape or find_model(job.model, job.revision, job.trust_remote_code),

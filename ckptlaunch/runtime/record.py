@@ -1,7 +1,6 @@
 """What one rank observed, written where the launcher collects it. Nothing here is copied from the plan."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ _SECONDS_BETWEEN_WRITES = 30  # a rank that is killed leaves figures no older th
 class Recorder:
     def __init__(self, folder: Path, number: int) -> None:
         self.folder = RunFolder(folder)
-        self.facts: dict[str, Any] = {"rank": number, "pid": os.getpid()}
+        self.facts: dict[str, Any] = {"rank": number}
         self.model: nn.Module | None = None
         self.checkpointed: Any = None  # what checkpoint_blocks returned
         self.micro_batch: int | None = None

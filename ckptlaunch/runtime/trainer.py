@@ -12,7 +12,7 @@ from ckptlaunch.estimate.recipe import loss_is_liger
 from ckptlaunch.libraries.arguments import DEFAULT_BATCH, evaluates
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.planning.request import ASKED_FOR, FLAG, PLANNER, SCRIPT, SCRIPT_DEFAULT
-from ckptlaunch.runtime.loading import add_adapters
+from ckptlaunch.runtime.adapters import add_adapters
 from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.rank import Rank
 

@@ -18,8 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 from ckptlaunch.job import Job
+from ckptlaunch.runtime.adapters import lora_config
 from ckptlaunch.runtime.blocks import find_blocks, find_stacks
-from ckptlaunch.runtime.loading import lora_config
 from ckptlaunch.weightless.cuda_paths import cuda_paths
 from ckptlaunch.weightless.fake import WeightlessMode, config_from, make_fake, meta_model
 from ckptlaunch.weightless.meter import Meter

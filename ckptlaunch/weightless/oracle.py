@@ -97,7 +97,7 @@ def traced_peak(plan: Plan, real: bool) -> Meter:
         for module in filter(None, (model, teacher)):
             meter.track([*module.parameters(), *module.buffers(), *_quantisation_scales(module)])
         model, optimizer = _prepared(job, accelerator, model)
-        batch, held = training.batch_for(job, model), list[Any]()
+        batch, held = training.batch_for(job), list[Any]()
         # DDP rebuilds its buckets, and ZeRO-3 starts to prefetch, after the first step.
         for _ in range(3 if job.strategy in ("ddp", "zero3") else 2):
             gc.collect()

@@ -1,4 +1,7 @@
-"""Train a job's real model for a few steps, under accelerate, on any kind of tensor."""
+"""Train a job's real model for a few steps, under accelerate, on any kind of tensor.
+
+Uses private names. Tested on accelerate 1.16 and transformers 5.27.
+"""
 
 import contextlib
 import json
@@ -16,9 +19,10 @@ from ckptlaunch.job import Job
 from ckptlaunch.libraries.configs import FSDP1_STRATEGIES
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.files import render_files
+from ckptlaunch.runtime.adapters import lora_config
 from ckptlaunch.runtime.blocks import find_blocks
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
-from ckptlaunch.runtime.loading import lora_config, quantisation_config
+from ckptlaunch.runtime.loading import quantisation_config
 from ckptlaunch.runtime.observe import DTYPES
 
 
@@ -100,8 +104,8 @@ def accelerator_for(plan: Plan) -> Any:
     )
 
 
-def batch_for(job: Job, model: Any, length: int | None = None) -> dict[str, Any]:
-    ids = torch.zeros(job.micro_batch * sequences_per_sample(job), length or job.seq_len, dtype=torch.long)
+def batch_for(job: Job) -> dict[str, Any]:
+    ids = torch.zeros(job.micro_batch * sequences_per_sample(job), job.seq_len, dtype=torch.long)
     batch = {
         "input_ids": ids,
         "attention_mask": torch.ones_like(ids, dtype=torch.bool) if job.padded else None,

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from ckptlaunch.check.findings import Setting
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.base import Fault, Faults, rule
-from ckptlaunch.job.values import GIB
+from ckptlaunch.planning.cautions import USUAL_HOST_MEMORY_A_GPU
 from ckptlaunch.planning.plan import gib
 
-_USUAL_HOST_MEMORY_A_GPU = 64 * GIB
 _LARGE_SHARE = 0.25  # of the card
 _UNCOVERED_SIZES = {
     "tensor_parallel.autotp_size": "tensor parallelism",
@@ -95,7 +94,7 @@ def host_memory_exhausted(launch: Launch) -> Faults:
         yield Fault(setting, message, fix, "warning" if any(_uncovered(launch)) else None)
     elif (
         plan.job.host_memory is None
-        and memory.host_bytes > _USUAL_HOST_MEMORY_A_GPU * plan.job.gpus // plan.job.nodes
+        and memory.host_bytes > USUAL_HOST_MEMORY_A_GPU * plan.job.gpus // plan.job.nodes
     ):
         yield Fault(
             setting, f"{need}, which is more than many have.", "Give --host-memory to check it.", "warning"

@@ -4,9 +4,9 @@ from ckptlaunch.check.estimate import uses_cpu_adam
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.base import Fault, Faults, rule
 from ckptlaunch.job.errors import shown
+from ckptlaunch.libraries.arguments import SHORT_DTYPES
 from ckptlaunch.libraries.optimizers import OPTIMIZERS
 
-_FLOAT_STORAGE = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
@@ -134,7 +134,7 @@ def qlora_integer_storage(launch: Launch) -> Faults:
         yield Fault(
             switch, f"8-bit weights are integers, so {outcome}.", "Use 4 bits.", None if fsdp1 else "warning"
         )
-    elif str(storage.value) not in _FLOAT_STORAGE and (storage.given or switch.switch):
+    elif str(storage.value) not in SHORT_DTYPES and (storage.given or switch.switch):
         message = f"4-bit weights are packed into integers unless told otherwise, so {outcome}."
         yield Fault(storage if storage.given else switch, message, fix, None if fsdp1 else "warning")
     elif not storage.given and launch.fact("quant") not in ("gptq", "awq"):
@@ -151,7 +151,7 @@ def fsdp_mixed_dtypes(launch: Launch) -> Faults:
     dtype = launch.fact("dtype") or (
         "fp32" if launch.trainer == "trl" and not launch.argument("dtype").given else None
     )
-    if dtype and _FLOAT_STORAGE.get(str(storage.value), dtype) != dtype:
+    if dtype and SHORT_DTYPES.get(str(storage.value), dtype) != dtype:
         message = f"FSDP1 cannot flatten {storage.value} storage together with {dtype} weights."
         yield Fault(storage, message, f"Set dtype to {storage.value} too.")
     elif launch.fact("kbit_upcast"):

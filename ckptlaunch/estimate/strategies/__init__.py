@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from ckptlaunch.estimate.recipe import WIDTHS, Recipe, family_of
+from ckptlaunch.estimate.recipe import WIDTHS, Recipe, family_of, offloads_state
 from ckptlaunch.estimate.strategies import fsdp, replicated, zero
 from ckptlaunch.estimate.strategies.base import Footprint, Setup, Traffic
 from ckptlaunch.estimate.weights import weights_of
@@ -19,7 +19,7 @@ def setup_for(job: Job, recipe: Recipe, loads_on_host: bool = False) -> Setup:
     family, widths, local_ranks = family_of(job.strategy), recipe.widths, job.gpus // job.nodes
     reduce_dtype = job.deepspeed.get("communication_data_type") if family == "deepspeed" else job.reduce_dtype
     # FSDP's one switch moves weights, gradients and the optimizer together.
-    offload_all = family == "fsdp" and ("params" in job.offload or "optimizer" in job.offload)
+    offload_all = family == "fsdp" and offloads_state(job)
     return Setup(
         recipe=recipe,
         strategy=job.strategy,

@@ -1,0 +1,90 @@
+"""Add the adapters that were asked for, or set the job's values on the script's own.
+
+Patches a private name. Tested on peft 0.22.
+"""
+
+from typing import Any
+
+import torch
+
+from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
+from ckptlaunch.job.schema import Job, parse_value, spelled
+from ckptlaunch.runtime import observe
+from ckptlaunch.runtime.patching import around
+from ckptlaunch.runtime.rank import Rank
+
+
+def settle_own_adapters(rank: Rank) -> None:
+    from peft import LoraConfig
+
+    @around(LoraConfig, "__post_init__")
+    def settle(post_init: Any, config: Any) -> None:
+        for key, name in {
+            "lora_rank": "r",
+            "lora_alpha": "lora_alpha",
+            "lora_dropout": "lora_dropout",
+        }.items():
+            if rank.asked_for(key):
+                explicit = getattr(config, name) != type(config).__dataclass_fields__[name].default
+                setattr(config, name, rank.settle(key, getattr(config, name), explicit))
+        for key, name in {
+            "lora_targets": "target_modules",
+            "lora_modules_to_save": "modules_to_save",
+        }.items():
+            own = getattr(config, name)
+            if rank.asked_for(key):
+                clean = parse_value(key, own if isinstance(own, str) else sorted(own)) if own else ()
+                setattr(config, name, _as_peft_takes(rank.settle(key, clean, explicit=bool(own))))
+        post_init(config)
+
+
+def add_adapters(rank: Rank, model: Any) -> Any:
+    """Only when the mode was asked for: adapters change what the script saves."""
+    job = rank.job
+    if (
+        job.mode == "full"
+        or not (rank.asked_for("mode") or rank.asked_for("quant"))
+        or observe.adapters(model)
+    ):
+        return model
+    from peft import get_peft_model
+
+    rank.say(
+        f"adding LoRA of rank {job.lora_rank} on {spelled(job.lora_targets)}; "
+        "the script will save an adapter, not a whole model"
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # the ranks must start alike, whatever seeds the script set
+        # ZeRO-3 cannot gather fp32 adapters together with 16-bit weights.
+        return get_peft_model(model, lora_config(job, model), autocast_adapter_dtype=job.strategy != "zero3")
+
+
+def lora_config(job: Job, model: Any) -> Any:
+    from peft import LoraConfig
+
+    kind = type(model).__name__
+    task = (
+        "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM" if model.can_generate() else None
+    )
+    task = (
+        "SEQ_CLS"
+        if "SequenceClassification" in kind
+        else "TOKEN_CLS"
+        if "TokenClassification" in kind
+        else task
+    )
+    return LoraConfig(
+        task_type=task,
+        r=job.lora_rank,
+        lora_alpha=job.lora_alpha,
+        lora_dropout=job.lora_dropout,
+        target_modules=_as_peft_takes(job.lora_targets),
+        modules_to_save=_as_peft_takes(job.lora_modules_to_save),
+    )
+
+
+def _as_peft_takes(names: tuple[str, ...]) -> str | list[str] | None:
+    if names in ((), (PEFT_DEFAULT_TARGETS,)):
+        return None
+    is_pattern = len(names) == 1 and not names[0].replace(".", "_").isidentifier()
+    return names[0] if is_pattern else list(names)
