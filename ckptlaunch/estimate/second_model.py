@@ -44,10 +44,11 @@ def second_model(job: Job, workload: Workload, teacher: ModelShape | None) -> Se
         )
     if job.task == "dpo" and family_of(job.strategy) == "fsdp":
         # TRL shards a reference as one unit under FSDP2, so it is gathered whole and then copied out.
-        gathered = (
-            2 * weights.stored_bytes(widths.weights, 0)
-            if job.fsdp_version == 2
-            else stored // len(weights.units) * 4
+        whole = weights.stored_bytes(widths.weights, 0)
+        gathered = 2 * whole if job.fsdp_version == 2 else 4 * whole // len(weights.units)
+        # Without resharding after forward it stays gathered, as no backward comes to release it.
+        stays = whole * (job.strategy == "fsdp-grad-op")
+        return SecondModel(
+            stored // job.gpus + stays, peak + max(gathered - stays, 0), 0, local_ranks * stored, work
         )
-        return SecondModel(stored // job.gpus, peak + gathered, 0, local_ranks * stored, work)
     return SecondModel(stored, peak, 0, local_ranks * stored, work)

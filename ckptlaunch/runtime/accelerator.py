@@ -139,12 +139,16 @@ def _watch_batches(rank: Rank, recorder: Recorder, model: nn.Module) -> None:
         first = recorder.micro_batch is None
         if first and not rank.job.reentrant:
             stop_own_checkpointing(model)  # the script may have switched it on after `prepare`
-        samples = max(len(batch) // sequences_per_sample(rank.job), 1)
+        rows, length = batch.shape[:2]
+        if getattr(rank.trainer, "padding_free", False):  # TRL has joined the whole batch into one row
+            rows = rank.trainer.args.per_device_train_batch_size * sequences_per_sample(rank.job)
+            length = -(-length // rows)
+        samples = max(rows // sequences_per_sample(rank.job), 1)
         recorder.saw_batch(samples, batch)
-        longer = not batch.is_floating_point() and batch.shape[1] > rank.job.seq_len
+        longer = not batch.is_floating_point() and length > rank.job.seq_len
         larger = rank.trainer is None and samples > rank.job.micro_batch
         if longer:
-            rank.found("seq_len", batch.shape[1], describes=True)
+            rank.found("seq_len", length, describes=True)
         if larger:
             rank.found("micro_batch", samples, describes=True)
         if longer or larger:

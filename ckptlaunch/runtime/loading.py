@@ -10,7 +10,6 @@ import transformers
 from accelerate import PartialState
 from accelerate.utils import DeepSpeedPlugin, patch_environment
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
-from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from ckptlaunch.job.schema import Job, parse_value
 from ckptlaunch.libraries.arguments import argument_value
@@ -42,8 +41,9 @@ class Loader:
         self._zero3_plugin: Any = None  # transformers keeps only a weak reference to its config
 
     def install(self) -> None:
-        for owner in (_BaseAutoModelClass, transformers.PreTrainedModel):
-            around(owner, "from_pretrained")(self._from_pretrained)
+        around(transformers.PreTrainedModel, "from_pretrained")(
+            self._from_pretrained
+        )  # the Auto classes call it
         if self.rank.job.mode != "full" and self.rank.script.mentions_peft:
             settle_own_adapters(self.rank)
         if self.rank.loads_on_host:
@@ -54,7 +54,7 @@ class Loader:
         group_queries_only_for_flash()
 
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._loading:  # an Auto class hands over to the model's own
+        if self._loading:  # a composite model is loading one of its parts
             return load(cls, *args, **kwargs)
         job, name = self.rank.job, str(args[0] if args else kwargs.get("pretrained_model_name_or_path"))
         is_teacher = (
@@ -114,7 +114,10 @@ class Loader:
             # Left to the checkpoint, the dtype is the plan's to choose: master weights may need fp32.
             kwargs["dtype"] = observe.DTYPES[rank.job.dtype]
         if rank.asked_for("attention"):
-            own = kwargs.get("attn_implementation")
+            # An Auto class has moved the script's choice into the config.
+            own = kwargs.get("attn_implementation") or getattr(
+                kwargs.get("config"), "_attn_implementation", None
+            )
             kind = "flash" if "flash" in str(own) else own
             if own is None or rank.settle("attention", kind, explicit=True) != kind:
                 kwargs["attn_implementation"] = argument_value("attention", rank.job.attention)

@@ -91,6 +91,12 @@ def test_dpo_holds_two_sequences_and_in_full_mode_a_reference():
     assert memory(task="dpo", mode="full", dtype="bf16").parts["teacher"] == 2 * 8_030_261_248
 
 
+def test_a_reference_that_is_not_resharded_stays_whole():
+    job = {"task": "dpo", "mode": "full", "gpus": 8}
+    kept, resharded = (memory(**job, strategy=name).parts["teacher"] for name in ("fsdp-grad-op", "fsdp"))
+    assert kept - resharded == 2 * 8_030_261_248
+
+
 def test_bitsandbytes_leaves_fused_experts_alone():
     job = {"model": "Mixtral-8x7B-v0.1", "mode": "qlora", "lora_targets": ["q_proj"]}
     assert memory(**job).parts["weights"] > 80 * GIB
