@@ -9,7 +9,10 @@ from ckptlaunch.job import InputError, values
 from ckptlaunch.job.errors import did_you_mean, shown
 from ckptlaunch.job.schema import KEYS, flag, key_named
 
-_EVERYDAY = ("model", "mode", "gpus", "gpu_type", "seq_len", "global_batch", "job", "preset", "plan")
+_EVERYDAY = (
+    *("model", "mode", "gpus", "gpu_type", "seq_len", "global_batch"),
+    *("job", "preset", "plan", "out", "as_json", "dry_run", "help"),
+)
 _HEADINGS = {"model": "What to train", "gpus": "On what", "strategy": "How (each one given is a pin)"}
 
 
@@ -70,16 +73,12 @@ class JobCommand(click.Command):
             for option in self.get_params(ctx)
             if isinstance(option, click.Option)
         }
-        groups = {
-            "Everyday options": [
-                *_EVERYDAY,
-                *(name for name in records if name not in KEYS and name not in _EVERYDAY),
-            ]
-        }
+        groups = {"Everyday options": [name for name in _EVERYDAY if name in records]}
         heading = ""
         for name in KEYS:
             heading = _HEADINGS.get(name, heading)
             groups.setdefault(heading, []).extend([name] * (name not in _EVERYDAY))
+        groups["More options"] = [name for name in records if name and name not in (*KEYS, *_EVERYDAY)]
         for heading, names in groups.items():
             with formatter.section(heading):
                 formatter.write_dl([record for name in names if (record := records[name])], col_max=28)
