@@ -43,6 +43,7 @@ def launch_variables(job: Job, node: Node) -> dict[str, tuple[str, str]]:
             str(threads),
             "each rank's share of the cores; accelerate would give it one",
         )
+        ours["OMP_WAIT_POLICY"] = ("PASSIVE", "spinning threads crawl on a busy machine")
     if job.gpu_type != "cpu":
         ours["CUDA_DEVICE_ORDER"] = (
             "PCI_BUS_ID",

@@ -82,10 +82,8 @@ def _compare(rank: Rank, accelerator: Any, model: nn.Module, objects: tuple[Any,
     config = getattr(model, "config", None)
     rank.model_config = config.to_dict() if config is not None and hasattr(config, "to_dict") else None
     keys = observe.model_keys(model)
-    if (
-        rank.job.lora_targets in (("all-linear",), (PEFT_DEFAULT_TARGETS,))
-        and rank.sources["lora_targets"] != "default"
-    ):
+    ours_or_stated = rank.added_adapters or rank.sources["lora_targets"] != "default"
+    if ours_or_stated and rank.job.lora_targets in (("all-linear",), (PEFT_DEFAULT_TARGETS,)):
         keys.pop("lora_targets", None)  # PEFT has spelled them out by now
     if keys.get("attention") == "eager" and not getattr(model, "_supports_sdpa", True):
         del keys["attention"]  # the estimator knows that it falls back

@@ -53,6 +53,7 @@ def add_adapters(rank: Rank, model: Any) -> Any:
         f"adding LoRA of rank {job.lora_rank} on {spelled(job.lora_targets)}; "
         "the script will save an adapter, not a whole model"
     )
+    rank.added_adapters = True
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # the ranks must start alike, whatever seeds the script set
         # ZeRO-3 cannot gather fp32 adapters together with 16-bit weights.

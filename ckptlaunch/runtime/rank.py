@@ -29,6 +29,7 @@ class Rank:
         self.script, self.ignore_fit = script, ignore_fit
         self.number = int(os.environ.get("RANK", "0"))
         self.trainer: Any = None
+        self.added_adapters = False
         self.model_config: dict[str, Any] | None = None
         self._differences: list[str] = []
 

@@ -50,6 +50,7 @@ def test_a_hard_coded_script_gets_adapters_and_keeps_its_global_batch(
     )  # the script's 2 × 2
     assert run.each_rank("checkpointed_blocks") == [0, 0]  # the script's own is off: the plan has room
     assert "adding LoRA of rank 16" in run.said
+    assert "lora_targets is" not in run.said
     assert ("loading the weights as nf4" in run.said) == (mode == "qlora")
     assert run.losses[-1] < run.losses[0]
     adapted = PeftModel.from_pretrained(
