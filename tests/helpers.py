@@ -40,6 +40,12 @@ def launch_environment():
     return {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
+def torchrun_environment():
+    """For CPU ranks that a stock launcher starts, with nothing listening beyond loopback."""
+    site = os.pathsep.join(filter(None, [str(SCRIPTS / "loopback_site"), os.environ.get("PYTHONPATH")]))
+    return launch_environment() | {"PYTHONPATH": site, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+
+
 def run_command(folder, *arguments):
     return [
         sys.executable,

@@ -5,7 +5,7 @@ import random
 import subprocess
 import sys
 
-from helpers import launch_environment
+from helpers import torchrun_environment
 
 from ckptlaunch import Job, make_plan
 from ckptlaunch.estimate.memory import estimate_memory
@@ -157,8 +157,7 @@ def oracle(jobs, folder, real=False):
         "ckptlaunch.weightless.oracle",
         folder / "jobs.json",
     ]
-    environment = launch_environment() | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=torchrun_environment(), capture_output=True, text=True)
     results = sorted(
         (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"job"')),
         key=lambda result: result["peak"],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from check_cases import faults, fsdp, inline
-from helpers import launch_environment
+from helpers import torchrun_environment
 
 
 @pytest.mark.slow
@@ -26,7 +26,7 @@ def test_save_model_writes_weights_only_where_check_is_silent(config, rules, tin
     launch = ["accelerate", "launch", "--config_file", "accelerate.yaml", "--num_processes", "1"]
     done = subprocess.run(
         [*launch, "-m", "ckptlaunch.runtime.cpu", script, tiny / "model"],
-        env=launch_environment() | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=torchrun_environment(),
         capture_output=True,
         text=True,
         timeout=300,

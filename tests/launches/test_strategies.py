@@ -6,7 +6,16 @@ import sys
 
 import pytest
 import torch
-from helpers import EXAMPLE, SCRIPTS, TINY_PARAMETERS, Run, cli, launch_environment, logged_losses
+from helpers import (
+    EXAMPLE,
+    SCRIPTS,
+    TINY_PARAMETERS,
+    Run,
+    cli,
+    launch_environment,
+    logged_losses,
+    torchrun_environment,
+)
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -207,8 +216,7 @@ def test_a_moved_folder_trains_through_its_launch_script(tiny, reference, tmp_pa
         tiny / "model",
         *TRAINING,
     ]
-    environment = launch_environment() | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, env=torchrun_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-6000:]
     assert [path.read_text() for path in sorted(tmp_path.glob("shard-*"))] == [
         f"{HALF} parameters, 2 checkpointed"
