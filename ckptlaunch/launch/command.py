@@ -10,7 +10,7 @@ from ckptlaunch.estimate.recipe import offloads_state
 from ckptlaunch.job import Job
 from ckptlaunch.job.secrets import HIDDEN, hide, is_secret
 from ckptlaunch.launch.nodes import Node, is_loopback
-from ckptlaunch.render.environment import assumed_variables
+from ckptlaunch.render.environment import GLOO_ON_LOOPBACK, assumed_variables
 
 # torch reads either name.
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -50,7 +50,7 @@ def launch_variables(job: Job, node: Node) -> dict[str, tuple[str, str]]:
             "CUDA numbers the cards as nvidia-smi does, so those checked are those used",
         )
     if job.gpu_type == "cpu" and is_loopback(node.address):
-        ours["GLOO_SOCKET_IFNAME"] = ("lo", "ranks on one machine talk over loopback")
+        ours |= GLOO_ON_LOOPBACK
     if not own.keys().isdisjoint(ALLOCATOR_VARIABLES):
         ours.pop(ALLOCATOR_VARIABLES[0], None)
     variables = {name: setting for name, setting in ours.items() if name not in own}

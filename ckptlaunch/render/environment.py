@@ -3,6 +3,8 @@
 from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.job import Job
 
+GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": ("lo", "ranks on one machine talk over loopback")}
+
 
 def assumed_variables(job: Job) -> dict[str, tuple[str, str]]:
     """Name → (value, reason). They are defaults: the user's own environment and the job's `env` win."""
@@ -18,5 +20,5 @@ def assumed_variables(job: Job) -> dict[str, tuple[str, str]]:
             f"a {gpu.name} has no working peer-to-peer, and NCCL would hang",
         )
     if gpu.name == "cpu" and job.nodes == 1:
-        variables["GLOO_SOCKET_IFNAME"] = ("lo", "ranks on one machine talk over loopback")
+        variables |= GLOO_ON_LOOPBACK
     return {name: setting for name, setting in variables.items() if name not in job.env}
