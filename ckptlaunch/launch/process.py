@@ -4,12 +4,12 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from ckptlaunch.job.run_folder import RunFolder
 from ckptlaunch.launch.guardian import GRACE_SECONDS, guarded
 from ckptlaunch.launch.output import Log, Passage
+from ckptlaunch.launch.signals import handling_signals
 
 
 class Supervisor:
@@ -21,19 +21,10 @@ class Supervisor:
         self.asked_to_save_by: int | None = None
         self._received: list[int] = []
 
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        def note(number: int, _: Any) -> None:
-            self._received.append(number)
-
+    def catching_signals(self) -> contextlib.AbstractContextManager[None]:
         numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1]
         numbers += [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup
-        handlers = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        return handling_signals(numbers, self._received.append)
 
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> int:
         self.log.last_errors.clear()

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ import yaml
 from ckptlaunch.job import InputError, values
 from ckptlaunch.job.run_folder import run_secrets
 from ckptlaunch.job.secrets import hide
+from ckptlaunch.launch.signals import handling_signals
 from ckptlaunch.libraries.versions import installed
 from ckptlaunch.planning.plan import Plan, gib
 from ckptlaunch.render.files import render_files
@@ -190,16 +191,9 @@ def _watch(child: psutil.Popen, progress: Path, limits: Limits, say: Callable[[s
         child.wait()
 
 
-@contextlib.contextmanager
-def _signals_as_exits() -> Iterator[None]:
+def _signals_as_exits() -> contextlib.AbstractContextManager[None]:
     """The child has a session of its own, so only our clean-up can end it."""
-    stops = (signal.SIGTERM, signal.SIGHUP)
-    handlers = {number: signal.signal(number, lambda number, _: sys.exit(128 + number)) for number in stops}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    return handling_signals((signal.SIGTERM, signal.SIGHUP), lambda number: sys.exit(128 + number))
 
 
 def _memory_of(child: psutil.Process) -> int:
