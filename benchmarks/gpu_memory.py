@@ -20,9 +20,9 @@ from ckptlaunch.estimate.recipe import checkpointed_layers
 from ckptlaunch.libraries.versions import installed
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.runtime import checkpoint_blocks
-from ckptlaunch.runtime.attention import group_queries_only_for_flash
 from ckptlaunch.runtime.blocks import find_blocks
 from ckptlaunch.runtime.observe import DTYPES
+from ckptlaunch.runtime.sdpa import group_queries_only_for_flash
 from ckptlaunch.weightless import training
 from ckptlaunch.weightless.fake import config_from
 

@@ -3,7 +3,7 @@
 from ckptlaunch.job import InputError, Job
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import make_plan
-from ckptlaunch.render.files import render_files
+from ckptlaunch.render.plan_files import render_files
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "Job", "Plan", "make_plan", "render_files"]

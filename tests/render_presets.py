@@ -1,7 +1,7 @@
 """`make presets`: render each preset's files again. The tests compare against the same function."""
 
 from ckptlaunch import render_files
-from ckptlaunch.job.files import data_folder, preset_names, read_preset
+from ckptlaunch.job.job_files import data_folder, preset_names, read_preset
 from ckptlaunch.launch.folder import write_folder
 from ckptlaunch.libraries.versions import TESTED
 from ckptlaunch.planning.planner import plan_request

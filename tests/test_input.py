@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptlaunch import InputError, Job, make_plan, render_files
-from ckptlaunch.job.documents import parse_document
-from ckptlaunch.job.files import read_job_file
+from ckptlaunch.common.documents import parse_document
+from ckptlaunch.job.job_files import read_job_file
 from ckptlaunch.job.schema import KEYS
 
 CLEAN = """\

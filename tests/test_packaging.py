@@ -30,7 +30,7 @@ def test_an_install_works_outside_the_checkout(tmp_path, source):
     where = run(
         sys.executable,
         "-c",
-        "from ckptlaunch.job.files import data_folder; print(data_folder('templates'))",
+        "from ckptlaunch.job.job_files import data_folder; print(data_folder('templates'))",
         **outside,
     )
     assert where.strip() == str(site / "ckptlaunch" / "templates")

@@ -18,7 +18,7 @@ from transformers import HfArgumentParser, TrainingArguments
 from trl import ModelConfig, SFTConfig
 
 from ckptlaunch import Job, make_plan, render_files
-from ckptlaunch.job.files import preset_names
+from ckptlaunch.job.job_files import preset_names
 from ckptlaunch.launch.folder import write_folder
 
 

@@ -6,8 +6,8 @@ from itertools import islice
 from ckptlaunch.check.findings import Finding
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules import RULES
-from ckptlaunch.check.rules.base import Fault, Rule
-from ckptlaunch.job.secrets import hide
+from ckptlaunch.check.rules.definition import Fault, Rule
+from ckptlaunch.common.secrets import hide
 
 _MOST_A_RULE = 50  # of one launch; a file with more is not a config
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlaunch.job.documents import parse_document
+from ckptlaunch.common.documents import parse_document
 
 
 def json_mapping(value: Any) -> dict[str, Any] | None:

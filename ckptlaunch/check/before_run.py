@@ -6,11 +6,11 @@ from ckptlaunch.check.apply import faults, finding, in_order
 from ckptlaunch.check.findings import Config, Finding
 from ckptlaunch.check.launch import Estimate, Launch
 from ckptlaunch.check.rules import RULES
-from ckptlaunch.job.documents import parse_document, read_document
+from ckptlaunch.common.documents import parse_document, read_document
 from ckptlaunch.libraries.arguments import arguments_file, parse_flags
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.planning.plan import Plan
-from ckptlaunch.render.files import render_files
+from ckptlaunch.render.plan_files import render_files
 from ckptlaunch.render.training_args import training_arguments
 
 _SCRIPT, _PLAN = "the script's arguments", "the plan"

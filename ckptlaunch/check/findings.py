@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ckptlaunch.job import InputError
-from ckptlaunch.job.documents import Document, KeyPath, typed
+from ckptlaunch.common.documents import Document, KeyPath, typed
+from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.values import boolean
-from ckptlaunch.libraries.zero import section
+from ckptlaunch.libraries.zero_settings import section
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")

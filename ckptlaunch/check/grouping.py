@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ckptlaunch.check.arguments import json_mapping
+from ckptlaunch.check.config_files import LAUNCH_ARGUMENTS, Kind, Source, read_source
 from ckptlaunch.check.findings import Config, Setting
 from ckptlaunch.check.launch import Launch
-from ckptlaunch.check.sources import LAUNCH_ARGUMENTS, Kind, Source, read_source
-from ckptlaunch.job import InputError
-from ckptlaunch.job.documents import read_text
-from ckptlaunch.job.files import read_job_file
+from ckptlaunch.common.documents import read_text
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.job.job_files import read_job_file
 from ckptlaunch.libraries.accelerate_keys import INLINE_DEEPSPEED
-from ckptlaunch.libraries.zero import section
+from ckptlaunch.libraries.zero_settings import section
 from ckptlaunch.planning.request import PLANNER
 from ckptlaunch.render.checksums import is_as_written, listed
 

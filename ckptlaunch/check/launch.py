@@ -6,15 +6,15 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ckptlaunch.check.arguments import from_fms_names, json_mapping
+from ckptlaunch.check.config_files import LAUNCH_ARGUMENTS, Kind, Source
 from ckptlaunch.check.findings import Config, Setting
 from ckptlaunch.check.sharding import Fsdp, inline_deepspeed, launcher_fsdp, trainer_fsdp
-from ckptlaunch.check.sources import LAUNCH_ARGUMENTS, Kind, Source
 from ckptlaunch.hardware.gpus import Gpu, find_gpu
 from ckptlaunch.job import Job
 from ckptlaunch.libraries import accelerate_keys, trainer_keys
 from ckptlaunch.libraries.arguments import readable_job_keys
 from ckptlaunch.libraries.versions import has, in_use
-from ckptlaunch.libraries.zero import section
+from ckptlaunch.libraries.zero_settings import section
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import DEFAULT

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ckptlaunch.check.findings import Config, Setting
-from ckptlaunch.job.documents import KeyPath
+from ckptlaunch.common.documents import KeyPath
 from ckptlaunch.libraries.accelerate_keys import SHARDING_STRATEGIES, STATE_DICT_TYPES, WRAP_POLICIES
 
 Options = Callable[[str], Setting]

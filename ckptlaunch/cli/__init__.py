@@ -19,7 +19,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"ckptlaunch.cli.{cmd_name}"), cmd_name)
+        command: click.Command = getattr(
+            importlib.import_module(f"ckptlaunch.cli.{cmd_name}_command"), cmd_name
+        )
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

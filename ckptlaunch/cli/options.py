@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from ckptlaunch.job import InputError, values
-from ckptlaunch.job.errors import did_you_mean, shown
+from ckptlaunch.common.errors import InputError, did_you_mean, shown
+from ckptlaunch.job import values
 from ckptlaunch.job.schema import KEYS, flag, key_named
 
 _EVERYDAY = (

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptlaunch.cli.screen import Screen, count_text
-from ckptlaunch.planning.plan import gib
+from ckptlaunch.common.units import gib
 
 
 def show_outcome(screen: Screen, record: Mapping[str, Any], folder: Path) -> None:

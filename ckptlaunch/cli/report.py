@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlaunch.cli.screen import NO_BREAK, Screen, count_text, duration_text
+from ckptlaunch.common.units import GIB, gib
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.job.schema import flag, spelled
-from ckptlaunch.job.values import GIB
-from ckptlaunch.planning.plan import Plan, gib
+from ckptlaunch.planning.plan import Plan
 
 # Each part has a letter of its own, so the bar needs no colour.
 _PARTS = {

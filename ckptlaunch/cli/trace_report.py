@@ -5,10 +5,10 @@ from itertools import groupby
 from typing import Any
 
 from ckptlaunch.cli.screen import Screen
+from ckptlaunch.common.units import GIB
 from ckptlaunch.job.schema import spelled
-from ckptlaunch.job.values import GIB
-from ckptlaunch.launch.traced import Comparison
 from ckptlaunch.libraries.arguments import SHORT_DTYPES
+from ckptlaunch.rehearsal.comparison import Comparison
 
 _ROWS = 6
 

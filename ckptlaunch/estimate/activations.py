@@ -18,7 +18,7 @@ from ckptlaunch.estimate.profile import (
     hidden_bytes,
 )
 from ckptlaunch.estimate.recipe import Workload
-from ckptlaunch.estimate.traced import traced_profiles
+from ckptlaunch.estimate.traced_profiles import traced_profiles
 
 CHECKPOINTS_IN_FLIGHT = 2  # the most that `runtime.offload` holds on the GPU
 

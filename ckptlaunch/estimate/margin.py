@@ -1,12 +1,11 @@
 """From the tensors that torch counts to the memory that a run needs. docs/memory.md has the evidence."""
 
+from ckptlaunch.common.units import GIB, MIB
 from ckptlaunch.estimate.recipe import Workload
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job import Job
-from ckptlaunch.job.values import GIB
 
-_MIB = 2**20
 ALLOCATOR_SLACK = 0.10  # blocks that the caching allocator holds and cannot reuse
 
 
@@ -25,7 +24,7 @@ def blas_workspace(gpu: Gpu) -> int:
     """torch gives cuBLAS one workspace for the forward thread and one for the backward thread."""
     if gpu.name == "cpu":
         return 0
-    return 2 * (32 * _MIB if gpu.generation in ("hopper", "blackwell", "cdna3") else 8 * _MIB + 128 * 1024)
+    return 2 * (32 * MIB if gpu.generation in ("hopper", "blackwell", "cdna3") else 8 * MIB + 128 * 1024)
 
 
 def output_upcast(job: Job, workload: Workload) -> int:

@@ -15,7 +15,7 @@ from ckptlaunch.estimate.recipe import (
 )
 from ckptlaunch.estimate.second_model import SecondModel, second_model
 from ckptlaunch.estimate.strategies import footprint_of, setup_for
-from ckptlaunch.estimate.strategies.base import Footprint, Held, quantising_peak
+from ckptlaunch.estimate.strategies.footprint import Footprint, Held, quantising_peak
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job import Job

@@ -13,7 +13,7 @@ from ckptlaunch.estimate.recipe import (
 )
 from ckptlaunch.estimate.second_model import second_model
 from ckptlaunch.estimate.strategies import setup_for, traffic_of
-from ckptlaunch.estimate.strategies.base import Setup
+from ckptlaunch.estimate.strategies.footprint import Setup
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.hardware.machine import Machine

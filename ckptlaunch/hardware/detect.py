@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptlaunch.common.units import MIB
 from ckptlaunch.hardware.gpus import lookup
 
-_MIB = 2**20
 _QUERY = "--query-gpu=index,uuid,name,memory.total,memory.free,compute_cap"
 # For what nvidia-smi cannot size (ROCm, MIG slices, unified memory), torch is asked in a child process.
 _TORCH_QUERY = """
@@ -84,7 +84,7 @@ def _devices(listing: str) -> list[Device]:
     for line in listing.splitlines():
         try:
             index, uuid, name, total, free, capability = (cell.strip() for cell in line.split(","))
-            devices.append(Device(index, uuid, name, int(total) * _MIB, int(free) * _MIB, float(capability)))
+            devices.append(Device(index, uuid, name, int(total) * MIB, int(free) * MIB, float(capability)))
         except ValueError:
             continue  # a warning line
     return devices
@@ -137,7 +137,7 @@ def host_memory(root: Path = Path("/")) -> int:
         for name in ("memory.max", "memory.limit_in_bytes")
     ]
     if mebibytes := _number("SLURM_MEM_PER_NODE"):
-        physical = min(physical, mebibytes * _MIB)
+        physical = min(physical, mebibytes * MIB)
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 
 

@@ -8,8 +8,8 @@ links are what collectives and pinned copies reach in practice, in one direction
 import re
 from typing import NamedTuple
 
-from ckptlaunch.job.errors import InputError, did_you_mean, shown
-from ckptlaunch.job.values import GIB
+from ckptlaunch.common.errors import InputError, did_you_mean, shown
+from ckptlaunch.common.units import GIB
 
 
 class Gpu(NamedTuple):

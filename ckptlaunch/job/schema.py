@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from ckptlaunch.common.errors import InputError, nearest, shown
 from ckptlaunch.job import values
-from ckptlaunch.job.errors import InputError, nearest, shown
 from ckptlaunch.job.values import Parser, boolean, choice, count
 
 MAX_TOKENS = 2**24

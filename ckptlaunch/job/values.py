@@ -5,12 +5,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ckptlaunch.job.documents import parse_document
-from ckptlaunch.job.errors import InputError, did_you_mean, shown
+from ckptlaunch.common.documents import parse_document
+from ckptlaunch.common.errors import InputError, did_you_mean, shown
 
 Parser = Callable[[Any], Any]
 
-GIB = 2**30
 _QUANTITY = r"(\+?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*([a-z/]*)"
 _BINARY_COUNTS = {"": 1, "k": 2**10, "m": 2**20}
 _DECIMAL_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}

@@ -21,7 +21,7 @@ from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 
-from ckptlaunch.job.run_folder import RunFolder, read_json, write_json
+from ckptlaunch.common.run_folder import RunFolder, read_json, write_json
 from ckptlaunch.launch.guardian import GRACE_SECONDS, signal_each
 from ckptlaunch.launch.nodes import Node, is_loopback
 from ckptlaunch.launch.peers import NodesDisagreeError, Peers, wait_for_main_node

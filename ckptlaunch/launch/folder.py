@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 
-from ckptlaunch.job import InputError
-from ckptlaunch.job.writing import write_atomically
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.writing import write_atomically
 from ckptlaunch.render.checksums import is_as_written, listed
 
 RUNS = Path("ckptlaunch-runs")

@@ -6,9 +6,8 @@ import re
 import socket
 from typing import Any, NamedTuple
 
+from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.hardware.detect import is_kubernetes_replica, output_of
-from ckptlaunch.job import InputError
-from ckptlaunch.job.errors import shown
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.planning.plan import Plan
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import BinaryIO
 
-from ckptlaunch.job.secrets import hide
+from ckptlaunch.common.secrets import hide
 
 _LONGEST_LINE = 2**20
 _LAST_LINES = 400

@@ -8,19 +8,19 @@ from typing import Literal, NamedTuple
 
 import psutil
 
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.units import MIB, gib
 from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.gpus import find_gpu
-from ckptlaunch.job import InputError
 from ckptlaunch.launch.command import ALLOCATOR_VARIABLES
 from ckptlaunch.launch.nodes import Node, port_is_taken
 from ckptlaunch.launch.requirements import missing_compilers, missing_libraries
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.script import Script
-from ckptlaunch.planning.plan import Plan, gib
+from ckptlaunch.planning.plan import Plan
 
-_MIB = 2**20
-_IDLE_BYTES = 256 * _MIB  # what a driver or a display holds on a card that is not in use
-_SHARED_MEMORY_A_RANK = 256 * _MIB
+_IDLE_BYTES = 256 * MIB  # what a driver or a display holds on a card that is not in use
+_SHARED_MEMORY_A_RANK = 256 * MIB
 _FIRST_WITH_BF16 = 8.0
 
 
@@ -102,7 +102,7 @@ def _gpu_memory(
         instead = (
             f"set CUDA_VISIBLE_DEVICES={','.join(others)}"
             if len(others) == len(used)
-            else f"plan for what is left with --gpu-memory {fullest.free // _MIB}MiB"
+            else f"plan for what is left with --gpu-memory {fullest.free // MIB}MiB"
         )
         yield Problem(
             "too small",
@@ -135,7 +135,7 @@ def _host_memory(plan: Plan) -> Iterator[Problem]:
         yield Problem(
             "too small",
             f"The plan needs {gib(needed)} of host memory, and this job may use {gib(total)}. Raise its limit, or "
-            f"plan with --host-memory {total // _MIB}MiB.",
+            f"plan with --host-memory {total // MIB}MiB.",
         )
     elif needed > free:
         yield Problem(

@@ -6,10 +6,10 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from ckptlaunch.job.run_folder import RunFolder
+from ckptlaunch.common.run_folder import RunFolder
+from ckptlaunch.common.signals import handling_signals
 from ckptlaunch.launch.guardian import GRACE_SECONDS, guarded
 from ckptlaunch.launch.output import Log, Passage
-from ckptlaunch.launch.signals import handling_signals
 
 
 class Supervisor:

@@ -7,13 +7,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from ckptlaunch.common.errors import InputError
 from ckptlaunch.estimate.recipe import loss_is_liger
-from ckptlaunch.job import InputError, Job
+from ckptlaunch.job import Job
 from ckptlaunch.libraries.arguments import switch
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.libraries.versions import installed, require
-from ckptlaunch.libraries.zero import section
+from ckptlaunch.libraries.zero_settings import section
 
 
 def missing_libraries(job: Job, script: Script) -> Iterator[str]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.run_folder import RunFolder, read_json, run_secrets, write_json
 from ckptlaunch.hardware.detect import oom_kills
-from ckptlaunch.job import InputError
-from ckptlaunch.job.run_folder import RunFolder, read_json, run_secrets, write_json
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.launch.causes import GPU_OOM
 from ckptlaunch.launch.command import agent_command, command_line, launch_arguments, launch_variables
@@ -25,7 +25,7 @@ from ckptlaunch.libraries.script import Script
 from ckptlaunch.planning.leaner import leaner_change, made_leaner, with_values
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import DEFAULT, SCRIPT_DEFAULT
-from ckptlaunch.render.files import render_files
+from ckptlaunch.render.plan_files import render_files
 
 _STEPS_WORTH_REPEATING = 10  # a hand-written loop starts again from its beginning
 _FIXED_BY_A_CHECKPOINT = ("model", "mode", "strategy", "gpus", "global_batch", "optimizer")

@@ -7,8 +7,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from ckptlaunch.job import InputError, Job
-from ckptlaunch.job.documents import read_document
+from ckptlaunch.common.documents import read_document
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.job import Job
 from ckptlaunch.job.schema import parse_value
 from ckptlaunch.job.values import boolean, word
 from ckptlaunch.libraries.versions import has

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptlaunch.job.schema import parse_value
 from ckptlaunch.job.values import word
-from ckptlaunch.libraries.zero import section
+from ckptlaunch.libraries.zero_settings import section
 
 FSDP1_STRATEGIES = {"fsdp": "FULL_SHARD", "fsdp-grad-op": "SHARD_GRAD_OP", "fsdp-hybrid": "HYBRID_SHARD"}
 _FSDP_STRATEGY = {name.lower(): strategy for strategy, name in FSDP1_STRATEGIES.items()}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ckptlaunch.job.errors import InputError, did_you_mean, shown
+from ckptlaunch.common.errors import InputError, did_you_mean, shown
 
 
 class Optimizer(NamedTuple):

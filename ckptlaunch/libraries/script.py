@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptlaunch.job.documents import read_text
-from ckptlaunch.job.errors import InputError, shown
+from ckptlaunch.common.documents import read_text
+from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.libraries.arguments import parse_flags, script_arguments
 
 # TRL's trainers by the task that they are estimated as. Only SFT and DPO are known not to depend on the batch split.

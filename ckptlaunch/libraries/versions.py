@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 
-from ckptlaunch.job import InputError
+from ckptlaunch.common.errors import InputError
 
 TESTED = {
     "torch": "2.13.0",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlaunch.job.errors import InputError, shown
+from ckptlaunch.common.errors import InputError, shown
 
 _LARGEST = 2**24
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ckptlaunch.common.documents import read_document
+from ckptlaunch.common.errors import InputError, did_you_mean, shown
+from ckptlaunch.common.secrets import hide
 from ckptlaunch.job import Job
-from ckptlaunch.job.documents import read_document
-from ckptlaunch.job.errors import InputError, did_you_mean, shown
-from ckptlaunch.job.secrets import hide
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.models.config import Config
 from ckptlaunch.models.families import known_shape
@@ -62,7 +62,7 @@ def shape_from_config(
         )
     shape = known_shape(name, config)
     if shape is None:
-        from ckptlaunch.models.traced import traced_shape
+        from ckptlaunch.models.traced_shape import traced_shape
 
         remote = {"location": str(location), "revision": revision} if trust_remote_code and location else None
         shape = traced_shape(name, config, remote)

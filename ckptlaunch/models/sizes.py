@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import replace
 
-from ckptlaunch.job import InputError
+from ckptlaunch.common.errors import InputError
 from ckptlaunch.models.catalogue import CATALOGUE
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.models.shape import ModelShape

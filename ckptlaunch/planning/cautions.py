@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 
+from ckptlaunch.common.units import GIB, gib
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.recipe import attention_used, checkpointed_layers, recipe_for
 from ckptlaunch.hardware.gpus import find_gpu, lookup
 from ckptlaunch.job import Job
-from ckptlaunch.job.values import GIB
 from ckptlaunch.libraries.optimizers import UNMODELLED
 from ckptlaunch.libraries.versions import has
-from ckptlaunch.libraries.zero import section
+from ckptlaunch.libraries.zero_settings import section
 from ckptlaunch.models.shape import ModelShape
-from ckptlaunch.planning.plan import gib
 from ckptlaunch.planning.request import SCRIPT_DEFAULT
 from ckptlaunch.planning.validity import obstacle
 

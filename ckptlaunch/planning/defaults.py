@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ckptlaunch.common.errors import InputError
 from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.gpus import Gpu, find_gpu
-from ckptlaunch.job import InputError, Job
+from ckptlaunch.job import Job
 from ckptlaunch.job.schema import changed, spelled
 from ckptlaunch.libraries import versions
 from ckptlaunch.libraries.configs import stated_keys

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ckptlaunch.common.secrets import public_variables
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.recipe import recipe_for
 from ckptlaunch.estimate.speed import Speed
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.job import Job
-from ckptlaunch.job.files import PLAN_FORMAT
+from ckptlaunch.job.job_files import PLAN_FORMAT
 from ckptlaunch.job.schema import spelled
-from ckptlaunch.job.secrets import public_variables
-from ckptlaunch.job.values import GIB
 from ckptlaunch.models.shape import ModelShape
 
 _MEMORY_KEYS = (
@@ -106,7 +105,3 @@ class Plan:
 def _with_lists(entry: Alternative | Suggestion) -> dict[str, Any]:
     change = {key: list(value) if isinstance(value, tuple) else value for key, value in entry.change.items()}
     return entry._asdict() | {"change": change}
-
-
-def gib(size: float) -> str:
-    return f"{size / GIB:,.{0 if size >= 1000 * GIB else 1 if size >= GIB / 2 else 2}f} GiB"

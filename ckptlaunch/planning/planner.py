@@ -6,16 +6,18 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.units import gib
 from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.machine import machine_for
-from ckptlaunch.job import InputError, Job
+from ckptlaunch.job import Job
 from ckptlaunch.job.schema import changed
 from ckptlaunch.models.resolve import find_model, find_teacher
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning import cautions, explain
 from ckptlaunch.planning.defaults import ASSUMED_GPU, Filled, fill_defaults
-from ckptlaunch.planning.plan import Plan, gib
+from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import DEFAULT, FLAG, PLANNER, Request
 from ckptlaunch.planning.search import Candidate, Search, layouts, micro_batches, setups
 from ckptlaunch.planning.suggestions import suggestions

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ckptlaunch.common.errors import InputError
 from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
-from ckptlaunch.job import InputError, Job
+from ckptlaunch.job import Job
 from ckptlaunch.job.schema import flag, spelled
 from ckptlaunch.libraries.arguments import DEFAULT_BATCH, SAME_MEANING, job_keys, readable_job_keys
 from ckptlaunch.libraries.optimizers import OPTIMIZERS

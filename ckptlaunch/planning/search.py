@@ -5,12 +5,13 @@ from itertools import product
 from math import isqrt
 from typing import NamedTuple
 
+from ckptlaunch.common.errors import InputError
 from ckptlaunch.estimate.memory import Memory, estimate_memory
 from ckptlaunch.estimate.recipe import checkpointed_layers, family_of, gives_master_weights, offloads_state
 from ckptlaunch.estimate.speed import Speed, estimate_speed
 from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.hardware.machine import machine_for
-from ckptlaunch.job import InputError, Job
+from ckptlaunch.job import Job
 from ckptlaunch.job.schema import STRATEGIES, changed, spelled
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.validity import obstacle

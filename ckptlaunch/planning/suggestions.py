@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from ckptlaunch.common.units import GIB
 from ckptlaunch.hardware.gpus import GPUS
 from ckptlaunch.job import Job
 from ckptlaunch.job.schema import MAX_GPUS
-from ckptlaunch.job.values import GIB
 from ckptlaunch.planning.plan import Suggestion
 from ckptlaunch.planning.search import Candidate
 

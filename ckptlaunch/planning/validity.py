@@ -1,8 +1,8 @@
 """What cannot be asked for at all, and what can be estimated but would not work."""
 
+from ckptlaunch.common.errors import InputError, did_you_mean
 from ckptlaunch.estimate.recipe import Recipe, family_of, offloads_state, recipe_for, widths_for
 from ckptlaunch.estimate.weights import weights_of
-from ckptlaunch.job.errors import InputError, did_you_mean
 from ckptlaunch.job.schema import Job, changed, spelled
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.versions import has

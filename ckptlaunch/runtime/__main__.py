@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from ckptlaunch.job.run_folder import run_secrets
-from ckptlaunch.job.secrets import hide
+from ckptlaunch.common.run_folder import run_secrets
+from ckptlaunch.common.secrets import hide
 from ckptlaunch.libraries.script import read_script
 from ckptlaunch.runtime import accelerator
 from ckptlaunch.runtime.cpu import use_cpu_ranks
 from ckptlaunch.runtime.patching import run_script
 from ckptlaunch.runtime.preemption import release_sigterm
 from ckptlaunch.runtime.rank import Rank
-from ckptlaunch.runtime.record import Recorder
+from ckptlaunch.runtime.recorder import Recorder
 
 _LONGEST_ERROR = 4000
 

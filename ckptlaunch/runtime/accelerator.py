@@ -18,7 +18,7 @@ from ckptlaunch.runtime.blocks import find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
 from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.rank import Rank
-from ckptlaunch.runtime.record import Recorder
+from ckptlaunch.runtime.recorder import Recorder
 
 
 def install(rank: Rank, recorder: Recorder) -> None:

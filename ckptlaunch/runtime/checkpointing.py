@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ckptlaunch.job.errors import InputError, shown
-from ckptlaunch.runtime.offload.arguments import put_tensors, take_tensors
+from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.runtime.offload.kv_cache import holds_tokens, is_kv_cache
 from ckptlaunch.runtime.offload.link import BlockingLink, overlapping_link
+from ckptlaunch.runtime.offload.outline import put_tensors, take_tensors
 from ckptlaunch.runtime.offload.scheduler import LinkFactory, Scheduler
 
 # Kept apart from `forward`, which other libraries may wrap again.

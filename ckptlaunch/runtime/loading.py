@@ -16,9 +16,9 @@ from ckptlaunch.libraries.arguments import argument_value
 from ckptlaunch.planning.request import same_value
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.adapters import add_adapters, settle_own_adapters
-from ckptlaunch.runtime.attention import group_queries_only_for_flash
 from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.runtime.sdpa import group_queries_only_for_flash
 
 _TRAINER_TIMEOUT_SECONDS = 1800
 _NOT_THIS_RANKS_GPU = (

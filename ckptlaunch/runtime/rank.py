@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.units import gib
 from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.hardware.machine import machine_for
-from ckptlaunch.job import InputError, Job
+from ckptlaunch.job import Job
 from ckptlaunch.job.schema import changed, spelled
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.models.resolve import find_model, find_teacher, shape_from_config
 from ckptlaunch.models.shape import ModelShape
-from ckptlaunch.planning.plan import gib
 from ckptlaunch.planning.request import ASKED_FOR, FLAG, JOB_FILE, contradiction, same_value
 
 

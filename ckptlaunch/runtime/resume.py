@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from transformers import Trainer
 
-from ckptlaunch.job.run_folder import read_json, write_json
+from ckptlaunch.common.run_folder import read_json, write_json
 from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.preemption import surviving_sigterm
 from ckptlaunch.runtime.rank import Rank
-from ckptlaunch.runtime.record import Recorder
+from ckptlaunch.runtime.recorder import Recorder
 
 
 def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:

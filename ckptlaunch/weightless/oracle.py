@@ -20,9 +20,9 @@ import torch
 import transformers
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from ckptlaunch.common.documents import read_document
 from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.job import Job
-from ckptlaunch.job.documents import read_document
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.models.resolve import local_config
 from ckptlaunch.planning.plan import Plan

@@ -18,7 +18,7 @@ from ckptlaunch.estimate.recipe import checkpointed_layers, sequences_per_sample
 from ckptlaunch.job import Job
 from ckptlaunch.libraries.configs import FSDP1_STRATEGIES
 from ckptlaunch.planning.plan import Plan
-from ckptlaunch.render.files import render_files
+from ckptlaunch.render.plan_files import render_files
 from ckptlaunch.runtime.adapters import lora_config
 from ckptlaunch.runtime.blocks import find_blocks
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks

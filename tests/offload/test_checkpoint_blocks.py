@@ -8,7 +8,7 @@ import torch
 from gradient_cases import DEPTH, WIDTH, Block, batch, gradients, loss, plain, same, stack
 from torch import nn
 
-from ckptlaunch.job.errors import InputError
+from ckptlaunch.common.errors import InputError
 from ckptlaunch.runtime import checkpoint_blocks
 from ckptlaunch.runtime.checkpointing import is_checkpointed
 from ckptlaunch.runtime.offload.stash import OffloadError

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
+from ckptlaunch.rehearsal.child.hollow import HollowMode, NeedsValuesError, hollow, is_hollow
 from ckptlaunch.weightless.meter import Meter
-from ckptlaunch.weightless.rehearsal.hollow import HollowMode, NeedsValuesError, hollow, is_hollow
 
 
 def training_peak():
@@ -96,7 +96,7 @@ Path("missing/file").write_text("")
 
 
 def test_the_overlay_takes_every_change_but_those_to_a_cache(tmp_path):
-    from ckptlaunch.weightless.rehearsal import overlay
+    from ckptlaunch.rehearsal.child import overlay
 
     work = tmp_path / "work"
     (work / "kept").mkdir(parents=True)

@@ -1,25 +1,25 @@
 """Every rule, by the heading under which the manual lists it."""
 
 from ckptlaunch.check.rules import (
-    accelerate,
-    arguments,
-    deepspeed,
-    deepspeed_schema,
-    files,
-    fsdp,
-    memory,
-    processes,
-    training,
+    accelerate_rules,
+    argument_rules,
+    deepspeed_rules,
+    deepspeed_schema_rules,
+    file_rules,
+    fsdp_rules,
+    memory_rules,
+    process_rules,
+    training_rules,
 )
-from ckptlaunch.check.rules.base import Rule
+from ckptlaunch.check.rules.definition import Rule
 
 _MODULES = {
-    "Files": (files,),
-    "accelerate": (accelerate, processes),
-    "FSDP": (fsdp,),
-    "DeepSpeed": (deepspeed_schema, deepspeed),
-    "Training arguments": (arguments, training),
-    "Memory": (memory,),
+    "Files": (file_rules,),
+    "accelerate": (accelerate_rules, process_rules),
+    "FSDP": (fsdp_rules,),
+    "DeepSpeed": (deepspeed_schema_rules, deepspeed_rules),
+    "Training arguments": (argument_rules, training_rules),
+    "Memory": (memory_rules,),
 }
 RULES_BY_TOPIC = {
     topic: [value for module in modules for value in vars(module).values() if isinstance(value, Rule)]

@@ -4,12 +4,12 @@ from functools import lru_cache
 
 from ckptlaunch.estimate.recipe import WIDTHS, Recipe, family_of, offloads_state
 from ckptlaunch.estimate.strategies import fsdp, replicated, zero
-from ckptlaunch.estimate.strategies.base import Footprint, Setup, Traffic
+from ckptlaunch.estimate.strategies.footprint import Footprint, Setup, Traffic
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.job import Job
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.versions import has
-from ckptlaunch.libraries.zero import zero_settings
+from ckptlaunch.libraries.zero_settings import zero_settings
 
 _FOOTPRINTS = {None: replicated.footprint, "fsdp": fsdp.footprint, "deepspeed": zero.footprint}
 _TRAFFIC = {None: replicated.traffic, "fsdp": fsdp.traffic, "deepspeed": zero.traffic}

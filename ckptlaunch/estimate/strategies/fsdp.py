@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ckptlaunch.estimate.strategies.base import (
+from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     Held,
     Pass,

@@ -2,7 +2,7 @@
 
 from operator import add
 
-from ckptlaunch.estimate.strategies.base import (
+from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     Held,
     Pass,

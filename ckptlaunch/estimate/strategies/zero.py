@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from ckptlaunch.estimate.strategies.base import (
+from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     Held,
     Pass,
@@ -12,7 +12,7 @@ from ckptlaunch.estimate.strategies.base import (
     state_bytes,
 )
 from ckptlaunch.estimate.weights import Unit, Weights
-from ckptlaunch.libraries.zero import ZeroSettings
+from ckptlaunch.libraries.zero_settings import ZeroSettings
 
 _CHECKPOINT_SHARD = 5 * 10**9  # the file that each rank reads at a time under zero.Init
 

@@ -1,0 +1,185 @@
+"""Training arguments that the Trainer refuses or no longer has."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from ckptlaunch.check.arguments import json_mapping
+from ckptlaunch.check.findings import Setting
+from ckptlaunch.check.launch import Launch
+from ckptlaunch.check.rules.definition import Fault, Faults, not_a, not_one_of, rename_or_delete, rule
+from ckptlaunch.common.errors import nearest, shown
+from ckptlaunch.libraries import trainer_keys as keys
+from ckptlaunch.libraries.arguments import SAME_MEANING, evaluates
+
+_TRAINER = "the Trainer"
+_KNOWN = (*keys.TRAINER, *keys.TRL)
+_NO_MISSPELLING = {*_KNOWN, *keys.REMOVED, *keys.RENAMED_BY_TRL, *keys.OF_OTHER_SCRIPTS, *SAME_MEANING}
+_MOST_SEARCHED = 500  # the search for a near name is slow, and no script has more arguments
+_COUNTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+_NUMBERS = (*keys.DEFAULTS, "num_train_epochs", "max_steps", "save_steps", "eval_steps", "logging_steps")
+_SWITCHES = ("bf16", "fp16", "tf32", "gradient_checkpointing", "activation_checkpointing", "use_liger_kernel")
+_MAPPINGS = ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs", "lr_scheduler_kwargs")
+_STEPS_BETWEEN = 500  # saves, and logs, by default
+
+
+def _library_arguments(launch: Launch) -> Iterator[Setting]:
+    """Those that are not the script's own, which it may name and read as it likes."""
+    if launch.trainer != "custom":
+        yield from (setting for name, setting in launch.arguments.items() if name not in launch.own_arguments)
+
+
+@rule("error")
+def removed_trainer_argument(launch: Launch) -> Faults:
+    """An argument that this release of transformers or TRL does not have, such as `evaluation_strategy`."""
+    release = f"transformers {launch.versions['transformers']}"
+    renamed = launch.has("activation_checkpointing_argument")
+    for setting in _library_arguments(launch):
+        name = setting.key
+        if name in keys.REMOVED and launch.has(keys.REMOVED[name][0]):
+            fix = keys.REMOVED[name][1]
+            # TRL's scripts pass over unknown keys in a file, and nothing is lost with one that has no successor.
+            is_harmless = fix == keys.DELETE and launch.trainer == "trl" and setting.line is not None
+            message = f"{release} has no {name}, so it is refused or ignored."
+            yield Fault(setting, message, fix, "warning" if is_harmless else None)
+        elif name in keys.RENAMED_BY_TRL and launch.has("trl_max_length_only") and not launch.is_fms_job:
+            is_trl = launch.trainer == "trl"
+            message = (
+                f"TRL has no {name}, so it is refused or "
+                f"ignored{'' if is_trl else ' unless the script declares it'}."
+            )
+            yield Fault(
+                setting, message, f"Rename it to {keys.RENAMED_BY_TRL[name]}.", None if is_trl else "warning"
+            )
+        elif name.startswith("activation_checkpointing") and name in keys.TRAINER and not renamed:
+            yield Fault(
+                setting, f"{release} has no {name} yet.", f"Use {name.replace('activation', 'gradient')}."
+            )
+        elif name == "gradient_checkpointing" and renamed:
+            message = "gradient_checkpointing is deprecated, and goes in transformers 6."
+            yield Fault(setting, message, "Rename it to activation_checkpointing.", "note")
+
+
+@rule("warning")
+def misspelt_argument(launch: Launch) -> Faults:
+    """An argument that is nearly one of the Trainer's or TRL's. Others are taken to be the script's own."""
+    for setting in islice(_library_arguments(launch), _MOST_SEARCHED):
+        name = setting.key.removeprefix("no_") if setting.value is True else setting.key
+        if (
+            name not in _NO_MISSPELLING
+            and setting.key not in _NO_MISSPELLING
+            and (match := nearest(name, _KNOWN, 0.86))
+        ):
+            message = f"No library has {shown(setting.key)}, so it is refused or ignored unless the script declares it."
+            yield Fault(setting, message, f"Rename it to {match}.")
+
+
+@rule("error")
+def invalid_argument(launch: Launch) -> Faults:
+    """A value that the Trainer refuses, such as an unknown optimizer or an unquoted `save_strategy: no`."""
+    for setting in _library_arguments(launch):
+        name = setting.key
+        if name in keys.CHOICES and setting.value not in keys.CHOICES[name]:
+            if setting.value != "adamw_hf" or launch.has("eval_strategy_only"):  # they went together
+                yield not_one_of(setting, keys.CHOICES[name], _TRAINER)
+        elif name in _COUNTS and not setting.positive:
+            yield not_a(setting, "a whole number from 1", _TRAINER)
+        elif name in _NUMBERS and setting.number is None:
+            yield not_a(setting, "a number", _TRAINER)
+        elif name in _SWITCHES and setting.switch is None:
+            yield not_a(setting, "true or false", _TRAINER)
+        elif name in _MAPPINGS and json_mapping(setting.value) is None:
+            yield not_a(setting, "a mapping; as a flag, JSON with double quotes", _TRAINER)
+    for setting in launch.nested("accelerator_config").settings():
+        if setting.key not in keys.ACCELERATOR_CONFIG:
+            fix = rename_or_delete(setting.key, keys.ACCELERATOR_CONFIG)
+            fix = "Move it under gradient_accumulation_kwargs." if setting.key == "sync_each_batch" else fix
+            yield Fault(setting, f"The Trainer refuses {shown(setting.key)} in accelerator_config.", fix)
+
+
+@rule("error")
+def conflicting_arguments(launch: Launch) -> Faults:
+    """Arguments that the Trainer refuses together, or with this strategy."""
+    argument = launch.argument
+    for one, other in (("fp16", "bf16"), ("load_in_8bit", "load_in_4bit")):
+        if argument(one).switch and argument(other).switch:
+            yield Fault(argument(one), f"{one} and {other} cannot both be on.", "Keep one.")
+    if (best := argument("load_best_model_at_end")).switch:
+        if argument("save_only_model").switch and (launch.fsdp or launch.deepspeed):
+            yield Fault(
+                best, "FSDP and DeepSpeed cannot load the best model from save_only_model.", "Drop one."
+            )
+        yield from _saves_off_the_evaluations(launch, best)
+    if (search := argument("auto_find_batch_size")).switch and launch.stage == 3:
+        yield Fault(
+            search, "The Trainer refuses auto_find_batch_size under ZeRO-3.", "Set the batch size yourself."
+        )
+    quantised = argument("load_in_4bit", "load_in_8bit")
+    if (
+        quantised.switch
+        and launch.fact("mode") == "qlora"
+        and launch.trainer == "trl"
+        and not argument("use_peft").switch
+    ):
+        yield Fault(
+            quantised, "The Trainer refuses a quantised model without adapters.", "Add use_peft.", "warning"
+        )
+
+
+def _saves_off_the_evaluations(launch: Launch, best: Setting) -> Faults:
+    evaluation = launch.argument("eval_strategy", "evaluation_strategy").value or "no"
+    saving = launch.argument("save_strategy").value or "steps"
+    every = launch.argument("eval_steps", "logging_steps")
+    if saving not in ("best", evaluation):
+        message = (
+            f"load_best_model_at_end needs eval_strategy ({shown(evaluation)}) to equal save_strategy "
+            f"({shown(saving)})."
+        )
+        yield Fault(best, message, "Make them equal.")
+    elif (
+        saving == "steps"
+        and every.positive
+        and (launch.argument("save_steps").number or _STEPS_BETWEEN) % every.positive
+    ):
+        yield Fault(
+            best, "load_best_model_at_end needs save_steps to be a multiple of eval_steps.", "Change one."
+        )
+
+
+@rule("warning", repaired_by_run=True)
+def eval_batch_larger(launch: Launch) -> Faults:
+    """Evaluation runs at a larger batch than training, 8 by default, and may be what runs out of memory."""
+    batch, training = launch.stated.get("eval_batch"), launch.number("per_device_train_batch_size")
+    asked = {name: launch.argument(name).value for name in ("eval_strategy",) if name in launch.arguments}
+    if not (
+        batch and training and batch > training and (evaluates(asked) or launch.argument("do_eval").switch)
+    ):
+        return
+    setting, plan = (
+        launch.argument("per_device_eval_batch_size", "eval_strategy", "do_eval"),
+        launch.estimate.plan,
+    )
+    message = (
+        f"Evaluation takes {batch} samples a GPU and training {training:g}, so memory may run out at "
+        "the first evaluation."
+    )
+    yield Fault(
+        setting,
+        message,
+        f"Set per_device_eval_batch_size to {training:g}.",
+        "note" if plan and plan.fits else None,
+    )
+
+
+@rule("note", repaired_by_run=True)
+def trl_truncates(launch: Launch) -> Faults:
+    """TRL cuts samples at 1024 tokens unless `max_length` is set."""
+    if (
+        launch.trainer == "trl"
+        and launch.knows_arguments
+        and not any("max_length" in layer.data for layer in launch.argument_layers)
+    ):
+        yield Fault(
+            launch.argument("max_length"),
+            "TRL cuts every sample at 1024 tokens by default.",
+            "Set max_length.",
+        )

@@ -1,0 +1,91 @@
+"""Faults of the files themselves, whatever they configure."""
+
+import re
+
+from ckptlaunch.check.config_files import Kind, json_fault
+from ckptlaunch.check.findings import Config, Setting
+from ckptlaunch.check.launch import Launch
+from ckptlaunch.check.rules.definition import Fault, Faults, rule
+from ckptlaunch.common.errors import shown
+
+
+@rule("warning")
+def duplicate_key(launch: Launch) -> Faults:
+    """A key is set twice, and the first value is lost."""
+    for source in launch.sources:
+        for path, first, second in source.document.duplicates:
+            yield Fault(
+                Setting(path, None, source.document.name, second),
+                f"{shown('.'.join(path))} is already set on line {first}, and that value is lost.",
+                "Keep one.",
+            )
+
+
+@rule("error")
+def invalid_json(launch: Launch) -> Faults:
+    """A file that is read as JSON has comments, a trailing comma or YAML syntax."""
+    for source in launch.sources:
+        must_be_json = source.kind in (Kind.DEEPSPEED, Kind.TRAINER_FSDP)
+        # accelerate and the Trainer choose their reader by the file's name.
+        named_json = source.path.suffix == ".json" and source.document.source.lstrip().startswith(("{", "/"))
+        if (
+            (must_be_json or named_json)
+            and source.kind is not Kind.JOB
+            and (fault := json_fault(source.document))
+        ):
+            yield Fault(
+                Setting((), None, source.document.name, fault.lineno),
+                f"This is not strict JSON, so loading it fails: {fault.msg}.",
+                "Use double quotes and lower-case true and false, with no comments or trailing commas.",
+            )
+
+
+@rule("warning", repaired_by_run=True)
+def missing_file(launch: Launch) -> Faults:
+    """A file that a config names is not there, so it was not checked."""
+    for pointer in launch.missing_files:
+        yield Fault(
+            pointer,
+            f"{pointer.key} names {shown(pointer.value)}, which was not found and so not checked. The launch "
+            "fails unless that path exists from the directory it starts in.",
+            "Correct the path, or give that file to check as well.",
+        )
+
+
+@rule("warning")
+def unused_deepspeed_file(launch: Launch) -> Faults:
+    """A DeepSpeed file is given beside a launch that would not read it."""
+    if unused := launch.unused_deepspeed:
+        why = (
+            "names another DeepSpeed file"
+            if launch.names_deepspeed_file
+            else "uses FSDP"
+            if launch.fsdp
+            else "holds its own DeepSpeed settings, which accelerate refuses beside a file"
+        )
+        yield Fault(
+            launch.option("distributed_type"),
+            f"This launch {why}. {unused.name} has no effect on it, and was checked alone.",
+            "To use that file, name it in deepspeed_config_file and keep the stage and precision in it alone.",
+        )
+
+
+@rule("warning")
+def yaml_number_read_as_text(launch: Launch) -> Faults:
+    """YAML reads `2e-5` as text, and only TRL's parser converts it."""
+    for source in launch.sources:
+        document = source.document
+        if (
+            source.kind is not Kind.ARGUMENTS
+            or document.source.lstrip().startswith("{")
+            or launch.trainer == "trl"
+        ):
+            continue
+        for setting in Config.of(document).settings():
+            written = document.texts[setting.key]
+            if isinstance(setting.value, float) and re.fullmatch(r"\d+[eE][-+]?\d+", written):
+                yield Fault(
+                    setting,
+                    f"YAML reads {written} as text, and HfArgumentParser passes that text on.",
+                    "Write it with a decimal point and a signed exponent, as in 2.0e-5.",
+                )

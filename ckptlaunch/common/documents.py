@@ -1,0 +1,205 @@
+"""Read YAML and JSON as people save them, within limits, remembering the line of every key.
+
+JSON is read as YAML, of which it is a subset. The tree is built from parser events, so that depth
+and alias expansion are refused as they are met, before they cost time or memory.
+"""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ckptlaunch.common.errors import InputError
+
+MAX_BYTES = 4 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 100_000  # with every alias expanded
+
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it"
+
+KeyPath = tuple[str, ...]
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_INTEGER = r"[-+]?\d[\d_]{0,30}"
+_FLOAT = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?"
+
+
+@dataclass
+class Document:
+    """A file's mapping. `data` has typed values; `texts` is the same tree with scalars as written."""
+
+    name: str
+    source: str
+    data: dict[str, Any] = field(default_factory=dict)
+    texts: dict[str, Any] = field(default_factory=dict)
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    duplicates: list[tuple[KeyPath, int, int]] = field(default_factory=list)  # key, first line, later line
+
+    def line(self, path: KeyPath) -> int:
+        """The line of a key, or of its nearest parent when the key is absent."""
+        while path and path not in self.lines:
+            path = path[:-1]
+        return self.lines.get(path, 1)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder. Name the file inside it.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of 4 MiB. Is it the right file?")
+    text = _decode(content).replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file. Save it as UTF-8 text.")
+    return text
+
+
+def _decode(content: bytes) -> str:
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
+    if encoding is None and len(content) > 1 and content[:2].count(0) == 1:
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    try:
+        return content.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def read_document(path: Path) -> Document:
+    return parse_document(read_text(path), str(path))
+
+
+def parse_document(text: str, name: str) -> Document:
+    import yaml  # a tenth of `plan`'s time, which a job given in flags need not pay
+
+    document = Document(name, text)
+    builder = _Builder(document)
+    # YAML forbids tabs in indentation, and text pasted from a web page has no-break spaces.
+    text = text.replace("\xa0", " ").rstrip("\x1a")
+    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
+    try:
+        for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            builder.take(event)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "nesting depth" in str(error.problem):  # the scanner reads ahead, and may meet its own limit first
+            raise InputError(f"{name}:{line}: {_TOO_DEEP}.") from None
+        raise InputError(f"{name}:{line}: not valid YAML or JSON: {error.problem}. Fix that line.") from None
+    except (yaml.YAMLError, UnicodeError):
+        raise InputError(f"{name} holds control characters. Save it as plain UTF-8 text.") from None
+    return document
+
+
+def typed(text: str) -> Any:
+    """What an unquoted scalar means."""
+    lower = text.lower()
+    if lower in ("", "~", "null"):
+        return None
+    if lower in _BOOLEANS:
+        return _BOOLEANS[lower]
+    if re.fullmatch(_INTEGER, text):
+        return int(text.replace("_", ""))
+    return float(text) if len(text) < 64 and re.fullmatch(_FLOAT, text) else text
+
+
+@dataclass
+class _Node:
+    data: Any
+    text: Any
+    size: int = 1
+    depth: int = 0
+    path: KeyPath = ()
+    anchor: str | None = None
+    key: str | None = None  # in an open mapping, the key that waits for its value
+
+
+class _Builder:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.open: list[_Node] = []
+        self.anchors: dict[str, _Node] = {}
+        self.values = 0
+        self.line = 1
+
+    def take(self, event: Any) -> None:
+        self.line = event.start_mark.line + 1
+        name = type(event).__name__
+        if name in ("MappingStartEvent", "SequenceStartEvent"):
+            kind = dict if name == "MappingStartEvent" else list
+            parent = self.open[-1] if self.open else None
+            path = (*parent.path, parent.key or str(len(parent.data))) if parent else ()
+            self.open.append(_Node(kind(), kind(), depth=1, path=path, anchor=event.anchor))
+            self._count(1, 0)
+        elif name in ("MappingEndEvent", "SequenceEndEvent"):
+            self._place(self.open.pop())
+        elif name == "ScalarEvent":
+            data = event.value if event.style else typed(event.value)
+            self._count(1, 0)
+            self._place(_Node(data, None if data is None else event.value, anchor=event.anchor))
+        elif name == "AliasEvent":
+            node = self.anchors.get(event.anchor or "")
+            if node is None:
+                raise self._error(f"*{event.anchor} names no finished anchor. Quote it if it is text")
+            self._count(node.size, node.depth)
+            self._place(node)
+
+    def _count(self, values: int, depth: int) -> None:
+        self.values += values
+        if self.values > MAX_VALUES:
+            raise self._error(f"over the limit of {MAX_VALUES:,} values, aliases expanded. Trim the file")
+        if len(self.open) + depth > MAX_DEPTH:
+            raise self._error(_TOO_DEEP)
+
+    def _place(self, node: _Node) -> None:
+        if node.anchor:
+            self.anchors[node.anchor] = node
+        if not self.open:
+            self._finish(node)
+            return
+        parent = self.open[-1]
+        parent.size += node.size
+        parent.depth = max(parent.depth, node.depth + 1)
+        if isinstance(parent.data, list):
+            parent.data.append(node.data)
+            parent.text.append(node.text)
+        elif parent.key is None:
+            self._start_key(parent, node)
+        else:
+            if parent.key == "<<" and isinstance(node.data, dict):
+                parent.data, parent.text = node.data | parent.data, node.text | parent.text
+            else:
+                parent.data[parent.key], parent.text[parent.key] = node.data, node.text
+            parent.key = None
+
+    def _start_key(self, mapping: _Node, key: _Node) -> None:
+        if not isinstance(key.text, str):
+            raise self._error("a key must be a plain name. Write `name: value`")
+        mapping.key = key.text
+        path = (*mapping.path, key.text)
+        lines = self.document.lines
+        if key.text in mapping.data and path in lines:
+            self.document.duplicates.append((path, lines[path], self.line))
+        lines[path] = self.line
+
+    def _finish(self, root: _Node) -> None:
+        if root.data is None:
+            return
+        if not isinstance(root.data, dict):
+            raise self._error("expected `key: value` lines or a JSON object. Is it the right file")
+        if self.document.data:
+            raise self._error("a second YAML document starts above this line. Keep one")
+        self.document.data, self.document.texts = root.data, root.text
+
+    def _error(self, message: str) -> InputError:
+        return InputError(f"{self.document.name}:{self.line}: {message}.")

@@ -1,0 +1,53 @@
+"""The files through which a run's supervisor, launcher and ranks speak to each other."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ckptlaunch.common.secrets import is_secret, secret_arguments
+from ckptlaunch.common.writing import write_atomically
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "run.log"
+        self.record = path / "record.json"
+        self.checkpoints = path / "checkpoints.json"  # the last complete one of each Trainer.train call
+        self.retries = path / "retries.json"
+        # The rest lasts for one launch.
+        self.scratch = path / "ranks"
+        self.orders = self.scratch / "orders.json"  # to the launcher
+        self.reports = self.scratch / "reports.json"  # from the launcher, for every node
+        self.stop_request = self.scratch / "stop"  # asks a Trainer to save and stop
+
+    def rank_file(self, number: int) -> Path:
+        return self.scratch / f"rank-{number}.json"
+
+    def ranks(self) -> list[dict[str, Any]]:
+        """What this node's ranks have observed so far."""
+        return [facts for path in self.scratch.glob("rank-*.json") if (facts := read_json(path))]
+
+
+def read_json(path: Path) -> Any:
+    """None for a file that is missing or cut short."""
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return None
+
+
+def write_json(path: Path, value: Any) -> bool:
+    """False if it cannot be written. Bookkeeping on a full disk must not hide the run's own error."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, json.dumps(value, indent=2) + "\n")
+        return True
+    return False
+
+
+def run_secrets(script_words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
+    """The values that none of these files may hold."""
+    return [*secret_arguments(script_words), *(v for name, v in variables.items() if is_secret(name, v))]

@@ -1,0 +1,100 @@
+"""Render a plan's files from the templates."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from ckptlaunch.common.secrets import public_variables
+from ckptlaunch.job.job_files import data_folder
+from ckptlaunch.libraries.arguments import as_flags
+from ckptlaunch.libraries.configs import FSDP1_STRATEGIES, merged
+from ckptlaunch.libraries.zero_settings import section, zero_settings, zero_stage
+from ckptlaunch.planning.plan import Plan
+from ckptlaunch.render.checksums import with_checksums
+from ckptlaunch.render.environment import assumed_variables
+from ckptlaunch.render.training_args import script_must_set, training_arguments
+
+if TYPE_CHECKING:
+    import jinja2
+
+_HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL = 4096
+
+
+def render_files(plan: Plan) -> dict[str, str]:
+    """File name → text: plan.json, accelerate.yaml, training_args.yaml, launch.sh, and for ZeRO deepspeed.json."""
+    job, arguments = plan.job, training_arguments(plan)
+    variables = public_variables(job.env)
+    files = {
+        "plan.json": json.dumps(plan.to_dict(), indent=2, ensure_ascii=False) + "\n",
+        "accelerate.yaml": render_template(
+            "accelerate.yaml",
+            plan,
+            settings=lambda *path: _Settings(job.accelerate, path),
+            fsdp1_strategies=FSDP1_STRATEGIES,
+        ),
+        "training_args.yaml": render_template(
+            "training_args.yaml", plan, arguments=arguments, must_set=script_must_set(plan)
+        ),
+        "launch.sh": render_template(
+            "launch.sh",
+            plan,
+            flags=[as_flags({argument.name: argument.value}) for argument in arguments],
+            assumed=assumed_variables(job),
+            variables=variables,
+            secrets=sorted(job.env.keys() - variables.keys()),
+        ),
+    }
+    if job.backend == "deepspeed":
+        zero = zero_settings(job, plan.shape.hidden if plan.shape else _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL)
+        ours = json.loads(render_template("deepspeed.json", plan, zero=zero, stage=zero_stage(job.strategy)))
+        files["deepspeed.json"] = json.dumps(merged(ours, job.deepspeed), indent=2) + "\n"
+    return with_checksums(files)
+
+
+def render_template(name: str, plan: Plan, **values: Any) -> str:
+    return _templates().get_template(f"{name}.j2").render(plan=plan, job=plan.job, **values)
+
+
+def yaml_value(value: Any) -> str:
+    """JSON is YAML, and quotes every string, so `no` and users' text stay text."""
+    if isinstance(value, float) and "e" in repr(value):
+        return f"{value:.17e}"  # YAML 1.1 reads an exponent without a decimal point as text
+    return json.dumps(value, ensure_ascii=False)
+
+
+class _Settings:
+    """One mapping of accelerate.yaml. The job's overrides replace our lines, and their other keys follow."""
+
+    def __init__(self, overrides: Mapping[str, Any], path: tuple[str, ...]) -> None:
+        self.waiting = dict(section(overrides, *path))
+        self.indent = "  " * len(path)
+
+    def __call__(self, key: str, value: Any, reason: str) -> str:
+        if key in self.waiting:
+            value, reason = self.waiting.pop(key), "from the job's accelerate overrides"
+        name = key if key.isidentifier() else json.dumps(key)
+        return f"{self.indent}{name}: {yaml_value(value)}  # {reason}"
+
+    def heading(self, key: str) -> str:
+        self.waiting.pop(key, None)
+        return f"{key}:"
+
+    def rest(self) -> str:
+        return "".join(self(key, None, "") + "\n" for key in list(self.waiting))
+
+
+@cache
+def _templates() -> "jinja2.Environment":
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(data_folder("templates")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(yaml=yaml_value, json=json.dumps, shell=shlex.quote, shell_words=shlex.join)
+    return environment
