@@ -29,4 +29,4 @@ test-all: lint
 
 # Renders each preset's files again, after a change to the planner or the templates.
 presets: $(READY)
-	$(BIN)/python tests/render_presets.py
+	$(BIN)/python -m tests.support.render_presets

@@ -5,11 +5,10 @@ import random
 import subprocess
 import sys
 
-from helpers import torchrun_environment
-
 from ckptlaunch import Job, make_plan
 from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.hardware.machine import machine_for
+from tests.support.launching import torchrun_environment
 
 _EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 8}
 _DEEPSEEK = {

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from helpers import cli
+from tests.support.commands import cli
 
 
 class Case(NamedTuple):

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import real_libraries as real
 import torch
 import transformers
-from check_cases import CASES, DDP, NODES, case_id, findings, fsdp, inline, zero
 
 from ckptlaunch.libraries import accelerate_keys, deepspeed_keys
+from tests.check import real_libraries as real
+from tests.check.check_cases import CASES, DDP, NODES, case_id, findings, fsdp, inline, zero
 
 pytestmark = pytest.mark.usefixtures("here")
 TOKENS = torch.arange(16).view(2, 8)

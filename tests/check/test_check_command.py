@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import yaml
-from check_cases import DDP, LLAMA, WITH_FILE, faults, findings, fsdp, report, zero
-from helpers import ROOT, cli, plan_json, refusal
 
 from ckptlaunch import Job, make_plan
 from ckptlaunch.check import run_findings
 from ckptlaunch.libraries.script import read_script
+from tests.check.check_cases import DDP, LLAMA, WITH_FILE, faults, findings, fsdp, report, zero
+from tests.support.commands import cli, plan_json, refusal
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.usefixtures("here")
 ARGUMENTS = ("--", "--per_device_train_batch_size", "4", "--bf16")

@@ -4,13 +4,13 @@ import random
 from pathlib import Path
 
 import pytest
-from check_cases import report
 
 from ckptlaunch import Job, make_plan, render_files
 from ckptlaunch.job import InputError
 from ckptlaunch.job.schema import STRATEGIES
 from ckptlaunch.launch.folder import write_folder
 from ckptlaunch.planning.validity import obstacle
+from tests.check.check_cases import report
 
 pytestmark = pytest.mark.usefixtures("here")
 CHOICES = {

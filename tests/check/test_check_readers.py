@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from check_cases import CASES, DDP, WITH_FILE, faults, findings, fsdp, report, zero
-from helpers import cli, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptlaunch.libraries import accelerate_keys, deepspeed_keys, trainer_keys
+from tests.check.check_cases import CASES, DDP, WITH_FILE, faults, findings, fsdp, report, zero
+from tests.support.commands import cli, refusal
 
 pytestmark = pytest.mark.usefixtures("here")
 JOB_FILE = {

@@ -1,11 +1,11 @@
 """Each rule trips on its fault, passes the near miss, and is listed in the manual."""
 
 import pytest
-from check_cases import CASES, case_id, findings
-from helpers import ROOT
 
 from ckptlaunch.check.rules import RULES
 from ckptlaunch.check.rules.__main__ import tables
+from tests.check.check_cases import CASES, case_id, findings
+from tests.support.paths import ROOT
 
 
 def severities(case, repaired):

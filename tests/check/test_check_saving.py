@@ -4,8 +4,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from check_cases import faults, fsdp, inline
-from helpers import torchrun_environment
+
+from tests.check.check_cases import faults, fsdp, inline
+from tests.support.launching import torchrun_environment
+from tests.support.paths import SCRIPTS
 
 
 @pytest.mark.slow
@@ -22,7 +24,7 @@ from helpers import torchrun_environment
 def test_save_model_writes_weights_only_where_check_is_silent(config, rules, tiny, here):
     Path("accelerate.yaml").write_text(config + "main_process_port: 0\n")
     assert faults("accelerate.yaml") == rules
-    script = Path(__file__).with_name("saves_model.py")
+    script = SCRIPTS / "saves_model.py"
     launch = ["accelerate", "launch", "--config_file", "accelerate.yaml", "--num_processes", "1"]
     done = subprocess.run(
         [*launch, "-m", "ckptlaunch.runtime.cpu", script, tiny / "model"],

@@ -1,7 +1,8 @@
 """The formula stays within 2% of the real code's live tensors, over seeded draws of models and jobs."""
 
 import pytest
-from oracle_jobs import FAMILIES, draw_jobs, formula, oracle
+
+from tests.oracle_jobs import FAMILIES, draw_jobs, formula, oracle
 
 EVERY = list(FAMILIES)
 QLORA = {"mode": "qlora", "dtype": "bf16", "real": True}

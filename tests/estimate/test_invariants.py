@@ -3,8 +3,6 @@
 import json
 
 import pytest
-from drawn_jobs import pinned_jobs
-from helpers import GIB
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +10,8 @@ from ckptlaunch import Job, make_plan
 from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.hardware.machine import machine_for
 from ckptlaunch.job.schema import changed
+from tests.support.commands import GIB
+from tests.support.drawn_jobs import pinned_jobs
 
 PINNED = {
     "gpu_type": "a100-80gb",

@@ -2,8 +2,11 @@
 
 import pytest
 import yaml
-from helpers import GIB, Run, cli, plan_json, refusal
-from rehearsing import SCRIPTS, peak, rehearsed, with_the_tiny_model, write_config
+
+from tests.support.commands import GIB, cli, plan_json, refusal
+from tests.support.launching import Run
+from tests.support.paths import SCRIPTS
+from tests.support.rehearsing import peak, rehearsed, with_the_tiny_model, write_config
 
 LORA, OWN_FLAGS, EXTRA_HEAD = (
     SCRIPTS / f"{name}.py" for name in ("hard_coded_lora", "own_flags", "extra_head")

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 from accuracy import MEASURED
-from rehearsing import SCRIPTS, peak, rehearsed, write_config
+
+from tests.support.paths import SCRIPTS
+from tests.support.rehearsing import peak, rehearsed, write_config
 
 RUNS = {run["id"]: run for run in map(json.loads, MEASURED.read_text().splitlines())}
 

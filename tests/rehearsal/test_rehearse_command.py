@@ -2,10 +2,11 @@
 
 import psutil
 import pytest
-from helpers import cli, refusal
-from rehearsing import SCRIPTS, peak, rehearsed, with_the_tiny_model, write_config
 
 from ckptlaunch.cli.trace_report import chart
+from tests.support.commands import cli, refusal
+from tests.support.paths import SCRIPTS
+from tests.support.rehearsing import peak, rehearsed, with_the_tiny_model, write_config
 
 DESCRIBED = ("--model", "model", "--mode", "full", "--seq-len", 128)
 LOOP = """\

@@ -1,0 +1,16 @@
+"""The reader of YAML and JSON never ends in a traceback."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ckptlaunch import InputError
+from ckptlaunch.common.documents import parse_document
+
+
+@settings(max_examples=300)
+@given(st.text(alphabet="a1:-&*[]{},\"'\n\t <?!|#", max_size=30))
+def test_any_text_is_a_mapping_or_refused(text):
+    try:
+        assert isinstance(parse_document(text, "file").data, dict)
+    except InputError as error:
+        assert str(error).startswith("file")

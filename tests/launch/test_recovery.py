@@ -1,0 +1,81 @@
+"""A run that runs out of memory, or is stopped and resumed, ends with the weights of an undisturbed one."""
+
+import signal
+
+import pytest
+
+from ckptlaunch import Job, make_plan
+from tests.support.commands import refusal
+from tests.support.launching import (
+    DISTURBED,
+    TRAINING,
+    Launch,
+    assert_trained_undisturbed,
+    full_job,
+    running_in,
+    steps_taken,
+)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    ["fsdp", pytest.param("zero2", marks=pytest.mark.slow)],
+)
+def test_out_of_memory_resumes_with_a_leaner_plan(tiny, tmp_path, strategy):
+    older = tmp_path / "out" / "checkpoint-99"  # another run's, which must be neither resumed nor deleted
+    older.mkdir(parents=True)
+    (older / "trainer_state.json").write_text("{}")
+    pins = ("--gpus", 2, "--strategy", strategy, "--micro-batch", 2, "--activation-checkpointing", "full")
+    script = (DISTURBED, "--model_name_or_path", tiny / "model", *TRAINING, "--save_steps", 2)
+    run = Launch(
+        tmp_path,
+        *full_job(tiny),
+        *pins,
+        "--offload",
+        "none",
+        "--retries",
+        1,
+        *script,
+        variables={"OOM_AT": "4"},
+    ).ends_with(0)
+    record = run.record
+    assert steps_taken(tmp_path) == [1, 2, 3, 3, 4, 5, 6]
+    assert "micro_batch 2 → 1" in run.said
+    assert [(rank["strategy"], rank["micro_batch"], rank["grad_accum"]) for rank in record["ranks"]] == [
+        (strategy, 1, 4)
+    ] * 2
+    assert sorted(path.name for path in older.parent.glob("checkpoint-*")) == [
+        f"checkpoint-{n}" for n in (2, 4, 6, 99)
+    ]
+    assert_trained_undisturbed(tmp_path, tiny)
+
+    assert (record["outcome"], len(record["retries"]), record["peak_allocated_bytes"]) == ("ok", 1, None)
+    assert record["tokens_per_second_per_gpu"] > 0
+    assert "Predicted Measured" in run.said
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        scored = make_plan(Job(**record["job"]))
+    assert scored.job.micro_batch == 1
+    assert record["predicted"] == {
+        "peak_allocated_bytes": scored.memory.peak_allocated_bytes,
+        "tokens_per_second_per_gpu": scored.speed.tokens_per_second_per_gpu,
+    }
+
+
+@pytest.mark.slow
+def test_sigterm_saves_a_resumable_run_which_then_goes_on(tiny, tmp_path, monkeypatch):
+    script = (DISTURBED, "--model_name_or_path", tiny / "model", *TRAINING, "--save_strategy", "no")
+    run = Launch(tmp_path, *full_job(tiny), "--resume", *script, variables={"PAUSE_AT": "2"})
+    run.wait_until((tmp_path / "paused-2").exists)
+    run.process.send_signal(signal.SIGTERM)
+    assert run.ends_with(143).record["diagnosis"]["cause"] == "preempted"
+    assert not (tmp_path / "out" / "model.safetensors").exists()
+    assert running_in(tmp_path) == []
+
+    monkeypatch.chdir(tmp_path)
+    other = ("--gpu-type", "cpu", "--global-batch", 16, "--resume", "--out", "run")
+    assert "has global_batch 8, and this one 16" in refusal("run", *full_job(tiny), *other, *script)
+
+    Launch(tmp_path, *full_job(tiny), "--resume", *script).ends_with(0)
+    assert steps_taken(tmp_path) == [1, 2, 3, 4, 5, 6]
+    assert_trained_undisturbed(tmp_path, tiny)

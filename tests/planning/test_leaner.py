@@ -1,0 +1,30 @@
+"""The plan for a retry needs less memory, and trains the same."""
+
+import pytest
+
+from ckptlaunch import Job, make_plan
+from ckptlaunch.planning.leaner import leaner_change, made_leaner
+
+
+@pytest.mark.parametrize("job", [{"model": "8b", "gpus": 1}, {"model": "8b", "mode": "full", "gpus": 8}])
+def test_each_retry_needs_less_and_trains_the_same_until_none_is_left(job):
+    plan = first = make_plan(Job(**job, gpu_type="a100-80gb", global_batch=64))
+    retries = 0
+    while change := leaner_change(plan):
+        before, plan, retries = plan, made_leaner(plan, change), retries + 1
+        assert plan.memory.phases["loss"] <= before.memory.phases["loss"]
+        assert plan.memory.required_bytes <= before.memory.required_bytes
+        assert plan.job.micro_batch * plan.job.grad_accum * plan.job.gpus == 64
+        assert (plan.job.strategy, plan.job.dtype) == (first.job.strategy, first.job.dtype)
+        assert retries < 10
+    assert plan.memory.required_bytes < first.memory.required_bytes
+
+
+def test_a_split_that_changes_the_result_is_kept():
+    plan = make_plan(Job(model="1b", gpu_type="a100-80gb", trainer="custom", micro_batch=4, grad_accum=1))
+    assert leaner_change(plan) and "micro_batch" not in leaner_change(plan)
+
+
+def test_out_of_memory_in_evaluation_changes_only_its_batch():
+    plan = make_plan(Job(model="1b", gpu_type="a100-80gb", eval_batch=8))
+    assert leaner_change(plan, in_evaluation=True) == {"eval_batch": 4}
