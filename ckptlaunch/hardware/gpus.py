@@ -28,6 +28,10 @@ class Gpu(NamedTuple):
         return int(self.gibibytes * GIB)
 
     @property
+    def is_cpu(self) -> bool:
+        return self.name == "cpu"
+
+    @property
     def has_bf16(self) -> bool:
         return self.generation not in ("volta", "turing")
 

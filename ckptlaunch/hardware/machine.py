@@ -1,25 +1,35 @@
 """The hardware that a job is planned for."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ckptlaunch.hardware.gpus import Gpu, find_gpu
 from ckptlaunch.job import Job
 
 
-class Machine(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """On what a job trains. Memory is in bytes, and links are in GB/s."""
+
     gpu: Gpu
-    gpus: int
+    gpus: int  # over all nodes
     nodes: int
     gpu_memory: int
-    host_memory: int | None  # of one node; None when it is reported and not limited
+    host_memory: int | None  # of one node; None when it is not limited
+    gpu_link: float
+    node_link: float
+    host_link: float
 
     @property
     def gpus_per_node(self) -> int:
         return self.gpus // self.nodes
 
+    @property
+    def on_cpu(self) -> bool:
+        """Whether the ranks are CPU processes, which stand in for GPUs to try a job out."""
+        return self.gpu.is_cpu
+
 
 def machine_for(job: Job) -> Machine:
     """The machine of a job whose hardware keys are filled in."""
-    return Machine(
-        find_gpu(job.gpu_type, job.gpu_memory), job.gpus, job.nodes, job.gpu_memory, job.host_memory
-    )
+    names = ("gpus", "nodes", "gpu_memory", "host_memory", "gpu_link", "node_link", "host_link")
+    return Machine(gpu=find_gpu(job.gpu_type, job.gpu_memory), **{name: getattr(job, name) for name in names})

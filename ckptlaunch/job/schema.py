@@ -1,6 +1,7 @@
 """The Job: every key, with its parser, its help text and the libraries' own spellings of it."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -147,6 +148,16 @@ def changed(job: Job, **clean_values: Any) -> Job:
     copy = object.__new__(Job)
     copy.__dict__.update(job.__dict__, **clean_values)
     return copy
+
+
+def job_of_clean_values(clean_values: Mapping[str, Any]) -> Job:
+    """A Job of values that need no parsing, because planning made them. It shares no mapping with them."""
+    job = Job()
+    for name, value in clean_values.items():
+        if name not in KEYS:
+            raise KeyError(name)
+        job.__dict__[name] = deepcopy(value) if isinstance(value, dict) else value
+    return job
 
 
 def key_named(spelling: str) -> str:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptlaunch.common.documents import read_document
-from ckptlaunch.common.errors import InputError, did_you_mean, shown
+from ckptlaunch.common.errors import CannotEstimateError, InputError, did_you_mean, shown
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.job import Job
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
@@ -15,6 +15,7 @@ from ckptlaunch.models.config import Config
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.models.shape import ModelShape, Quantization
 from ckptlaunch.models.sizes import parameters_named, typical_shape
+from ckptlaunch.spec import Training
 
 
 def find_model(name: str, revision: str = "main", trust_remote_code: bool = False) -> ModelShape:
@@ -30,6 +31,23 @@ def find_model(name: str, revision: str = "main", trust_remote_code: bool = Fals
     path = _hub_config(name, revision)
     origin = "its config.json on the hub"
     return shape_from_config(name, read_document(path).data, origin, trust_remote_code, name, revision)
+
+
+class Shapes(NamedTuple):
+    """The shape of each model that a job loads."""
+
+    trained: ModelShape
+    frozen: Mapping[str, ModelShape]  # by the name that the job gives it
+
+
+def find_shapes(training: Training, trained: ModelShape | None = None) -> Shapes:
+    """Looks up a job's models. `trained` is for a caller that already has that one."""
+    if trained is None:
+        if training.model is None:
+            raise CannotEstimateError("No model is named.")
+        trained = find_model(training.model, training.revision, training.trust_remote_code)
+    names = [training.teacher] if training.teacher else []
+    return Shapes(trained, {name: find_model(name, "main", training.trust_remote_code) for name in names})
 
 
 def find_teacher(job: Job) -> ModelShape | None:

@@ -1,0 +1,51 @@
+"""Where a job's value came from, and what that allows."""
+
+from enum import StrEnum
+
+
+class Origin(StrEnum):
+    """The values are what plan.json's `sources` holds."""
+
+    # The user asked for it.
+    FLAG = "flag"
+    JOB_FILE = "job file"
+    PRESET = "preset"
+    PYTHON = "job"  # the Job that was passed to `make_plan`
+    PLAN_DEFAULT = "plan default"  # one of our defaults, in a stored plan that the user named
+
+    # The user's own code or files have it.
+    SCRIPT = "script"
+    CONFIG_FILES = "config files"
+    SCRIPT_DEFAULT = "script default"  # the script leaves it to its library
+
+    # ckptlaunch supplied it.
+    MACHINE = "this machine"
+    DEFAULT = "default"
+    PLANNER = "planner"
+    RETRY = "retry"  # lowered after a GPU ran out of memory
+    STAND_IN = "stand-in"  # takes the place of what cannot run in a rehearsal
+
+    @property
+    def overrules_script(self) -> bool:
+        """Whether the value replaces even one that the script sets explicitly."""
+        return self in (Origin.FLAG, Origin.RETRY, Origin.STAND_IN)
+
+    @property
+    def is_demand(self) -> bool:
+        """Whether `run` must bring the value about. Any other only describes what is expected of the script."""
+        asked_for = (Origin.JOB_FILE, Origin.PRESET, Origin.PYTHON, Origin.PLAN_DEFAULT)
+        return self.overrules_script or self in asked_for
+
+    @property
+    def is_scripts_own(self) -> bool:
+        return self in (Origin.SCRIPT, Origin.SCRIPT_DEFAULT)
+
+    @property
+    def is_assumed(self) -> bool:
+        """Whether nobody has stated the value."""
+        return self in (Origin.DEFAULT, Origin.SCRIPT_DEFAULT)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether ckptlaunch worked the value out, so that it may work it out again."""
+        return self in (Origin.MACHINE, Origin.DEFAULT, Origin.PLANNER)

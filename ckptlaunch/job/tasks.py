@@ -1,0 +1,88 @@
+"""The table of tasks. Other code asks a task for its properties, and never for its name."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Objective(Enum):
+    """What the model's last layer gives, and how that becomes a loss."""
+
+    TOKEN_LIKELIHOOD = auto()  # the log-probability of each label
+    SEQUENCE_SCORE = auto()  # one number for each sequence, from a head with one output
+    DIVERGENCE = auto()  # between the whole logits and a teacher's
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Task:
+    """A kind of training."""
+
+    name: str
+    trl_trainers: tuple[str, ...]  # the classes that are estimated as this task
+    objective: Objective = Objective.TOKEN_LIKELIHOOD
+    sequences_per_sample: int = 1
+    split_is_free: bool = False  # the result is known not to depend on how the batch is split into passes
+    has_fused_loss: bool = False
+    has_reference: bool = False  # each batch also goes through the model as it was before training
+    caveat: str | None = None  # what the estimate leaves out
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return task_named, (self.name,)  # a copy must be the table's own row, as rows compare by identity
+
+    @property
+    def needs_teacher(self) -> bool:
+        return self.objective is Objective.DIVERGENCE
+
+
+SUPERVISED = Task(
+    name="sft",
+    trl_trainers=("SFTTrainer",),
+    split_is_free=True,
+    has_fused_loss=True,
+)
+DISTILLATION = Task(
+    name="distill",
+    trl_trainers=("GKDTrainer", "DistillationTrainer"),
+    objective=Objective.DIVERGENCE,
+)
+UNMODELLED_TASK = Task(
+    name="other",
+    trl_trainers=(
+        "GRPOTrainer",
+        "RLOOTrainer",
+        "KTOTrainer",
+        "ORPOTrainer",
+        "CPOTrainer",
+        "OnlineDPOTrainer",
+        "PPOTrainer",
+    ),
+    caveat="This trainer is estimated as supervised fine-tuning. Generation and extra models are not counted.",
+)
+_TABLE = (
+    SUPERVISED,
+    Task(
+        name="dpo",
+        trl_trainers=("DPOTrainer",),
+        sequences_per_sample=2,
+        split_is_free=True,
+        has_fused_loss=True,
+        has_reference=True,
+    ),
+    Task(
+        name="reward",
+        trl_trainers=("RewardTrainer",),
+        objective=Objective.SEQUENCE_SCORE,
+        sequences_per_sample=2,
+    ),
+    DISTILLATION,
+    UNMODELLED_TASK,
+)
+TASKS = {task.name: task for task in _TABLE}
+
+# A script that names several trainers is taken to run the first of them here. The supervised one is
+# last, because others derive from it or warm up with it.
+_BY_PRECEDENCE = (DISTILLATION, *(task for task in _TABLE[1:] if task is not DISTILLATION), SUPERVISED)
+TASK_OF_TRL_TRAINER = {trainer: task for task in _BY_PRECEDENCE for trainer in task.trl_trainers}
+
+
+def task_named(name: str) -> Task:
+    return TASKS[name]

@@ -1,0 +1,74 @@
+"""How a job is trained. None of it changes what is learnt."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ckptlaunch.job.choices import Checkpointing, Dtype, Offload
+from ckptlaunch.job.strategies import Strategy
+
+FOLLOWS_MICRO_BATCH: Literal["follows micro_batch"] = "follows micro_batch"
+
+# The job keys that the search chooses, in the order in which a plan shows them.
+SEARCHED_KEYS = (
+    "strategy",
+    "micro_batch",
+    "grad_accum",
+    "activation_checkpointing",
+    "offload",
+    "sync_each_batch",
+    "dtype",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Each field is the job key of the same name."""
+
+    # The search chooses these.
+    strategy: Strategy
+    micro_batch: int
+    activation_checkpointing: Checkpointing
+    offload: Offload
+    sync_each_batch: bool
+    dtype: Dtype  # under mixed precision this decides only where the master weights are kept
+
+    # These are the user's, or defaults.
+    fsdp_version: Literal[1, 2]
+    reentrant: bool
+    offload_overlap: bool
+    ddp_bucket_view: bool
+    reduce_dtype: Dtype | None  # None: gradients are reduced in the dtype that they are made in
+
+    # Read these two through the Spec's properties of the same names, which work them out.
+    padded: bool | Literal["follows micro_batch"]
+    eval_batch: int | Literal["follows micro_batch"]
+
+    @property
+    def uses_fsdp1(self) -> bool:
+        return self.strategy.uses_fsdp and self.fsdp_version == 1
+
+    @property
+    def uses_fsdp2(self) -> bool:
+        return self.strategy.uses_fsdp and self.fsdp_version == 2
+
+    @property
+    def checkpoints(self) -> bool:
+        return self.activation_checkpointing != "none"
+
+    def checkpointed_layers(self, layers: int) -> int:
+        """How many of a model's layers are checkpointed."""
+        if isinstance(self.activation_checkpointing, int):
+            return min(self.activation_checkpointing, layers)
+        return layers if self.checkpoints else 0
+
+    @property
+    def optimizer_on_host(self) -> bool:
+        if self.strategy.uses_fsdp:
+            return self.offload.moves_state  # its one switch moves weights, gradients and optimizer together
+        return self.strategy.uses_deepspeed and self.offload.optimizer
+
+    @property
+    def weights_on_host(self) -> bool:
+        if self.strategy.uses_fsdp:
+            return self.offload.moves_state
+        return self.strategy.can_offload_params and self.offload.params

@@ -1,0 +1,85 @@
+"""The Spec: a job with nothing left open. What follows from its fields is a property, so it cannot go stale."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from ckptlaunch.hardware.machine import Machine
+from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, Layout
+from ckptlaunch.spec.mesh import Mesh
+from ckptlaunch.spec.training import Training
+from ckptlaunch.spec.widths import SINGLE, Widths, widths_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overrides:
+    """What the user adds to the rendered files. Each field is the job key of the same name."""
+
+    accelerate: Mapping[str, Any] = field(hash=False)
+    deepspeed: Mapping[str, Any] = field(hash=False)
+    env: Mapping[str, str] = field(hash=False)
+    slurm: Mapping[str, Any] = field(hash=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    training: Training  # what
+    machine: Machine  # on what
+    layout: Layout  # how
+    overrides: Overrides
+
+    def with_layout(self, **changes: Any) -> "Spec":
+        """The same training on the same machine, with some fields of the layout replaced."""
+        layout = replace(self.layout, **changes)
+        return Spec(training=self.training, machine=self.machine, layout=layout, overrides=self.overrides)
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        machine, strategy = self.machine, self.layout.strategy
+        if not strategy.is_sharded:
+            return Mesh.over(machine.gpus, replicate=machine.gpus)
+        if strategy.shards_within_node:
+            return Mesh.over(machine.gpus, replicate=machine.nodes)
+        return Mesh.over(machine.gpus)
+
+    @property
+    def samples_per_rank(self) -> int:
+        """The samples that pass through one rank in an optimizer step."""
+        return self.training.global_batch // self.mesh.data_parallel
+
+    @property
+    def grad_accum(self) -> int:
+        """The passes of an optimizer step. As it is derived, no choice of micro-batch changes the global batch."""
+        return self.samples_per_rank // self.layout.micro_batch
+
+    @property
+    def sequences_per_pass(self) -> int:
+        return self.layout.micro_batch * self.training.task.sequences_per_sample
+
+    @property
+    def tokens_per_pass(self) -> int:
+        return self.sequences_per_pass * self.training.seq_len
+
+    @property
+    def padded(self) -> bool:
+        """Whether batches may hold padding. Unless that is stated, they do when they hold several samples."""
+        if self.layout.padded == FOLLOWS_MICRO_BATCH:
+            return self.layout.micro_batch > 1
+        return self.layout.padded
+
+    @property
+    def eval_batch(self) -> int:
+        """Samples in a pass of evaluation, or 0 for none. Unless that is stated, as many as in training."""
+        if self.layout.eval_batch == FOLLOWS_MICRO_BATCH:
+            return self.layout.micro_batch
+        return self.layout.eval_batch
+
+    @cached_property
+    def widths(self) -> Widths:
+        return widths_of(self.training, self.layout)
+
+    @property
+    def master_weights(self) -> bool:
+        """Whether the optimizer steps fp32 weights: the trained ones themselves, or DeepSpeed's copy."""
+        return self.layout.strategy.uses_deepspeed or self.widths.trained == SINGLE
