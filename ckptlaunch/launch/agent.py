@@ -1,7 +1,4 @@
-"""`accelerate launch`, run in this process so that a rank's real exit code is kept, and not just printed.
-
-Patches private names. Tested on torch 2.13 and accelerate 1.16.
-"""
+"""`accelerate launch`, run in this process so that a rank's real exit code is kept, and not just printed."""
 
 import os
 import signal
@@ -17,10 +14,9 @@ from typing import Any
 import psutil
 from accelerate.commands.launch import launch_command, launch_command_parser
 from torch._C._distributed_c10d import TCPStore
-from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 
+from ckptlaunch.common import patching
 from ckptlaunch.common.run_folder import RunFolder, read_json, write_json
 from ckptlaunch.launch.guardian import GRACE_SECONDS, signal_each
 from ckptlaunch.launch.nodes import Node, is_loopback
@@ -97,9 +93,17 @@ def main(path: str, *arguments: str) -> int:
     for name in [name for name in os.environ if name.startswith("PET_")]:
         del os.environ[name]
     agent = _Agent(RunFolder(Path(path)))
-    setattr(static_tcp_rendezvous, "TCPStore", agent.open_store)  # noqa: B010
-    # This barrier waits five minutes for a node that has failed. The exchange of reports takes its place.
-    setattr(SimpleElasticAgent, "_exit_barrier", lambda _: None)  # noqa: B010
+    try:
+        patching.replace(
+            "torch.distributed.elastic.rendezvous.static_tcp_rendezvous:TCPStore", by=agent.open_store
+        )
+        # This barrier waits five minutes for a node that has failed. The exchange of reports takes its place.
+        patching.replace(
+            "torch.distributed.elastic.agent.server.api:SimpleElasticAgent._exit_barrier", by=lambda _: None
+        )
+    except patching.MissingNameError as error:
+        print(f"ckptlaunch: {error}", file=sys.stderr)
+        return 2
     threading.Thread(target=agent.watch, daemon=True).start()
     report: dict[str, Any] = agent.launch(list(arguments)) | {
         "node": agent.node.rank,

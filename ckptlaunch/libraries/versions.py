@@ -7,16 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from ckptlaunch.common.errors import InputError
-
-TESTED = {
-    "torch": "2.13.0",
-    "transformers": "5.27.1",
-    "accelerate": "1.16.0",
-    "peft": "0.22.0",
-    "trl": "1.20.0",
-    "deepspeed": "0.20.3",
-    "bitsandbytes": "0.50.2",
-}
+from ckptlaunch.common.tested import TESTED
 
 # The oldest that `run` launches with. Older ones can still be planned for.
 OLDEST = {
@@ -39,6 +30,7 @@ _SINCE = {
     "bigcode_drops_cache": ("transformers", "4.56"),  # before, it kept its KV cache while training
     "fused_experts": ("transformers", "5.0"),  # one 3-D tensor, which bitsandbytes leaves alone
     "non_reentrant_by_default": ("transformers", "5.0"),
+    "grouped_mm_helper": ("transformers", "5.2"),  # the experts' product has a function of its own
     "checkpoint_every_n_layers": ("transformers", "5.16"),
     "checkpoint_offload": ("transformers", "5.17"),
     "softcap_needs_eager": ("transformers", "5.20"),
@@ -94,6 +86,11 @@ def installed() -> dict[str, str]:
 def in_use(named: Mapping[str, str]) -> dict[str, str]:
     """Those that the job names, else those installed, else the newest tested."""
     return {library: named.get(library) or installed().get(library) or TESTED[library] for library in TESTED}
+
+
+def installed_has(feature: str) -> bool:
+    """Whether the library that this process would import has the feature, whatever versions a job names."""
+    return has(feature, in_use({}))
 
 
 def require(library: str, purpose: str) -> None:

@@ -102,6 +102,8 @@ class _Tracer:
             result = (
                 json.loads(answer.read_text()) if answer.exists() else {"error": "the trace did not finish"}
             )
+        if "missing_name" in result:
+            raise CannotEstimateError(f"{refusal} could not be traced: {result['missing_name']}")
         if "error" in result:
             own_code = config.get("auto_map") and not self.request["remote"]
             fix = (

@@ -81,7 +81,7 @@ class Rehearsed:
     config: dict[str, Any] | None = None
     notes: Sequence[str] = ()
     trace: dict[str, Any] | None = None
-    failure: str | None = None  # script, exit, weightless or limit
+    failure: str | None = None  # script, exit, weightless, library or limit
     detail: str = ""
 
     def why_not(self) -> str:

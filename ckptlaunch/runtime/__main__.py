@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
+from ckptlaunch.common.patching import MissingNameError
 from ckptlaunch.common.run_folder import run_secrets
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.libraries.script import read_script
 from ckptlaunch.runtime import accelerator
 from ckptlaunch.runtime.cpu import use_cpu_ranks
-from ckptlaunch.runtime.patching import run_script
 from ckptlaunch.runtime.preemption import release_sigterm
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.recorder import Recorder
+from ckptlaunch.runtime.user_script import run_script
 
 _LONGEST_ERROR = 4000
 
@@ -38,6 +39,21 @@ def apply_plan(rank: Rank, recorder: Recorder) -> None:
 
         loading.Loader(rank).install()
         trainer.install(rank)
+
+
+def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
+    try:
+        if rank.job.gpu_type == "cpu":
+            use_cpu_ranks(_uses_transformers(rank))
+        apply_plan(rank, recorder)
+        recorder.watch_updates()
+        if _uses_transformers(rank):
+            from ckptlaunch.runtime import resume
+
+            resume.install(rank, recorder, survive_sigterm)
+        run_script(words)
+    except MissingNameError as error:
+        rank.stop(str(error), 2)
 
 
 def _ending(error: BaseException, secrets: list[str]) -> dict[str, Any]:
@@ -68,15 +84,7 @@ def main(folder: str, *words: str) -> None:
     recorder.write()
     ending: dict[str, Any] = {"exit_code": 0}
     try:
-        if rank.job.gpu_type == "cpu":
-            use_cpu_ranks(_uses_transformers(rank))
-        apply_plan(rank, recorder)
-        recorder.watch_updates()
-        if _uses_transformers(rank):
-            from ckptlaunch.runtime import resume
-
-            resume.install(rank, recorder, survive_sigterm)
-        run_script(words)
+        _run_under_plan(words, rank, recorder, survive_sigterm)
     except BaseException as error:
         ending = _ending(error, run_secrets(words, os.environ))
         raise

@@ -1,28 +1,26 @@
 """The moment that every script shares: `Accelerator.prepare`, which the Trainer calls too.
 
 Here the model is compared with the plan and its blocks are checkpointed, before any wrapper goes around it.
-Patches private names. Tested on accelerate 1.16.
 """
 
 import dataclasses
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs
 from torch import nn
 
+from ckptlaunch.common import patching
 from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS, sequences_per_sample
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.blocks import find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
-from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.recorder import Recorder
 
 
 def install(rank: Rank, recorder: Recorder) -> None:
-    @around(Accelerator, "__init__")
+    @patching.around("accelerate:Accelerator.__init__")
     def configure(init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
         if rank.trainer is None and kwargs.get("mixed_precision") is not None:
             kwargs["mixed_precision"] = rank.settle(
@@ -31,13 +29,13 @@ def install(rank: Rank, recorder: Recorder) -> None:
         init(accelerator, *args, **kwargs)
         _set_gradient_sync(rank, accelerator)
 
-    @around(Accelerator, "prepare_model")
+    @patching.around("accelerate:Accelerator.prepare_model")
     def prepare_teacher(original: Any, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("evaluation_mode") and rank.trainer is not None and model is not rank.trainer.model:
             stop_own_checkpointing(model)
         return original(accelerator, model, *args, **kwargs)
 
-    @around(Accelerator, "prepare")
+    @patching.around("accelerate:Accelerator.prepare")
     def prepare(original: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
         model = None if recorder.model is not None else trained_model(objects)
         if model is None:

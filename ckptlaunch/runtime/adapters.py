@@ -1,23 +1,18 @@
-"""Add the adapters that were asked for, or set the job's values on the script's own.
-
-Patches a private name. Tested on peft 0.22.
-"""
+"""Add the adapters that were asked for, or set the job's values on the script's own."""
 
 from typing import Any
 
 import torch
 
+from ckptlaunch.common import patching
 from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
 from ckptlaunch.job.schema import Job, parse_value, spelled
 from ckptlaunch.runtime import observe
-from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.rank import Rank
 
 
 def settle_own_adapters(rank: Rank) -> None:
-    from peft import LoraConfig
-
-    @around(LoraConfig, "__post_init__")
+    @patching.around("peft:LoraConfig.__post_init__")
     def settle(post_init: Any, config: Any) -> None:
         for key, name in {
             "lora_rank": "r",

@@ -2,8 +2,6 @@
 
 Stock accelerate, given an FSDP or DeepSpeed config and no GPU, silently trains independent copies or plain DDP.
 `ckptlaunch run` applies this itself. For a rendered folder: `launch.sh -m ckptlaunch.runtime.cpu train.py ...`.
-
-Patches private names. Tested on accelerate 1.16, transformers 5.27 and DeepSpeed 0.20.
 """
 
 import importlib.util
@@ -12,10 +10,11 @@ import sys
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
-from ckptlaunch.runtime.patching import around, run_script
+from ckptlaunch.common import patching
+from ckptlaunch.libraries.versions import installed_has
+from ckptlaunch.runtime.user_script import run_script
 
 
 def use_cpu_ranks(with_transformers: bool = True) -> None:
@@ -31,27 +30,30 @@ def use_cpu_ranks(with_transformers: bool = True) -> None:
 
 
 def _adapt_transformers() -> None:
-    from transformers import modeling_utils, training_args
-
     # bf16 otherwise demands --use_cpu, which switches DeepSpeed off.
-    training_args.is_torch_bf16_gpu_available = lambda: True
-    # Without a GPU, torch takes `pin_memory` to mean an unpinned copy, unless it is told the device type.
-    modeling_utils.save_on_cpu = lambda **_: torch.autograd.graph.save_on_cpu(pin_memory=True)
+    patching.replace("transformers.training_args:is_torch_bf16_gpu_available", by=lambda: True)
+    if installed_has("checkpoint_offload"):
+        # Without a GPU, torch takes `pin_memory` to mean an unpinned copy, unless it is told the device type.
+        patching.replace(
+            "transformers.modeling_utils:save_on_cpu",
+            by=lambda **_: torch.autograd.graph.save_on_cpu(pin_memory=True),
+        )
 
 
 def _adapt_deepspeed() -> None:
-    backend: Any = importlib.import_module(
-        "deepspeed.comm.torch"
-    )  # as an attribute, that name is torch itself
-    backend.build_shm_op = lambda: None  # a shared-memory all-reduce that takes minutes to compile
-    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
+    # Its shared-memory all-reduce takes minutes to compile.
+    patching.replace("deepspeed.comm.torch:build_shm_op", by=lambda: None)
+    patching.replace(
+        "accelerate.state:PartialState._prepare_backend",
+        by=lambda *_, **__: ("gloo", DistributedType.MULTI_CPU),
+    )
 
 
 def _adapt_fsdp() -> None:
     if os.environ.get("FSDP_VERSION") == "1":  # its broadcast from rank 0 needs a GPU
         os.environ.update(FSDP_SYNC_MODULE_STATES="false", FSDP_CPU_RAM_EFFICIENT_LOADING="false")
 
-    @around(AcceleratorState, "__init__")
+    @patching.around("accelerate.state:AcceleratorState.__init__")
     def keep_the_plugin(init: Any, state: Any, *args: Any, fsdp_plugin: Any = None, **kwargs: Any) -> None:
         init(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is None or state.distributed_type not in (
@@ -61,7 +63,9 @@ def _adapt_fsdp() -> None:
             return
         if not torch.distributed.is_initialized():  # accelerate starts no group for one CPU rank
             torch.distributed.init_process_group("gloo")
-        PartialState._shared_state["distributed_type"] = state.distributed_type = DistributedType.FSDP
+        state.distributed_type = DistributedType.FSDP
+        process_state = patching.look_up("accelerate.state:PartialState._shared_state")
+        process_state["distributed_type"] = DistributedType.FSDP
         state.fsdp_plugin = fsdp_plugin
         if hasattr(fsdp_plugin.cpu_offload, "pin_memory"):
             fsdp_plugin.cpu_offload.pin_memory = False
@@ -72,5 +76,8 @@ def _adapt_fsdp() -> None:
 
 
 if __name__ == "__main__":
-    use_cpu_ranks()
+    try:
+        use_cpu_ranks()
+    except patching.MissingNameError as error:
+        sys.exit(f"ckptlaunch: {error}")
     run_script(sys.argv[1:])

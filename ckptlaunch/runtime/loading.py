@@ -1,7 +1,4 @@
-"""Make `from_pretrained` load the way the plan counted.
-
-Patches private names. Tested on transformers 5.27, peft 0.22 and accelerate 1.16.
-"""
+"""Make `from_pretrained` load the way the plan counted."""
 
 from datetime import timedelta
 from typing import Any
@@ -11,12 +8,12 @@ from accelerate import PartialState
 from accelerate.utils import DeepSpeedPlugin, patch_environment
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
+from ckptlaunch.common import patching
 from ckptlaunch.job.schema import Job, parse_value
 from ckptlaunch.libraries.arguments import argument_value
 from ckptlaunch.planning.request import same_value
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.adapters import add_adapters, settle_own_adapters
-from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.sdpa import group_queries_only_for_flash
 
@@ -41,16 +38,16 @@ class Loader:
         self._zero3_plugin: Any = None  # transformers keeps only a weak reference to its config
 
     def install(self) -> None:
-        around(transformers.PreTrainedModel, "from_pretrained")(
-            self._from_pretrained
-        )  # the Auto classes call it
+        # The Auto classes call this too.
+        patching.around("transformers:PreTrainedModel.from_pretrained")(self._from_pretrained)
         if self.rank.job.mode != "full" and self.rank.script.mentions_peft:
             settle_own_adapters(self.rank)
         if self.rank.loads_on_host:
-            from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
-
             # transformers would put the whole quantised model on the card before it is sharded.
-            Bnb4BitHfQuantizer.update_device_map = lambda *_: {"": "cpu"}
+            patching.replace(
+                "transformers.quantizers.quantizer_bnb_4bit:Bnb4BitHfQuantizer.update_device_map",
+                by=lambda *_: {"": "cpu"},
+            )
         group_queries_only_for_flash()
 
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,4 @@
-"""Outlive the SIGTERM that SLURM sends to every process of a preempted job, for long enough to save.
-
-Patches a private name. Tested on torch 2.13.
-"""
+"""Outlive the SIGTERM that SLURM sends to every process of a preempted job, for long enough to save."""
 
 import contextlib
 import os
@@ -11,9 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from torch.utils.data._utils import signal_handling
-
-from ckptlaunch.runtime.patching import around
+from ckptlaunch.common import patching
 
 
 def release_sigterm() -> bool:
@@ -48,7 +43,7 @@ def _restore_default() -> None:
 def _prepare_children() -> None:
     os.register_at_fork(after_in_child=_restore_default)  # a Pool ends its workers with SIGTERM
 
-    @around(signal_handling, "_set_worker_signal_handlers")
+    @patching.around("torch.utils.data._utils.signal_handling:_set_worker_signal_handlers")
     def obey_only_the_rank(set_handlers: Any) -> None:
         """A data-loader worker's death would fail the step that is about to be saved."""
         set_handlers()

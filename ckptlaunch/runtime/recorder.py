@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptlaunch.common import patching
 from ckptlaunch.common.run_folder import RunFolder, write_json
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.checkpointing import is_checkpointed
-from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.steps import PeakMeter, Steps
 
 _SECONDS_BETWEEN_WRITES = 30  # a rank that is killed leaves figures no older than this
@@ -36,23 +36,21 @@ class Recorder:
             "grad_accum": (accelerator if trainer is None else trainer.args).gradient_accumulation_steps,
         }
         if accelerator.device.type == "cuda":
-            self.steps.meter = PeakMeter(torch.cuda)
+            self.steps.meter = PeakMeter()
         self.write()
 
     def watch_updates(self) -> None:
-        from accelerate.optimizer import AcceleratedOptimizer
-        from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
-
-        for optimizer_class in (AcceleratedOptimizer, DeepSpeedOptimizerWrapper):
-
-            @around(optimizer_class, "step")
-            def step(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-                result = original(optimizer, *args, **kwargs)
-                if optimizer.gradient_state.sync_gradients:
-                    self.steps.update()
-                    if self.steps.count <= 2 or time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
-                        self.write()
-                return result
+        @patching.around(
+            "accelerate.optimizer:AcceleratedOptimizer.step",
+            "accelerate.utils.deepspeed:DeepSpeedOptimizerWrapper.step",
+        )
+        def step(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(optimizer, *args, **kwargs)
+            if optimizer.gradient_state.sync_gradients:
+                self.steps.update()
+                if self.steps.count <= 2 or time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
+                    self.write()
+            return result
 
     def saw_batch(self, samples: int, batch: torch.Tensor) -> None:
         tokens = not batch.is_floating_point()

@@ -1,17 +1,13 @@
-"""Note each complete checkpoint of a Trainer, resume from the last, and save one when asked to stop.
-
-Patches private names. Tested on transformers 5.27.
-"""
+"""Note each complete checkpoint of a Trainer, resume from the last, and save one when asked to stop."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import Trainer
 
+from ckptlaunch.common import patching
 from ckptlaunch.common.run_folder import read_json, write_json
-from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.preemption import surviving_sigterm
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.recorder import Recorder
@@ -22,7 +18,7 @@ def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
     checkpoints: dict[str, dict[str, Any]] = read_json(recorder.folder.checkpoints) or {}
     calls = 0  # a script may train in stages
 
-    @around(Trainer, "train")
+    @patching.around("transformers:Trainer.train")
     def train(
         original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
@@ -46,7 +42,7 @@ def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
         recorder.phase = "finish"
         return result
 
-    @around(Trainer, "_save_checkpoint")
+    @patching.around("transformers:Trainer._save_checkpoint")
     def save(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         with recorder.pause("save"):
             original(trainer, *args, **kwargs)
@@ -61,12 +57,12 @@ def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
         if trainer.args.local_process_index == 0:
             write_json(recorder.folder.checkpoints, checkpoints)
 
-    @around(Trainer, "evaluate")
+    @patching.around("transformers:Trainer.evaluate")
     def evaluate(original: Any, *args: Any, **kwargs: Any) -> Any:
         with recorder.pause("evaluation"):
             return original(*args, **kwargs)
 
-    @around(Trainer, "_maybe_log_save_evaluate")
+    @patching.around("transformers:Trainer._maybe_log_save_evaluate")
     def after_step(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         original(trainer, *args, **kwargs)
         step = trainer.state.global_step

@@ -5,7 +5,9 @@ from collections import deque
 from statistics import median
 from typing import Any
 
-from ckptlaunch.runtime.patching import around
+import torch
+
+from ckptlaunch.common import patching
 
 _RECENT_STEPS = 1000
 
@@ -13,23 +15,24 @@ _RECENT_STEPS = 1000
 class PeakMeter:
     """Reads torch's peak over an interval. That takes resetting it, so the script is shown the peak it would see."""
 
-    def __init__(self, cuda: Any) -> None:
-        self.read, self._reset = cuda.max_memory_allocated, cuda.reset_peak_memory_stats
-        self._peaks = {name: getattr(cuda, name) for name in ("max_memory_allocated", "max_memory_reserved")}
-        self._erased = dict.fromkeys(self._peaks, 0)
-        for name in self._peaks:
+    def __init__(self) -> None:
+        # torch's own functions, taken before they are patched.
+        self.read = torch.cuda.max_memory_allocated
+        self._reset = torch.cuda.reset_peak_memory_stats
+        self._erased = dict.fromkeys((self.read, torch.cuda.max_memory_reserved), 0)
 
-            @around(cuda, name)
-            def with_erased(peak: Any, *args: Any, name: str = name, **kwargs: Any) -> int:
-                return max(int(peak(*args, **kwargs)), self._erased[name])
+        @patching.around("torch.cuda:max_memory_allocated", "torch.cuda:max_memory_reserved")
+        def with_erased(read_peak: Any, *args: Any, **kwargs: Any) -> int:
+            return max(int(read_peak(*args, **kwargs)), self._erased[read_peak])
 
-        @around(cuda, "reset_peak_memory_stats")
+        @patching.around("torch.cuda:reset_peak_memory_stats")
         def forget(reset: Any, *args: Any, **kwargs: Any) -> None:
-            self._erased = dict.fromkeys(self._peaks, 0)
+            self._erased = dict.fromkeys(self._erased, 0)
             reset(*args, **kwargs)
 
     def restart(self) -> None:
-        self._erased = {name: max(self._erased[name], peak()) for name, peak in self._peaks.items()}
+        """Starts a new interval, and remembers the peaks that this erases."""
+        self._erased = {read_peak: max(peak, read_peak()) for read_peak, peak in self._erased.items()}
         self._reset()
 
 

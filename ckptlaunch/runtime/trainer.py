@@ -1,24 +1,21 @@
 """Make a Trainer obey the plan, whether its arguments were parsed or written in the script.
 
 The arguments are changed as they are built: a callback comes too late to change the batch size.
-Tested on transformers 5.27 and TRL 1.20.
 """
 
 from typing import Any
 
-from transformers import Trainer, TrainingArguments
-
+from ckptlaunch.common import patching
 from ckptlaunch.estimate.recipe import loss_is_liger
 from ckptlaunch.libraries.arguments import DEFAULT_BATCH, evaluates
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.planning.request import ASKED_FOR, FLAG, PLANNER, SCRIPT, SCRIPT_DEFAULT
 from ckptlaunch.runtime.adapters import add_adapters
-from ckptlaunch.runtime.patching import around
 from ckptlaunch.runtime.rank import Rank
 
 
 def install(rank: Rank) -> None:
-    @around(TrainingArguments, "__post_init__")
+    @patching.around("transformers:TrainingArguments.__post_init__")
     def set_arguments(post_init: Any, args: Any) -> None:
         _set_batch(rank, args)
         _set_training(rank, args)
@@ -31,7 +28,7 @@ def install(rank: Rank) -> None:
                 "sync_each_batch": True
             }
 
-    @around(Trainer, "__init__")
+    @patching.around("transformers:Trainer.__init__")
     def remember(init: Any, trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
         rank.trainer = trainer
         arguments = args[0] if args else kwargs.get("args")

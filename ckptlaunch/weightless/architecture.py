@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
+from ckptlaunch.common.patching import MissingNameError
 from ckptlaunch.job import Job
 from ckptlaunch.runtime.adapters import lora_config
 from ckptlaunch.runtime.blocks import find_blocks, find_stacks
@@ -182,6 +183,8 @@ def main(request_file: str, answer_file: str) -> None:
             "sizes": {"lengths": LENGTHS, "batch": BATCH},
             "activations": [activations(request, setting) for setting in request["settings"]],
         }
+    except MissingNameError as error:
+        answer = {"missing_name": str(error)}
     except Exception as error:  # any model's code can fail in any way on fake tensors
         answer = {"error": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"}
     Path(answer_file).write_text(json.dumps(answer))

@@ -1,18 +1,15 @@
-"""Make code that runs on CPU tensors allocate what it would on CUDA, where the device picks the code.
-
-Patches private names. Tested on torch 2.13, transformers 5.27 and TRL 1.20.
-"""
+"""Make code that runs on CPU tensors allocate what it would on CUDA, where the device picks the code."""
 
 import contextlib
-import importlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
-from transformers.integrations import sdpa_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from ckptlaunch.common import patching
+from ckptlaunch.libraries.versions import installed_has
 
 FLASH_STAND_IN = "weightless_fused"  # transformers looks any name with "flash" in it up as a package
 
@@ -110,56 +107,67 @@ class _GroupedProduct(torch.autograd.Function):
 
 
 @contextlib.contextmanager
-def cuda_paths(*, padded: bool, has_flash: bool = True) -> Iterator[None]:
-    """`padded` answers the questions that transformers would put to the attention mask's data."""
+def cuda_paths(*, padded: bool, has_flash: bool = True, real_batches: bool = False) -> Iterator[None]:
+    """Makes torch and transformers allocate as they do on CUDA, inside the block.
+
+    Args:
+        padded: Answers the questions that transformers would put to the attention mask's data.
+        has_flash: Whether the GPU can run SDPA's flash kernel.
+        real_batches: The batches hold data, so transformers can see for itself whether samples are packed.
+    """
     AttentionInterface.register(FLASH_STAND_IN, _flash_attention)
     AttentionMaskInterface.register(
         FLASH_STAND_IN, lambda *_, attention_mask=None, **__: attention_mask if padded else None
     )
+    with contextlib.ExitStack() as stack:
+        for patch in itertools.chain(
+            _patch_torch(has_flash), _patch_transformers(padded, has_flash, real_batches)
+        ):
+            stack.enter_context(patch)
+        yield
 
-    def no_mask_needed(padding: Any, q_length: int, kv_length: int, *rest: Any) -> bool:
-        window = rest[-1] if rest else None
+
+def _patch_torch(has_flash: bool) -> Iterator[contextlib.ExitStack]:
+    yield patching.replace("torch.nn.functional:scaled_dot_product_attention", by=_sdpa(has_flash))
+    yield patching.replace("torch.nn.functional:dropout", by=_dropout)
+    yield patching.decorate(
+        "torch.nn.functional:softmax",
+        "torch.nn.functional:layer_norm",
+        "torch:pow",
+        by=_in_fp32_under_autocast,
+    )
+    # Asked about no device in particular, torch answers for CUDA.
+    yield patching.around("torch:is_autocast_enabled")(lambda is_enabled, device="cpu": is_enabled(device))
+    yield patching.replace("torch.optim.optimizer:_get_foreach_kernels_supported_devices", by=lambda: ["cpu"])
+
+
+def _patch_transformers(padded: bool, has_flash: bool, real_batches: bool) -> Iterator[contextlib.ExitStack]:
+    def needs_no_mask(padding: Any, kv_length: int, window: int | None = None) -> bool:
         return (padding is None or not padded) and (window is None or kv_length < window)
 
+    def needs_no_causal_mask(padding: Any, q_length: int, kv_length: int, *rest: Any) -> bool:
+        return needs_no_mask(padding, kv_length, window=rest[-1] if rest else None)
+
     def groups_queries(mask: Any, key: Any, *rest: Any) -> bool:
-        """As under `ckptlaunch run`: only where the flash kernel will take them."""
+        """Groups them as `ckptlaunch run` does: only where the flash kernel will take them."""
         return has_flash and mask is None and (key.dtype != torch.float32 or torch.is_autocast_enabled("cpu"))
 
-    is_autocast_enabled = torch.is_autocast_enabled
-    patches = [
-        (functional, "scaled_dot_product_attention", _sdpa(has_flash)),
-        (functional, "dropout", _dropout),
-        (functional, "softmax", _in_fp32_under_autocast(functional.softmax)),
-        (functional, "layer_norm", _in_fp32_under_autocast(functional.layer_norm)),
-        (torch, "pow", _in_fp32_under_autocast(torch.pow)),
-        (torch, "is_autocast_enabled", lambda device="cpu": is_autocast_enabled(device)),
-        (
-            importlib.import_module("torch.optim.optimizer"),
-            "_get_foreach_kernels_supported_devices",
-            lambda: ["cpu"],
-        ),
-        (masking_utils, "_ignore_causal_mask_sdpa", no_mask_needed),
-        (
-            masking_utils,
-            "_ignore_bidirectional_mask_sdpa",
-            lambda padding, length, window=None: no_mask_needed(padding, length, length, window),
-        ),
-        (masking_utils, "find_packed_sequence_indices", lambda position_ids: None),
-        (sdpa_attention, "use_gqa_in_sdpa", groups_queries),
-        (importlib.import_module("transformers.integrations.moe"), "_grouped_mm", _grouped_product),
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, replacement in patches:
-            if hasattr(owner, name):
-                stack.enter_context(mock.patch.object(owner, name, replacement))
-        yield
+    yield patching.replace("transformers.masking_utils:_ignore_causal_mask_sdpa", by=needs_no_causal_mask)
+    yield patching.replace("transformers.masking_utils:_ignore_bidirectional_mask_sdpa", by=needs_no_mask)
+    yield patching.replace("transformers.integrations.sdpa_attention:use_gqa_in_sdpa", by=groups_queries)
+    if not real_batches:
+        yield patching.replace("transformers.masking_utils:find_packed_sequence_indices", by=lambda _: None)
+    if installed_has("grouped_mm_helper"):
+        yield patching.replace("transformers.integrations.moe:_grouped_mm", by=_grouped_product)
 
 
-@contextlib.contextmanager
-def trl_kernels() -> Iterator[None]:
-    """TRL's tiled loss works in place with Triton. Its CPU fallback makes fp32 copies of each tile."""
-    kernels = importlib.import_module("trl.kernels.chunked_logprob")
-    with contextlib.ExitStack() as stack:
-        for name in ("_forward_tile", "_backward_tile", "_addmm_fp32"):
-            stack.enter_context(mock.patch.object(kernels, name, lambda *_, **__: None))
-        yield
+def trl_kernels() -> contextlib.ExitStack:
+    """Makes TRL's tiled loss allocate nothing, as with Triton. Its CPU fallback makes fp32 copies of each tile."""
+    if installed_has("trl_fused_head"):
+        return patching.replace(
+            "trl.kernels.chunked_logprob:_forward_tile",
+            "trl.kernels.chunked_logprob:_backward_tile",
+            "trl.kernels.chunked_logprob:_addmm_fp32",
+            by=lambda *_, **__: None,
+        )
+    return contextlib.ExitStack()

@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from ckptlaunch.common import patching
 from ckptlaunch.weightless.cuda_paths import FLASH_STAND_IN
 
 
@@ -16,10 +17,9 @@ class WeightlessMode(FakeTensorMode):
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
-        from torch.optim.optimizer import _foreach_supported_types
-
-        if FakeTensor not in _foreach_supported_types:
-            _foreach_supported_types.append(FakeTensor)
+        foreach_types = patching.look_up("torch.optim.optimizer:_foreach_supported_types")
+        if FakeTensor not in foreach_types:
+            foreach_types.append(FakeTensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and getattr(args[0], "constant", None) is None:

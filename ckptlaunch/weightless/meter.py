@@ -1,21 +1,19 @@
-"""Count live tensors as `torch.cuda.max_memory_allocated` would, on fake tensors or on real CPU ones.
-
-Patches private names. Tested on torch 2.13.
-"""
+"""Count live tensors as `torch.cuda.max_memory_allocated` would, on fake tensors or on real CPU ones."""
 
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ckptlaunch.common import patching
+
 _BLOCK = 512  # CUDA's caching allocator rounds every request up to this
+_SHARDING_PROPAGATOR = "torch.distributed.tensor._sharding_prop:ShardingPropagator"
 
 
 @dataclass
@@ -108,24 +106,22 @@ class Meter(TorchDispatchMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator["Meter"]:
-        resize, propagate = torch.UntypedStorage.resize_, ShardingPropagator._propagate_tensor_meta_non_cached
-
-        def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
-            """FSDP frees and refills gathered weights this way, which no dispatch mode sees."""
-            result = resize(storage, size)
-            if storage._cdata in self.allocations:
-                self._resize(storage._cdata, size)
-                self._check_peak()
-            return result
-
-        def uncounted_propagation(*args: Any) -> Any:
-            """DTensor makes whole-size fake tensors to work out shapes."""
-            with self.paused():
-                return propagate(*args)
-
         with (
-            mock.patch.object(torch.UntypedStorage, "resize_", counted_resize),
-            mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", uncounted_propagation),
+            patching.around("torch:UntypedStorage.resize_")(self._counted_resize),
+            patching.around(f"{_SHARDING_PROPAGATOR}._propagate_tensor_meta_non_cached")(self._uncounted),
             self,
         ):
             yield self
+
+    def _counted_resize(self, resize: Any, storage: torch.UntypedStorage, size: int) -> Any:
+        """Counts a change of size. FSDP frees and refills gathered weights this way, which no dispatch mode sees."""
+        result = resize(storage, size)
+        if storage._cdata in self.allocations:
+            self._resize(storage._cdata, size)
+            self._check_peak()
+        return result
+
+    def _uncounted(self, propagate: Any, *args: Any) -> Any:
+        """Leaves out the whole-size fake tensors that DTensor makes to work out shapes."""
+        with self.paused():
+            return propagate(*args)

@@ -14,12 +14,12 @@ import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from ckptlaunch.common import patching
 from ckptlaunch.common.documents import read_document
 from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.job import Job
@@ -74,7 +74,7 @@ def traced_peak(plan: Plan, real: bool) -> Meter:
             cuda_paths(padded=job.padded, has_flash=find_gpu(job.gpu_type).has_flash_attention)
         )
         # Undo what an earlier ZeRO-3 job changed for the whole process.
-        stack.enter_context(mock.patch.object(torch.nn.functional, "linear", torch.nn.functional.linear))
+        stack.enter_context(patching.decorate("torch.nn.functional:linear", by=lambda linear: linear))
         transformers.integrations.deepspeed.unset_hf_deepspeed_config()
         model = _model(job, job.model, mode).train()
         teacher = (

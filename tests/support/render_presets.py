@@ -1,9 +1,9 @@
 """`make presets`: render each preset's files again. The tests compare against the same function."""
 
 from ckptlaunch import render_files
+from ckptlaunch.common.tested import TESTED
 from ckptlaunch.job.job_files import data_folder, preset_names, read_preset
 from ckptlaunch.launch.folder import write_folder
-from ckptlaunch.libraries.versions import TESTED
 from ckptlaunch.planning.planner import plan_request
 from ckptlaunch.planning.request import combine
 

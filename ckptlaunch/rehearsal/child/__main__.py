@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import ckptlaunch
+from ckptlaunch.common.patching import MissingNameError
 from ckptlaunch.libraries.script import read_script
-from ckptlaunch.rehearsal.child.containment import keep_off_the_hub, save_nothing
-from ckptlaunch.rehearsal.child.hollow import NeedsValuesError, guard_direct_access
-from ckptlaunch.rehearsal.child.overlay import Overlay
+from ckptlaunch.rehearsal.child.containment import keep_off_the_hub
+from ckptlaunch.rehearsal.child.hollow import NeedsValuesError
 
 _NO_GPU = ("not compiled with CUDA", "No CUDA GPUs", "no NVIDIA driver", "active drivers", "'CUDA' backend")
 
@@ -50,41 +50,33 @@ def _end_with_the_parent(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main(folder: Path, words: list[str]) -> None:
-    faulthandler.enable()
-    if os.getpgrp() == os.getpid():
-        threading.Thread(target=_end_with_the_parent, args=(os.getppid(),), daemon=True).start()
+def _end(folder: Path, result: dict[str, Any]) -> NoReturn:
+    """Writes the result and exits. An exception would let the script catch it, or save in a `finally`."""
+    (folder / "result.json").write_text(json.dumps(result, default=str), encoding="utf-8")
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def _rehearse(folder: Path, words: list[str]) -> NoReturn:
     gc.disable()  # importing the libraries makes no garbage, and a great many objects
     keep_off_the_hub()
-    from ckptlaunch.rehearsal.child.devices import CudaIsHere, become_rank_zero
+    from ckptlaunch.rehearsal.child.devices import CudaIsHere
+    from ckptlaunch.rehearsal.child.patch_order import install_patches
     from ckptlaunch.rehearsal.child.session import Session
-    from ckptlaunch.runtime.__main__ import apply_plan
-    from ckptlaunch.runtime.patching import run_script
     from ckptlaunch.runtime.rank import Rank
-    from ckptlaunch.runtime.recorder import Recorder
+    from ckptlaunch.runtime.user_script import run_script
 
     def say(message: str) -> None:
         with (folder / "progress").open("a", encoding="utf-8") as progress:
             print(message, file=progress)
 
     def end(**result: Any) -> NoReturn:
-        """Not by an exception, which the script could catch, or follow with a save in `finally`."""
-        (folder / "result.json").write_text(
-            json.dumps(result | {"job": rank.job.to_dict()}, default=str), encoding="utf-8"
-        )
-        sys.stdout.flush()
-        os._exit(0)
+        _end(folder, result | {"job": rank.job.to_dict()})
 
     order = json.loads((folder / "order.json").read_text(encoding="utf-8"))
     rank = Rank(order["plan"], read_script(words), ignore_fit=True)
-    session, overlay = Session(rank.job, order["planned"], order["steps"], say, end), Overlay(folder)
-    become_rank_zero(rank.job)
-    session.install()
-    save_nothing(overlay, session.saving)
-    if order["planned"]:
-        apply_plan(rank, Recorder(folder, 0))
-    guard_direct_access()
-    overlay.install()
+    session = Session(rank.job, order["planned"], order["steps"], say, end)
+    install_patches(rank, session, folder)
     gc.freeze()
     gc.enable()
     say("running the script's set-up")
@@ -96,9 +88,21 @@ def main(folder: Path, words: list[str]) -> None:
         except SystemExit as stop:
             if stop.code:
                 session.finish(failure="exit", detail=str(stop.code))
+        except MissingNameError:
+            raise  # no fault of the script's
         except Exception as error:
             session.finish(**_failure(error))
         session.finish()
+
+
+def main(folder: Path, words: list[str]) -> None:
+    faulthandler.enable()
+    if os.getpgrp() == os.getpid():
+        threading.Thread(target=_end_with_the_parent, args=(os.getppid(),), daemon=True).start()
+    try:
+        _rehearse(folder, words)
+    except MissingNameError as error:
+        _end(folder, {"failure": "library", "detail": str(error)})
 
 
 if __name__ == "__main__":

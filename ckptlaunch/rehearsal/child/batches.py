@@ -1,7 +1,4 @@
-"""Read how long a script's batches can get, and make each one that long.
-
-Patches private names. Tested on torch 2.13, accelerate 1.16 and transformers 5.27.
-"""
+"""Read how long a script's batches can get, and make each one that long."""
 
 import copy
 import itertools
@@ -11,12 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
-from torch.utils.data import DataLoader, dataloader
-from transformers import PreTrainedTokenizerBase
+from accelerate.data_loader import IterableDatasetShard
+from torch.utils.data import DataLoader
 
+from ckptlaunch.common import patching
 from ckptlaunch.rehearsal.child.hollow import HollowMode, is_hollow
-from ckptlaunch.runtime.patching import around
 
 _SURVEY_SECONDS, _SURVEY_BATCHES = 5, 5000
 
@@ -81,18 +77,21 @@ class Batches:
         self._surveys: dict[Any, Survey] = {}
 
     def install(self) -> None:
-        around(DataLoader, "__iter__")(self._batches_of)
-        for kind in (DataLoader, DataLoaderShard, DataLoaderDispatcher):
-            around(kind, "__iter__")(self._endless)
+        patching.around("torch.utils.data:DataLoader.__iter__")(self._batches_of)
+        patching.around(
+            "torch.utils.data:DataLoader.__iter__",
+            "accelerate.data_loader:DataLoaderShard.__iter__",
+            "accelerate.data_loader:DataLoaderDispatcher.__iter__",
+        )(self._endless)
 
-        @around(PreTrainedTokenizerBase, "_get_padding_truncation_strategies")
+        @patching.around("transformers:PreTrainedTokenizerBase._get_padding_truncation_strategies")
         def note_truncation(decide: Any, *args: Any, **kwargs: Any) -> Any:
             decided = decide(*args, **kwargs)
             if decided[1].value != "do_not_truncate" and kwargs.get("max_length"):
                 self.truncation = max(self.truncation, kwargs["max_length"])
             return decided
 
-        @around(dataloader._SingleProcessDataLoaderIter, "_next_data")
+        @patching.around("torch.utils.data.dataloader:_SingleProcessDataLoaderIter._next_data")
         def really(fetch: Any, iterator: Any) -> Any:
             before, self.mode.reading_data = self.mode.reading_data, True
             try:

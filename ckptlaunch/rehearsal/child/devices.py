@@ -1,7 +1,4 @@
-"""Be rank 0 of the job's GPUs, on a machine that may have none.
-
-Patches private names. Tested on torch 2.13, accelerate 1.16 and transformers 5.27.
-"""
+"""Be rank 0 of the job's GPUs, on a machine that may have none."""
 
 import os
 import sys
@@ -10,17 +7,15 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import training_args
 
+from ckptlaunch.common import patching
 from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.job import Job
 from ckptlaunch.runtime.cpu import use_cpu_ranks
-from ckptlaunch.runtime.patching import around
 
 _LIBRARIES = {"torch", "transformers", "accelerate", "peft", "trl", "bitsandbytes", "datasets", "ckptlaunch"}
 _CAPABILITIES = {"volta": (7, 0), "turing": (7, 5), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0)}
@@ -29,21 +24,22 @@ _CAPABILITIES = {"volta": (7, 0), "turing": (7, 5), "ada": (8, 9), "hopper": (9,
 def become_rank_zero(job: Job) -> None:
     if "WORLD_SIZE" in os.environ:
         torch.distributed.init_process_group("fake", rank=0, world_size=job.gpus, store=FakeStore())
-        torch.distributed.init_process_group = lambda *_, **__: None  # a script may start its own
+        # A script may start a group of its own.
+        patching.replace("torch.distributed:init_process_group", by=lambda *_, **__: None)
         _reduce_nothing()
     use_cpu_ranks()
     if job.gpu_type == "cpu":
         return
-    training_args.is_torch_tf32_available = lambda: True
+    patching.replace("transformers.training_args:is_torch_tf32_available", by=lambda: True)
     _answer_for_cuda(job)
 
-    @around(Accelerator, "__init__")
+    @patching.around("accelerate:Accelerator.__init__")
     def autocast_fp16(init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
         init(accelerator, *args, **kwargs)
         if accelerator.mixed_precision == "fp16":  # which it sets up only on a GPU
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
 
-    @around(torch.autocast, "__init__")
+    @patching.around("torch:autocast.__init__")
     def autocast_here(
         init: Any, context: Any, device_type: str, dtype: Any = None, *args: Any, **kw: Any
     ) -> None:
@@ -55,14 +51,14 @@ def become_rank_zero(job: Job) -> None:
 def _reduce_nothing() -> None:
     """DDP waits for its buckets to come back, and the fake process group returns nothing."""
     register = DistributedDataParallel.register_comm_hook
-    DistributedDataParallel.register_comm_hook = lambda *_, **__: None  # type: ignore[method-assign]
+    patching.replace("torch.nn.parallel:DistributedDataParallel.register_comm_hook", by=lambda *_, **__: None)
 
     def as_it_is(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         future.set_result(bucket.buffer())
         return future
 
-    @around(DistributedDataParallel, "__init__")
+    @patching.around("torch.nn.parallel:DistributedDataParallel.__init__")
     def with_the_hook(init: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         init(model, *args, **kwargs)
         register(model, None, as_it_is)
@@ -72,22 +68,29 @@ def _answer_for_cuda(job: Job) -> None:
     """The script's own questions get the planned GPU's answers. The libraries still see a CPU."""
     gpu = find_gpu(job.gpu_type, job.gpu_memory)
     major, minor = _CAPABILITIES.get(gpu.generation, (8, 0))
-    answers = {
-        "is_available": True,
-        "is_bf16_supported": gpu.has_bf16,
-        "device_count": job.gpus // job.nodes,
-        "get_device_name": gpu.name,
-        "get_device_capability": (major, minor),
-        "get_device_properties": SimpleNamespace(
-            name=gpu.name, total_memory=job.gpu_memory, major=major, minor=minor
-        ),
-        "mem_get_info": (job.gpu_memory, job.gpu_memory),
-        **dict.fromkeys(("set_device", "synchronize", "reset_peak_memory_stats")),
-        **dict.fromkeys(("current_device", "memory_allocated", "max_memory_allocated"), 0),
-        **dict.fromkeys(("memory_reserved", "max_memory_reserved"), 0),
-    }
+    properties = SimpleNamespace(name=gpu.name, total_memory=job.gpu_memory, major=major, minor=minor)
+    patching.decorate("torch.cuda:is_available", by=_answering(True))
+    patching.decorate("torch.cuda:is_bf16_supported", by=_answering(gpu.has_bf16))
+    patching.decorate("torch.cuda:device_count", by=_answering(job.gpus // job.nodes))
+    patching.decorate("torch.cuda:current_device", by=_answering(0))
+    patching.decorate("torch.cuda:get_device_name", by=_answering(gpu.name))
+    patching.decorate("torch.cuda:get_device_capability", by=_answering((major, minor)))
+    patching.decorate("torch.cuda:get_device_properties", by=_answering(properties))
+    patching.decorate("torch.cuda:mem_get_info", by=_answering((job.gpu_memory, job.gpu_memory)))
+    patching.decorate("torch.cuda:memory_allocated", "torch.cuda:max_memory_allocated", by=_answering(0))
+    patching.decorate("torch.cuda:memory_reserved", "torch.cuda:max_memory_reserved", by=_answering(0))
+    patching.decorate(
+        "torch.cuda:set_device",
+        "torch.cuda:synchronize",
+        "torch.cuda:reset_peak_memory_stats",
+        by=_answering(None),
+    )
 
-    def answering(original: Callable[..., Any], answer: Any) -> Callable[..., Any]:
+
+def _answering(answer: Any) -> Callable[[patching.Function], patching.Function]:
+    """Makes a decorator under which a function gives the script this answer, and a library its true one."""
+
+    def decorator(original: patching.Function) -> patching.Function:
         def ask(*args: Any, **kwargs: Any) -> Any:
             caller = sys._getframe(1).f_globals
             package = caller.get("__name__", "").partition(".")[0]
@@ -96,8 +99,7 @@ def _answer_for_cuda(job: Job) -> None:
 
         return ask
 
-    for name, answer in answers.items():
-        setattr(torch.cuda, name, answering(getattr(torch.cuda, name), answer))
+    return decorator
 
 
 def _is_cuda(device: Any) -> bool:

@@ -3,8 +3,6 @@
 A script mixes weights with data, and torch's fake tensors make everything fake. Here an operation is really
 computed when its inputs are real and its result is data, such as token ids or a mask. Any other gets hollow
 results, shaped by torch's meta kernel. Being plain tensors, they pass through bitsandbytes and FSDP unchanged.
-
-Patches private names. Tested on torch 2.13.
 """
 
 import itertools
@@ -16,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from ckptlaunch.runtime.patching import around
+from ckptlaunch.common import patching
 
 aten = torch.ops.aten
 _NOWHERE = 1 << 54  # no process can map this address, so native code that reads a hollow tensor faults
@@ -213,6 +211,7 @@ def _collective(func: Any, args: Any, kwargs: Any) -> Any:
 def guard_direct_access() -> None:
     """Covers the methods that reach a tensor's memory without an operation."""
 
+    @patching.around("torch:Tensor.tolist", "torch:Tensor.numpy")
     def with_constants(read: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if is_hollow(tensor):
             if tensor.numel() > _FLOATS_IN_DATA:
@@ -220,32 +219,28 @@ def guard_direct_access() -> None:
             tensor = _constant(tensor.shape, tensor.dtype)
         return read(tensor, *args, **kwargs)
 
-    around(torch.Tensor, "tolist")(with_constants)
-    around(torch.Tensor, "numpy")(with_constants)
-
-    @around(torch.Tensor, "__repr__")
+    @patching.around("torch:Tensor.__repr__")
     def describe(original: Any, tensor: torch.Tensor, **kwargs: Any) -> Any:
         return f"tensor(..., size={tuple(tensor.shape)})" if is_hollow(tensor) else original(tensor, **kwargs)
 
-    @around(torch.Tensor, "__deepcopy__")
+    @patching.around("torch:Tensor.__deepcopy__")
     def copy(original: Any, tensor: torch.Tensor, memo: Any) -> Any:
         return tensor.detach().clone() if is_hollow(tensor) else original(tensor, memo)
 
-    @around(torch.Tensor, "__reduce_ex__")
+    @patching.around("torch:Tensor.__reduce_ex__")
     def pickle(original: Any, tensor: torch.Tensor, protocol: int) -> Any:
         if is_hollow(tensor):
             raise NeedsValuesError("pickling needs the values of a tensor")
         return original(tensor, protocol)
 
     # FSDP frees and refills gathered weights by resizing their storage.
-    @around(torch.UntypedStorage, "resize_")
+    @patching.around("torch:UntypedStorage.resize_")
     def resize(original: Any, storage: Any, size: int) -> Any:
         if storage.data_ptr() < _NOWHERE:
             return original(storage, size)
         storage.resized_to = size
         return storage
 
-    for name in ("size", "nbytes"):
-        around(torch.UntypedStorage, name)(
-            lambda size, storage: getattr(storage, "resized_to", size(storage))
-        )
+    @patching.around("torch:UntypedStorage.size", "torch:UntypedStorage.nbytes")
+    def size(original: Any, storage: Any) -> Any:
+        return getattr(storage, "resized_to", original(storage))

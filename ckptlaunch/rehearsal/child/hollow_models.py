@@ -1,7 +1,4 @@
-"""Make `from_pretrained` build the real model around hollow weights, and read or download none.
-
-Patches private names. Tested on transformers 5.27 and bitsandbytes 0.50.
-"""
+"""Make `from_pretrained` build the real model around hollow weights, and read or download none."""
 
 import re
 import weakref
@@ -11,16 +8,15 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import nn
-from transformers import modeling_utils
-from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationMixin
-from transformers.utils.loading_report import LoadStateDictInfo
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from ckptlaunch.common import patching
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.rehearsal.child.hollow import hollow
 from ckptlaunch.runtime import observe
-from ckptlaunch.runtime.patching import around
 from ckptlaunch.weightless.cuda_paths import FLASH_STAND_IN
 
+_MODEL = "transformers:PreTrainedModel"
 _DOWNLOAD_OPTIONS = (
     *("cache_dir", "force_download", "proxies", "token", "local_files_only", "revision", "subfolder"),
     *("trust_remote_code", "gguf_file", "_from_auto", "_from_pipeline", "_commit_hash"),
@@ -43,17 +39,21 @@ class Models:
         self._stored: dict[str, Any] | None = None
 
     def install(self) -> None:
-        base = transformers.PreTrainedModel
-        around(base, "from_pretrained")(self._from_pretrained)  # which the Auto classes hand over to
-        around(transformers.PreTrainedConfig, "get_config_dict")(_config_or_the_catalogue)
-        modeling_utils._get_resolved_checkpoint_files = lambda *_, **__: (["model.safetensors"], None)
-        base._load_pretrained_model = staticmethod(_load_nothing)
-        base._finalize_model_loading = staticmethod(lambda model, config, report: report)
-        around(modeling_utils, "_get_dtype")(_dtype_without_a_checkpoint)
-        around(modeling_utils, "get_hf_quantizer")(self._quantiser)
-        around(base, "_check_and_adjust_attn_implementation")(_attention_without_its_package)
-        GenerationMixin.adjust_generation_fn = lambda *_, **__: None  # it reads a file beside the weights
-        around(GenerationMixin, "generate")(self._generate)
+        # The Auto classes call this too.
+        patching.around(f"{_MODEL}.from_pretrained")(self._from_pretrained)
+        patching.around("transformers:PreTrainedConfig.get_config_dict")(_config_or_the_catalogue)
+        patching.replace(
+            "transformers.modeling_utils:_get_resolved_checkpoint_files",
+            by=lambda *_, **__: (["model.safetensors"], None),
+        )
+        patching.replace(f"{_MODEL}._load_pretrained_model", by=_load_nothing)
+        patching.replace(f"{_MODEL}._finalize_model_loading", by=lambda model, config, report: report)
+        patching.around("transformers.modeling_utils:_get_dtype")(_dtype_without_a_checkpoint)
+        patching.around("transformers.modeling_utils:get_hf_quantizer")(self._quantiser)
+        patching.around(f"{_MODEL}._check_and_adjust_attn_implementation")(_attention_without_its_package)
+        # It reads a file beside the weights.
+        patching.replace("transformers:GenerationMixin.adjust_generation_fn", by=lambda *_, **__: None)
+        patching.around("transformers:GenerationMixin.generate")(self._generate)
 
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
         name = str(args[0] if args else kwargs.pop("pretrained_model_name_or_path"))
@@ -121,8 +121,8 @@ def _load_nothing(model: Any, state: Any, files: Any, config: Any, *_: Any, **__
             if meta is not None and meta.is_meta:
                 module._buffers[name] = hollow(meta.shape, meta.dtype)
     model.tie_weights()
-    fields = LoadStateDictInfo.__dataclass_fields__
-    return LoadStateDictInfo(**{name: set() for name in fields}), None
+    report = patching.look_up("transformers.utils.loading_report:LoadStateDictInfo")
+    return report(**{name: set() for name in report.__dataclass_fields__}), None
 
 
 def _dtype_without_a_checkpoint(find: Any, dtype: Any, files: Any, config: Any, *args: Any) -> Any:

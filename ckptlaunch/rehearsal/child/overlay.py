@@ -3,16 +3,16 @@
 This works on Python's own file functions. It is a courtesy to a training script, and not a sandbox.
 """
 
-import builtins
 import contextlib
 import errno
-import io
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from ckptlaunch.common import patching
 
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "XDG_CACHE_HOME")
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -70,21 +70,22 @@ class Overlay:
         return str(twin)
 
     def install(self) -> None:
-        builtins.open = io.open = self._opening(io.open, "file", "mode", "r")
-        os.open = self._opening(os.open, "path", "flags", 0)
-        for name in ("stat", "lstat", "listdir", "scandir", "access", "readlink", "chdir"):
-            setattr(os, name, self.redirected(getattr(os, name), self.for_reading))
-        for name in ("chmod", "utime", "truncate"):
-            setattr(os, name, self.redirected(getattr(os, name), self._for_editing))
-        shutil.copystat = lambda *_, **__: None  # it reads extended attributes, which not every system has
-        for name in ("remove", "unlink", "rmdir"):
-            setattr(os, name, self._removing(getattr(os, name)))
-        for name in ("rename", "replace", "link", "symlink"):
-            setattr(os, name, self._moving(getattr(os, name)))
-        shutil.rmtree = self._removing(shutil.rmtree)  # type: ignore[assignment]
-        os.mkdir = self.redirected(os.mkdir, self._for_making)
+        reading = partial(self.redirected, where=self.for_reading)
+        editing = partial(self.redirected, where=self._for_editing)
+        patching.decorate(
+            "builtins:open", "io:open", by=lambda open: self._opening(open, "file", "mode", "r")
+        )
+        patching.decorate("os:open", by=lambda open: self._opening(open, "path", "flags", 0))
+        patching.decorate("os:stat", "os:lstat", "os:listdir", "os:scandir", by=reading)
+        patching.decorate("os:access", "os:readlink", "os:chdir", by=reading)
+        patching.decorate("os:chmod", "os:utime", "os:truncate", by=editing)
+        # It reads extended attributes, which not every system has.
+        patching.replace("shutil:copystat", by=lambda *_, **__: None)
+        patching.decorate("os:remove", "os:unlink", "os:rmdir", "shutil:rmtree", by=self._removing)
+        patching.decorate("os:rename", "os:replace", "os:link", "os:symlink", by=self._moving)
+        patching.decorate("os:mkdir", by=partial(self.redirected, where=self._for_making))
         # tempfile holds its own reference to `unlink`, so its files are made in the scratch folder outright.
-        tempfile._mkstemp_inner = self.redirected(tempfile._mkstemp_inner, self._for_editing)  # type: ignore[attr-defined]
+        patching.decorate("tempfile:_mkstemp_inner", by=editing)
 
     def redirected(self, function: Any, where: Callable[[Any], Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

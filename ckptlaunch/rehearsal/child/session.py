@@ -1,7 +1,4 @@
-"""Follow a script into its training loop, count its steps, and end the process after the last one.
-
-Patches private names. Tested on torch 2.13, accelerate 1.16, transformers 5.27 and TRL 1.20.
-"""
+"""Follow a script into its training loop, count its steps, and end the process after the last one."""
 
 import contextlib
 import gc
@@ -9,14 +6,12 @@ import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
-from accelerate import Accelerator
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from transformers import Trainer, TrainingArguments, masking_utils
 
+from ckptlaunch.common import patching
 from ckptlaunch.estimate.recipe import sequences_per_sample
 from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.job import Job
@@ -28,7 +23,6 @@ from ckptlaunch.rehearsal.child.ledger import Ledger
 from ckptlaunch.rehearsal.child.reading import Reading
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.accelerator import trained_model
-from ckptlaunch.runtime.patching import around
 from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
 
 _PASSES = 2  # every later pass of a step holds what the second does
@@ -59,16 +53,16 @@ class Session:
         self.models.install()
         self.models.generated_length = self.batches.length or 0
         self.batches.install()
-        around(TrainingArguments, "__post_init__")(self._arguments)
-        around(Trainer, "train")(self._train)
-        around(Accelerator, "prepare")(self._prepare)
-        around(torch.optim.Optimizer, "__init__")(self._optimizer)
-        around(torch.autograd, "backward")(self._backward)
-        around(nn.Module, "_call_impl")(self._call)
+        patching.around("transformers:TrainingArguments.__post_init__")(self._arguments)
+        patching.around("transformers:Trainer.train")(self._train)
+        patching.around("accelerate:Accelerator.prepare")(self._prepare)
+        patching.around("torch.optim:Optimizer.__init__")(self._optimizer)
+        patching.around("torch.autograd:backward")(self._backward)
+        patching.around("torch.nn:Module._call_impl")(self._call)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         if not self.planned:
-            around(Accelerator, "prepare_model")(
+            patching.around("accelerate:Accelerator.prepare_model")(
                 lambda prepare, accelerator, model, *_, **__: prepare(
                     accelerator, model, evaluation_mode=True
                 )
@@ -76,11 +70,8 @@ class Session:
 
     def _use_cuda_paths(self, padded: bool) -> None:
         self._padded, gpu = padded, find_gpu(self.job.gpu_type, self.job.gpu_memory)
-        # The batch is real, so transformers can see for itself whether its samples are packed.
-        finds_packing = masking_utils.find_packed_sequence_indices
-        self.patches.enter_context(cuda_paths(padded=padded, has_flash=gpu.has_flash_attention))
         self.patches.enter_context(
-            mock.patch.object(masking_utils, "find_packed_sequence_indices", finds_packing)
+            cuda_paths(padded=padded, has_flash=gpu.has_flash_attention, real_batches=True)
         )
 
     def _arguments(self, post_init: Any, args: Any) -> None:
