@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -10,6 +11,35 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="fork no process from the warm one")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_process(request):
+    """Python processes are forked from one that has imported the libraries. See `tests.support.warm`."""
+    from tests.support.warm.interception import starting_python_with
+    from tests.support.warm.warm_process import WarmProcess
+
+    with contextlib.closing(WarmProcess()) as process:
+        if request.config.getoption("--cold"):
+            yield process
+        else:
+            with starting_python_with(process.start):
+                yield process
+
+
+@pytest.fixture(autouse=True)
+def _cold_if_marked(request):
+    from tests.support.warm.interception import starting_python_with
+
+    if request.node.get_closest_marker("cold"):
+        with starting_python_with(lambda command: None):
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ import pytest
 from tests.support.launching import Run, launch_environment, run_command
 
 
+@pytest.mark.cold
 def test_a_model_with_no_estimate_launches_and_a_failing_rank_sets_the_exit_code(tmp_path):
     script = tmp_path / "graph.py"
     script.write_text(

@@ -22,6 +22,7 @@ Trainer(AutoModelForCausalLM.from_pretrained("model"), None, collator, data).tra
 """
 
 
+@pytest.mark.cold
 def test_a_hard_coded_lora_script_trains_with_no_options(tiny, here):
     run = Run(with_the_tiny_model(tiny, here), LORA)
     job = yaml.safe_load((run.folder / "run" / "plan.json").read_text())["job"]

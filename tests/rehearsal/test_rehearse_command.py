@@ -1,6 +1,5 @@
 """What `rehearse` shows, what it leaves behind, and how it fails."""
 
-import psutil
 import pytest
 
 from ckptlaunch.cli.trace_report import chart
@@ -34,7 +33,7 @@ def contents(folder):
     }
 
 
-def test_a_rehearsal_reports_and_leaves_every_folder_untouched(tiny, here):
+def test_a_rehearsal_reports_and_leaves_every_folder_untouched(tiny, here, warm_process):
     with_the_tiny_model(tiny, here)
     (here / "out" / "checkpoint-9").mkdir(parents=True)
     (here / "out" / "checkpoint-9" / "weights").write_text("a week of training")
@@ -43,7 +42,7 @@ def test_a_rehearsal_reports_and_leaves_every_folder_untouched(tiny, here):
     result = cli("rehearse", SCRIPTS / "hard_coded_lora.py")
     assert result.exit_code == 0, result.stderr
     assert contents(here) == before
-    assert not psutil.Process().children()
+    assert warm_process.other_children() == []
     assert "tracing step 2" in result.stderr
     for expected in ("Fits", "Traced peak", "the formula alone gives", "backward", "model.layers."):
         assert expected in result.stdout
@@ -83,6 +82,7 @@ def test_the_verdict_is_for_the_jobs_length_and_the_scripts_padding(here):
 
 
 @pytest.mark.slow
+@pytest.mark.cold  # the libraries bind the hub's functions as they are imported
 def test_a_script_that_needs_a_gpu_a_tracker_and_the_hub_rehearses_without_them(here):
     report = rehearsed("--gpu-type", "t4", SCRIPTS / "for_a_gpu.py")
     job, stand_ins = report["job"], report["rehearsal"]["stand_ins"]
@@ -97,9 +97,9 @@ def test_a_script_that_needs_a_gpu_a_tracker_and_the_hub_rehearses_without_them(
     ("limit", "said"),
     [(("--memory-limit", "20MiB"), "memory cap"), (("--time-limit", "0.2"), "time limit of 0.2 s")],
 )
-def test_a_limit_ends_the_rehearsal(here, limit, said):
-    assert said in refusal("rehearse", *limit, *loop_with(here, "pass"))
-    assert not psutil.Process().children()
+def test_a_limit_ends_the_rehearsal(here, warm_process, limit, said):
+    assert said in refusal("rehearse", *limit, *loop_with(here, "import time; time.sleep(60)"))
+    assert warm_process.other_children() == []
 
 
 def test_bad_input_is_refused_before_the_script_runs(here):

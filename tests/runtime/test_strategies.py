@@ -68,7 +68,12 @@ def assert_same_weights(saved, expected):
     [
         ("ddp", ("--offload", "activations", "--activation-checkpointing", "full"), TINY_PARAMETERS),
         ("fsdp", ("--offload", "activations", "--activation-checkpointing", 3), HALF),
-        ("zero2", ("--offload", "optimizer", "--activation-checkpointing", "none"), TINY_PARAMETERS),
+        pytest.param(
+            "zero2",
+            ("--offload", "optimizer", "--activation-checkpointing", "none"),
+            TINY_PARAMETERS,
+            marks=pytest.mark.cold,
+        ),
         ("zero3", ("--offload", "activations,optimizer,params", "--activation-checkpointing", "full"), HALF),
         pytest.param("zero1", (), TINY_PARAMETERS, marks=pytest.mark.slow),
         pytest.param("fsdp-grad-op", ("--sync-each-batch", "false"), HALF, marks=pytest.mark.slow),
