@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from ckptlaunch import Job, make_plan
-from ckptlaunch.estimate.recipe import checkpointed_layers
+from ckptlaunch.estimate.legacy import checkpointed_layers
 from ckptlaunch.libraries.versions import installed
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.runtime import checkpoint_blocks

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from ckptlaunch import Job, make_plan
-from ckptlaunch.estimate.memory import estimate_memory
+from ckptlaunch.estimate.legacy import estimate_memory
 from ckptlaunch.hardware.machine import machine_for
 from tests.support.launching import torchrun_environment
 

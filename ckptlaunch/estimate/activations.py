@@ -17,8 +17,8 @@ from ckptlaunch.estimate.profile import (
     head_profile,
     hidden_bytes,
 )
-from ckptlaunch.estimate.recipe import Workload
 from ckptlaunch.estimate.traced_profiles import traced_profiles
+from ckptlaunch.estimate.workload import Workload
 
 CHECKPOINTS_IN_FLIGHT = 2  # the most that `runtime.offload` holds on the GPU
 

@@ -1,10 +1,9 @@
 """From the tensors that torch counts to the memory that a run needs. docs/memory.md has the evidence."""
 
 from ckptlaunch.common.units import GIB, MIB
-from ckptlaunch.estimate.recipe import Workload
+from ckptlaunch.estimate.workload import Workload
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.hardware.machine import Machine
-from ckptlaunch.job import Job
 
 ALLOCATOR_SLACK = 0.10  # blocks that the caching allocator holds and cannot reuse
 
@@ -27,9 +26,9 @@ def blas_workspace(gpu: Gpu) -> int:
     return 2 * (32 * MIB if gpu.generation in ("hopper", "blackwell", "cdna3") else 8 * MIB + 128 * 1024)
 
 
-def output_upcast(job: Job, workload: Workload) -> int:
+def output_upcast(workload: Workload) -> int:
     """accelerate makes the logits that a loop keeps fp32, where torch's own autocast leaves 16 bits."""
-    keeps = job.keep_logits and workload.recipe.widths.autocast and workload.loss == "plain"
+    keeps = workload.keep_logits and workload.recipe.widths.autocast and workload.loss == "plain"
     return 2 * workload.tokens * workload.recipe.shape.vocab * keeps
 
 

@@ -6,20 +6,13 @@ from typing import NamedTuple
 
 from ckptlaunch.estimate import margin
 from ckptlaunch.estimate.activations import Activations, activations_of, inference_peak
-from ckptlaunch.estimate.recipe import (
-    Workload,
-    checkpointed_layers,
-    family_of,
-    sequences_per_sample,
-    workload_for,
-)
 from ckptlaunch.estimate.second_model import SecondModel, second_model
 from ckptlaunch.estimate.strategies import footprint_of, setup_for
 from ckptlaunch.estimate.strategies.footprint import Footprint, Held, quantising_peak
 from ckptlaunch.estimate.weights import weights_of
-from ckptlaunch.hardware.machine import Machine
-from ckptlaunch.job import Job
-from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.estimate.workload import Workload, workload_for
+from ckptlaunch.models.resolve import Shapes
+from ckptlaunch.spec import Spec
 
 STEP_PHASES = ("forward", "loss", "backward", "optimizer")
 
@@ -70,13 +63,15 @@ def _fullest(held: Held, others: Sequence[int], own: Sequence[int], start: int, 
 
 
 def _step_moments(
-    job: Job, activations: Activations, footprint: Footprint, second: SecondModel
+    spec: Spec, activations: Activations, footprint: Footprint, second: SecondModel
 ) -> dict[str, _Moment]:
     profiles, head = activations.profiles, len(activations.profiles) - 1
-    outputs = profiles[head].left - activations.tied_gradient if job.keep_logits else 0
+    outputs = profiles[head].left - activations.tied_gradient if spec.training.keep_logits else 0
     # A loop that holds its output still has the last one during the next forward.
     forward = [profile.forward_peak + outputs for profile in profiles]
-    forward[head] = max(forward[head], second.forward_peak + profiles[head].kept * (job.task == "dpo"))
+    forward[head] = max(
+        forward[head], second.forward_peak + profiles[head].kept * spec.training.task.has_reference
+    )
     entering = [outputs] + [outputs + activations.gradient] * head
     before = [profile.kept + activations.gradient for profile in profiles]
     after = [profile.left + activations.gradient for profile in profiles]
@@ -104,45 +99,40 @@ def _step_moments(
     }
 
 
-def _evaluation(job: Job, workload: Workload, footprint: Footprint, second: SecondModel) -> int:
-    if job.eval_batch == 0:
+def _evaluation(spec: Spec, workload: Workload, footprint: Footprint, second: SecondModel) -> int:
+    if spec.eval_batch == 0:
         return 0
-    batch = job.eval_batch * sequences_per_sample(job)
+    batch = spec.eval_batch * spec.training.task.sequences_per_sample
     evaluated = workload._replace(
-        batch=batch, padded=job.padded or job.eval_batch > job.micro_batch, keep_logits=False
+        batch=batch, padded=spec.padded or spec.eval_batch > spec.layout.micro_batch, keep_logits=False
     )
     return footprint.inference_buffers + max(
         inference_peak(evaluated), second.forward_peak * batch // workload.batch
     )
 
 
-def estimate_memory(
-    job: Job,
-    shape: ModelShape,
-    machine: Machine,
-    teacher: ModelShape | None = None,
-    *,
-    kernel_scratch: bool = True,
-) -> Memory:
+def estimate_memory(spec: Spec, shapes: Shapes, *, kernel_scratch: bool = True) -> Memory:
     """`kernel_scratch=False` leaves out what kernels allocate inside themselves, to compare with a trace."""
-    workload = workload_for(job, shape, machine.gpu, kernel_scratch)
-    checkpointed, family = checkpointed_layers(job, shape), family_of(job.strategy)
-    fsdp1 = family == "fsdp" and job.fsdp_version == 1
-    activations = activations_of(workload, checkpointed, "activations" in job.offload, fsdp1)
-    setup = setup_for(job, workload.recipe)
-    if job.mode == "qlora" and (family == "fsdp" or job.strategy == "zero3"):
+    layout, machine = spec.layout, spec.machine
+    workload = workload_for(spec, shapes.trained, kernel_scratch)
+    checkpointed = layout.checkpointed_layers(shapes.trained.layers)
+    activations = activations_of(workload, checkpointed, layout.offload.activations, layout.uses_fsdp1)
+    setup = setup_for(spec, workload.recipe)
+    if spec.training.is_quantised and layout.strategy.shards_weights:
         whole = quantising_peak(setup, weights_of(workload.recipe))
         setup = setup._replace(loads_on_host=margin.required(whole, machine) > machine.gpu_memory)
-    footprint, second = footprint_of(setup), second_model(job, workload, teacher)
+    footprint, second = footprint_of(setup), second_model(spec, workload, shapes)
     workspace = margin.blas_workspace(machine.gpu) * kernel_scratch
-    resident = footprint.weights + footprint.optimizer + second.resident + workspace + job.extra_resident
-    extra_in_loss = job.extra_memory * workload.tokens
+    resident = (
+        footprint.weights + footprint.optimizer + second.resident + workspace + spec.training.extra_resident
+    )
+    extra_in_loss = spec.training.extra_memory * workload.tokens
 
-    moments = _step_moments(job, activations, footprint, second)
+    moments = _step_moments(spec, activations, footprint, second)
     phases = {"load": footprint.load + second.resident}
     phases |= {phase: resident + moment.total for phase, moment in moments.items()}
     phases["loss"] += extra_in_loss
-    evaluation = _evaluation(job, workload, footprint, second)
+    evaluation = _evaluation(spec, workload, footprint, second)
     phases["evaluation"] = evaluation and resident + footprint.idle + evaluation
     phases["save"] = resident + footprint.idle + footprint.save_buffers
 
@@ -157,7 +147,7 @@ def estimate_memory(
         "activations": peak.activations + min(peak.working, 0),
         "logits" if peak_phase == "loss" else "temporaries": max(peak.working, 0),
         "workspace": workspace,
-        "extra": job.extra_resident + extra_in_loss * (peak_phase == "loss"),
+        "extra": spec.training.extra_resident + extra_in_loss * (peak_phase == "loss"),
     }
 
     pinned = activations.offloaded * margin.pinned_size(activations.gradient) * machine.gpus_per_node
@@ -171,7 +161,7 @@ def estimate_memory(
         phase: size + machine.gpus_per_node * margin.process_memory(machine.gpu)
         for phase, size in host.items()
     }
-    worst = max(max(phases.values()), phases["loss"] + margin.output_upcast(job, workload))
+    worst = max(max(phases.values()), phases["loss"] + margin.output_upcast(workload))
     required = margin.required(worst, machine)
     if machine.gpu.name == "cpu":  # the ranks' tensors are in host memory too
         host = {phase: size + machine.gpus_per_node * required for phase, size in host.items()}

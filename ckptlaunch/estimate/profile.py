@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from ckptlaunch.estimate.recipe import Workload
 from ckptlaunch.estimate.replay.block import decoder_block, embeddings
 from ckptlaunch.estimate.replay.head import final_norm, head
 from ckptlaunch.estimate.replay.ops import Ops
 from ckptlaunch.estimate.replay.tape import Tensor
+from ckptlaunch.estimate.workload import Workload
 from ckptlaunch.models.shape import Block, Decoder
 
 

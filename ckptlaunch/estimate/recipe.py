@@ -8,13 +8,13 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from ckptlaunch.hardware.gpus import Gpu
-from ckptlaunch.job import Job
-from ckptlaunch.libraries.versions import has
-from ckptlaunch.models.shape import Experts, Linear, ModelShape, Quantization
+from ckptlaunch.job.choices import ALL_LINEAR, PEFT_DEFAULT_TARGETS
+from ckptlaunch.job.tasks import Objective
+from ckptlaunch.models.quantization import Quantization
+from ckptlaunch.models.shape import Experts, Linear, ModelShape
+from ckptlaunch.spec import Training
+from ckptlaunch.spec.widths import Widths
 
-WIDTHS = {"bf16": 2, "fp16": 2, "fp32": 4}
-PEFT_DEFAULT_TARGETS = "peft-default"
 _PEFT_DEFAULTS = ("q_proj", "v_proj", "c_attn", "query_key_value", "qkv_proj", "q", "v", "query", "value")
 _STACKS = (
     "model.layers",
@@ -25,16 +25,6 @@ _STACKS = (
 )
 _HEAD_NAMES = {"lm_head", "embed_out"}
 _EMBEDDING_NAMES = {"embed_tokens", "wte", "embed_in"}
-
-
-class Widths(NamedTuple):
-    frozen: int  # frozen, unquantised weights at rest
-    trained: int  # trainable weights at rest; ZeRO's master copy comes on top
-    weights: int  # the model's weights as the forward pass sees them
-    adapters: int
-    quant_compute: int
-    autocast: bool
-    fp16: bool
 
 
 class Adapters(NamedTuple):
@@ -109,9 +99,9 @@ class Recipe(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _is_target(targets: tuple[str, ...], name: str) -> bool:
-    if targets == ("all-linear",):
+    if targets == ALL_LINEAR:
         return name != "lm_head"
-    if targets == (PEFT_DEFAULT_TARGETS,):
+    if targets == PEFT_DEFAULT_TARGETS:
         targets = _PEFT_DEFAULTS
     path = name if name == "lm_head" else f"model.layers.0.{name}"
     if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]):
@@ -124,89 +114,67 @@ def _is_target(targets: tuple[str, ...], name: str) -> bool:
     return any(f".{path}".endswith(f".{target}") for target in targets)
 
 
-class Workload(NamedTuple):
-    """One pass of one rank."""
-
-    recipe: Recipe
-    batch: int  # sequences, so twice the samples where they come in pairs
-    length: int
-    attention: str
-    padded: bool
-    grouped_queries: bool  # SDPA takes K and V unexpanded
-    has_flash_kernel: bool
-    loss: str  # see `loss_code`
-    keep_logits: bool
-    reentrant: bool
-    linears_save_inputs: bool  # ZeRO-3's own linear function does, even for a frozen weight
-    returns_cache: bool  # every block's q, k and v outlive it, even under checkpointing
-    kernel_scratch: bool  # count what kernels allocate inside themselves, which no trace can see
-
-    @property
-    def tokens(self) -> int:
-        return self.batch * self.length
-
-    def has_mask(self, window: int | None) -> bool:
-        """Whether attention gets a real mask tensor, which rules out SDPA's flash kernel."""
-        if self.attention != "sdpa":
-            return self.attention == "eager"
-        return self.padded or (window is not None and self.length >= window)
-
-
-def family_of(strategy: str) -> str | None:
-    return "fsdp" if strategy.startswith("fsdp") else "deepspeed" if strategy.startswith("zero") else None
-
-
-def offloads_state(job: Job) -> bool:
-    """Whether the optimizer or the weights are on the host, as against activations alone."""
-    return not {"optimizer", "params"}.isdisjoint(job.offload or ())
-
-
-def widths_for(job: Job) -> Widths:
-    loaded, mixed, family = WIDTHS[job.dtype], job.mixed_precision != "no", family_of(job.strategy)
-    quantised = job.mode == "qlora"
-    frozen = 4 if quantised and job.kbit_upcast and job.quant not in ("gptq", "awq") else loaded
-    # PEFT makes adapters fp32, and TRL casts them back over a quantised model.
-    adapters = 2 if quantised and job.trainer == "trl" and job.mixed_precision == "bf16" else 4
-    trained = frozen if job.mode == "full" else adapters
-    fp16 = "fp16" in (job.dtype, job.mixed_precision) and job.mixed_precision != "bf16"
-    if family == "deepspeed":
-        # The engine casts the whole model and runs it without autocast.
-        width = 2 if mixed else 4 if job.strategy == "zero3" and not quantised else frozen
-        adapters = 2 if mixed else adapters
-        return Widths(
-            width, width if job.mode == "full" else adapters, width, adapters, min(loaded, width), False, fp16
-        )
-    if family == "fsdp" and mixed:
-        # accelerate upcasts what is trained, except under FSDP2 with 4-bit weights; FSDP gathers in 16 bits.
-        # Its FSDP2 path adds no autocast.
-        upcast = job.fsdp_version == 1 or not quantised
-        return Widths(frozen, 4 if upcast else trained, 2, 2, 2, job.fsdp_version == 1, fp16)
-    return Widths(frozen, trained, frozen, adapters, loaded, mixed, fp16)
-
-
-def gives_master_weights(job: Job) -> bool:
-    return family_of(job.strategy) == "deepspeed" or widths_for(job).trained == 4
-
-
-def recipe_for(job: Job, shape: ModelShape) -> Recipe:
-    fused_experts = has("fused_experts", job.versions)
-    adapters = None
-    if job.mode != "full":
-        reach = has("lora_reaches_fused_experts", job.versions)
-        adapters = Adapters(
-            job.lora_rank, job.lora_targets, job.lora_dropout > 0, job.lora_modules_to_save, reach
-        )
-    quant = None
-    if job.quant is not None and job.mode == "qlora":
-        stored = shape.quantization
-        quant = (
-            stored
-            if stored and stored.method == job.quant
-            else Quantization(job.quant, 8 if job.quant == "int8" else 4)
-        )
-        quant = quant._replace(double=job.double_quant)
+def recipe_for(training: Training, shape: ModelShape, widths: Widths) -> Recipe:
     return Recipe(
-        shape, widths_for(job), job.mode == "full", adapters, quant, job.task == "reward", fused_experts
+        shape=shape,
+        widths=widths,
+        full=not training.has_adapters,
+        adapters=_adapters(training) if training.has_adapters else None,
+        quant=_quantisation(training, shape),
+        scores=training.task.objective is Objective.SEQUENCE_SCORE,
+        fused_experts=training.has("fused_experts"),
+    )
+
+
+def _adapters(training: Training) -> Adapters:
+    return Adapters(
+        rank=training.lora_rank,
+        targets=training.lora_targets,
+        dropout=training.lora_dropout > 0,
+        saved_modules=training.lora_modules_to_save,
+        reach_fused_experts=training.has("lora_reaches_fused_experts"),
+    )
+
+
+def _quantisation(training: Training, shape: ModelShape) -> Quantization | None:
+    if training.quant is None or not training.is_quantised:
+        return None
+    stored = shape.quantization
+    if stored and stored.method == training.quant:
+        return stored._replace(double=training.double_quant)
+    bits = 8 if training.quant == "int8" else 4
+    return Quantization(method=training.quant, bits=bits, double=training.double_quant)
+
+
+class AdapterPlacement(NamedTuple):
+    """Which layers a job's `lora_targets` reach."""
+
+    attached: bool = False  # some layer gets an adapter
+    on_experts: bool = False  # some expert's matrix does, fused or separate
+    on_fused_experts: bool = False
+
+
+def adapter_placement(training: Training, shape: ModelShape) -> AdapterPlacement:
+    """Where a job's adapters go. It needs no layout, so it can be asked before the search."""
+    if not training.has_adapters:
+        return AdapterPlacement()
+    adapters = _adapters(training)._replace(saved_modules=())
+    widths = Widths(2, 2, 2, 2, 2, False, False)
+    recipe = recipe_for(training, shape, widths)._replace(adapters=adapters, scores=False)
+    linears = [shape.head, *shape.tower.linears]
+    on_experts = False
+    for block in shape.kinds:
+        linears += block.linears
+        if (experts := block.experts) and (recipe.fused_experts or experts.bias):
+            on_experts |= any(recipe.rank_on_experts(experts, part) for part in experts.fused)
+            linears += [experts.router] if recipe.rank_on_experts(experts, experts.router) else []
+        elif experts:
+            on_experts |= any(map(recipe.rank_on, experts.separate))
+            linears.append(experts.router)
+    return AdapterPlacement(
+        attached=on_experts or any(map(recipe.rank_on, linears)),
+        on_experts=on_experts,
+        on_fused_experts=recipe.adapts_fused_experts,
     )
 
 
@@ -215,55 +183,3 @@ def frozen_recipe(student: Recipe, teacher: ModelShape) -> Recipe:
     stored = teacher.quantization
     quant = stored if stored and stored.stays_packed else None
     return student._replace(shape=teacher, full=False, adapters=None, quant=quant, scores=False)
-
-
-def attention_used(job: Job, shape: ModelShape) -> str:
-    """transformers falls back from SDPA to eager for sinks and for capped scores."""
-    decoder = shape.decoder
-    capped = decoder is not None and decoder.score_softcap and has("softcap_needs_eager", job.versions)
-    return "eager" if job.attention == "sdpa" and decoder and (decoder.sinks or capped) else job.attention
-
-
-def loss_is_liger(job: Job) -> bool:
-    """Recent TRL fuses its loss itself. For any other trainer a fused loss means liger-kernel."""
-    return job.loss == "fused" and not (job.trainer == "trl" and has("trl_fused_head", job.versions))
-
-
-def loss_code(job: Job, shape: ModelShape) -> str:
-    """Which code turns hidden states into a loss. Each keeps different copies of the logits."""
-    if job.task in ("reward", "distill"):
-        return job.task
-    if job.loss == "fused":
-        return "liger" if loss_is_liger(job) else "tiled"
-    if has("loss_shifts_labels", job.versions):
-        return "plain"
-    if shape.decoder is not None and shape.decoder.norm == "layer":
-        return "shifted_as_is"  # the GPT families had a loss of their own, with no upcast
-    return "shifted" if has("shared_loss_function", job.versions) else "shifted_upcast_first"
-
-
-def workload_for(job: Job, shape: ModelShape, gpu: Gpu, kernel_scratch: bool = True) -> Workload:
-    return Workload(
-        recipe_for(job, shape),
-        job.micro_batch * sequences_per_sample(job),
-        job.seq_len,
-        attention_used(job, shape),
-        job.padded,
-        has("sdpa_groups_queries", job.versions),
-        gpu.has_flash_attention,
-        loss_code(job, shape),
-        job.keep_logits,
-        job.reentrant,
-        job.strategy == "zero3",
-        shape.model_type == "gpt_bigcode" and not has("bigcode_drops_cache", job.versions),
-        kernel_scratch,
-    )
-
-
-def sequences_per_sample(job: Job) -> int:
-    return 2 if job.task in ("dpo", "reward") else 1
-
-
-def checkpointed_layers(job: Job, shape: ModelShape) -> int:
-    setting, layers = job.activation_checkpointing, len(shape.blocks)
-    return min(setting, layers) if isinstance(setting, int) else layers if setting == "full" else 0

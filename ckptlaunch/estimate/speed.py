@@ -4,21 +4,18 @@ from typing import NamedTuple
 
 from ckptlaunch.estimate.activations import activations_of
 from ckptlaunch.estimate.profile import Work
-from ckptlaunch.estimate.recipe import (
-    Workload,
-    checkpointed_layers,
-    recipe_for,
-    sequences_per_sample,
-    workload_for,
-)
+from ckptlaunch.estimate.recipe import recipe_for
 from ckptlaunch.estimate.second_model import second_model
 from ckptlaunch.estimate.strategies import setup_for, traffic_of
 from ckptlaunch.estimate.strategies.footprint import Setup
 from ckptlaunch.estimate.weights import weights_of
+from ckptlaunch.estimate.workload import Workload, workload_for
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.hardware.machine import Machine
-from ckptlaunch.job.schema import Job, changed
+from ckptlaunch.job.strategies import unsharded_strategy
+from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.spec import Spec
 
 
 class Efficiency(NamedTuple):
@@ -76,20 +73,21 @@ def _optimizer_seconds(setup: Setup, gpu: Gpu) -> float:
     return moved / (gpu.memory_bandwidth * 1e9 * EFFICIENCY[gpu.generation].bandwidth)
 
 
-def _seconds_a_byte(job: Job, ranks: int) -> float:
+def _seconds_a_byte(machine: Machine, ranks: int) -> float:
     """A ring over `ranks` is as fast as its slowest link."""
-    link = job.gpu_link if ranks <= job.gpus // job.nodes else min(job.gpu_link, job.node_link)
+    link = machine.gpu_link if ranks <= machine.gpus_per_node else min(machine.gpu_link, machine.node_link)
     return (ranks - 1) / ranks / (link * 1e9)
 
 
-def _computed(job: Job, shape: ModelShape, gpu: Gpu) -> Workload:
+def _computed(spec: Spec, shape: ModelShape) -> Workload:
     """Compute is taken to be the same under every strategy: that of one GPU, with adapters in the mixed precision.
 
     FSDP and ZeRO skip some of autocast's casts, but in the measured runs they are never faster for it.
     """
-    own_master = job.mode == "full" and job.master_weights and job.mixed_precision != "no"
+    own_master = not spec.training.has_adapters and spec.master_weights and spec.training.is_mixed
+    dtype = "fp32" if own_master else spec.layout.dtype
     workload = workload_for(
-        changed(job, strategy="single", dtype="fp32" if own_master else job.dtype), shape, gpu
+        spec.with_layout(strategy=unsharded_strategy(one_process=True), dtype=dtype), shape
     )
     widths = workload.recipe.widths
     if not widths.autocast:
@@ -97,38 +95,39 @@ def _computed(job: Job, shape: ModelShape, gpu: Gpu) -> Workload:
     return workload._replace(recipe=workload.recipe._replace(widths=widths._replace(adapters=2)))
 
 
-def estimate_speed(job: Job, shape: ModelShape, machine: Machine, teacher: ModelShape | None = None) -> Speed:
-    workload, passes = _computed(job, shape, machine.gpu), job.grad_accum
+def estimate_speed(spec: Spec, shapes: Shapes) -> Speed:
+    layout, machine, shape = spec.layout, spec.machine, shapes.trained
+    workload, passes = _computed(spec, shape), spec.grad_accum
     activations = activations_of(
-        workload, checkpointed_layers(job, shape), "activations" in job.offload, False
+        workload, layout.checkpointed_layers(shape.layers), layout.offload.activations, False
     )
-    setup = setup_for(job, recipe_for(job, shape))
+    setup = setup_for(spec, recipe_for(spec.training, shape, spec.widths))
     traffic = traffic_of(setup, passes)
     one_pass = _pass_seconds(activations.work, machine.gpu, traffic.hooks / passes)
-    one_pass += _pass_seconds(second_model(job, workload, teacher).work, machine.gpu, 0)
+    one_pass += _pass_seconds(second_model(spec, workload, shapes).work, machine.gpu, 0)
     compute = passes * one_pass + _pass_seconds(Work(bytes_written=traffic.copied), machine.gpu, 0)
 
     among_shards, among_all = (
-        _seconds_a_byte(job, setup.shards if setup.shards > 1 else job.gpus),
-        _seconds_a_byte(job, job.gpus),
+        _seconds_a_byte(machine, setup.shards if setup.shards > 1 else spec.mesh.ranks),
+        _seconds_a_byte(machine, spec.mesh.ranks),
     )
     between_nodes = (
-        traffic.between_nodes * machine.gpus_per_node * (1 - 1 / job.nodes) / (job.node_link * 1e9)
+        traffic.between_nodes * machine.gpus_per_node * (1 - 1 / machine.nodes) / (machine.node_link * 1e9)
     )
-    latency = traffic.collectives * COLLECTIVE_SECONDS * (job.gpus - 1).bit_length()
+    latency = traffic.collectives * COLLECTIVE_SECONDS * (spec.mesh.ranks - 1).bit_length()
     overlapped = traffic.overlapped * among_shards + between_nodes + latency
     communication = traffic.exposed * among_all + _not_hidden(overlapped, compute)
     communication += _not_hidden(traffic.last_backward * among_all, one_pass * _BACKWARD_SHARE)
 
-    checkpoints = 2 * passes * activations.offloaded * activations.gradient / (job.host_link * 1e9)
-    offload = traffic.host / (job.host_link * 1e9) + (
-        _not_hidden(checkpoints, compute) if job.offload_overlap else checkpoints
+    checkpoints = 2 * passes * activations.offloaded * activations.gradient / (machine.host_link * 1e9)
+    offload = traffic.host / (machine.host_link * 1e9) + (
+        _not_hidden(checkpoints, compute) if layout.offload_overlap else checkpoints
     )
 
     parts = {"compute": compute, "communication": communication, "offload": offload}
     parts["optimizer"] = _optimizer_seconds(setup, machine.gpu)
     seconds = sum(parts.values())
-    return Speed(passes * job.micro_batch * sequences_per_sample(job) * job.seq_len / seconds, seconds, parts)
+    return Speed(passes * spec.tokens_per_pass / seconds, seconds, parts)
 
 
 def _not_hidden(transfer: float, compute: float) -> float:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ckptlaunch.estimate.profile import Profile, Work, hidden_bytes
-from ckptlaunch.estimate.recipe import Workload
 from ckptlaunch.estimate.weights import weights_of
+from ckptlaunch.estimate.workload import Workload
 
 _KERNELS_A_BLOCK = 150  # about what a replayed block launches
 

@@ -3,9 +3,11 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from ckptlaunch.estimate.recipe import Recipe
+from ckptlaunch.estimate.recipe import Recipe, recipe_for
 from ckptlaunch.libraries.optimizers import Optimizer
-from ckptlaunch.models.shape import Block, Linear, Quantization
+from ckptlaunch.models.quantization import Quantization
+from ckptlaunch.models.shape import Block, Linear, ModelShape
+from ckptlaunch.spec import Spec
 
 _BITSANDBYTES_BLOCK = 64  # 4-bit values that share one scale
 
@@ -105,6 +107,10 @@ class _Tally:
     def unit(self) -> Unit:
         sizes = tuple(self.trainable)
         return Unit(sizes, self.factored, self.frozen, self.packed, self.scales, self.largest, sum(sizes))
+
+
+def trainable_parameters(spec: Spec, shape: ModelShape) -> int:
+    return weights_of(recipe_for(spec.training, shape, spec.widths)).trained
 
 
 @lru_cache(maxsize=64)

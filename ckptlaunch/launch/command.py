@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ckptlaunch.common.secrets import HIDDEN, hide, is_secret
-from ckptlaunch.estimate.recipe import offloads_state
+from ckptlaunch.estimate.legacy import offloads_state
 from ckptlaunch.job import Job
 from ckptlaunch.launch.nodes import Node, is_loopback
 from ckptlaunch.render.environment import GLOO_ON_LOOPBACK, assumed_variables

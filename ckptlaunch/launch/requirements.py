@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.estimate.recipe import loss_is_liger
+from ckptlaunch.estimate.legacy import loss_is_liger
 from ckptlaunch.job import Job
 from ckptlaunch.libraries.arguments import switch
 from ckptlaunch.libraries.optimizers import find_optimizer

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
+from ckptlaunch.estimate.legacy import PEFT_DEFAULT_TARGETS
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.libraries.arguments import (
     SAME_MEANING,

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.job import Job
 from ckptlaunch.job.values import boolean, count
 
 _elements = count(0, 2**63)
@@ -36,12 +35,12 @@ def auto_sizes(hidden: int) -> dict[str, int]:
     }
 
 
-def zero_settings(job: Job, hidden: int) -> ZeroSettings:
-    """Buckets sized for the model, unless the job overrides them."""
+def zero_settings(overrides: Mapping[str, Any], hidden: int) -> ZeroSettings:
+    """Buckets sized for the model, unless the job's `deepspeed` overrides set them."""
     settings: dict[str, Any] = auto_sizes(hidden) | {
         "overlap_comm": True,
     }
-    for key, value in section(job.deepspeed, "zero_optimization").items():
+    for key, value in section(overrides, "zero_optimization").items():
         if key in ZeroSettings._fields and value not in ("auto", None):
             parse = boolean if isinstance(ZeroSettings._field_defaults[key], bool) else _elements
             try:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptlaunch.common.errors import InputError, shown
 
-_LARGEST = 2**24
+LARGEST_SIZE = 2**24
 
 
 class Config:
@@ -16,7 +16,7 @@ class Config:
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
 
-    def size(self, key: str, default: int | None = None, largest: int = _LARGEST) -> int:
+    def size(self, key: str, default: int | None = None, largest: int = LARGEST_SIZE) -> int:
         value = self.values.get(key)
         if value is None and default is not None:
             return default

@@ -11,9 +11,9 @@ from ckptlaunch.common.errors import CannotEstimateError, InputError, did_you_me
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.job import Job
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
-from ckptlaunch.models.config import Config
 from ckptlaunch.models.families import known_shape
-from ckptlaunch.models.shape import ModelShape, Quantization
+from ckptlaunch.models.quantization import read_quantization
+from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.models.sizes import parameters_named, typical_shape
 from ckptlaunch.spec import Training
 
@@ -85,24 +85,7 @@ def shape_from_config(
         remote = {"location": str(location), "revision": revision} if trust_remote_code and location else None
         shape = traced_shape(name, config, remote)
         origin += f"; {shape.model_type} has no formula, so its real code was traced"
-    return replace(shape, origin=origin, quantization=_quantization(name, config))
-
-
-def _quantization(name: str, config: Mapping[str, Any]) -> Quantization | None:
-    if not isinstance(values := config.get("quantization_config"), dict):
-        return None
-    method = str(values.get("quant_method", "bitsandbytes")).lower()
-    if method in ("gptq", "awq"):
-        settings = Config(name, values, {})
-        # A group size of -1 means one group for each row.
-        group = 2**24 if values.get("group_size") == -1 else settings.size("group_size", 128)
-        return Quantization(method, settings.size("bits", 4, largest=8), group)
-    if method != "bitsandbytes":
-        return Quantization(method)  # mxfp4 and fp8 checkpoints are dequantised to be trained
-    if values.get("load_in_8bit"):
-        return Quantization("int8", 8)
-    kind = "nf4" if values.get("bnb_4bit_quant_type") == "nf4" else "fp4"
-    return Quantization(kind, double=bool(values.get("bnb_4bit_use_double_quant")))
+    return replace(shape, origin=origin, quantization=read_quantization(config, name))
 
 
 def _hub_config(name: str, revision: str) -> Path:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ckptlaunch.models.quantization import Quantization
+
 
 class Linear(NamedTuple):
     """An `nn.Linear`: what bitsandbytes quantises and LoRA adapts. The name is its path in the block."""
@@ -98,20 +100,6 @@ class Decoder(NamedTuple):
     fp32_softmax: bool = True
 
 
-class Quantization(NamedTuple):
-    """From a checkpoint's `quantization_config`."""
-
-    method: str
-    bits: int = 4
-    group: int = 128
-    double: bool = False
-
-    @property
-    def stays_packed(self) -> bool:
-        """Adapters train over it as it is. Other formats, such as mxfp4 and fp8, are dequantised first."""
-        return self.method in ("nf4", "fp4", "int8", "gptq", "awq")
-
-
 @dataclass(frozen=True, eq=False)
 class ModelShape:
     name: str
@@ -133,6 +121,43 @@ class ModelShape:
     @property
     def head(self) -> Linear:
         return Linear("lm_head", self.hidden, self.vocab, self.head_bias)
+
+    @property
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether the architecture has no formula, so that its memory comes from a trace of its code."""
+        return self.decoder is None
+
+    @property
+    def has_experts(self) -> bool:
+        return any(block.experts for block in self.kinds)
+
+    @property
+    def has_vision_tower(self) -> bool:
+        return not self.is_traced and self.tower.parameters > 0
+
+    @property
+    def has_grouped_queries(self) -> bool:
+        """Whether several query heads are known to share each key and value head."""
+        return self.decoder is not None and self.decoder.kv_heads < self.decoder.heads
+
+    @property
+    def has_dropout(self) -> bool:
+        """Whether the blocks are known to have dropout of their own."""
+        return self.decoder is not None and (self.decoder.attention_dropout or self.decoder.residual_dropout)
+
+    @property
+    def uses_layer_norm(self) -> bool:
+        """Whether the norms are known to be `nn.LayerNorm`, as in the GPT families. False for a traced model."""
+        return self.decoder is not None and self.decoder.norm == "layer"
+
+    @property
+    def linear_names(self) -> list[str]:
+        """The blocks' linear layers as `lora_targets` names them, sorted."""
+        return sorted({linear.name.rpartition(".")[2] for block in self.kinds for linear in block.linears})
 
     @property
     def uses_every_weight(self) -> bool:

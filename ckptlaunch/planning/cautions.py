@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from ckptlaunch.common.units import GIB, gib
+from ckptlaunch.estimate.legacy import attention_used, checkpointed_layers, recipe_for
 from ckptlaunch.estimate.memory import Memory
-from ckptlaunch.estimate.recipe import attention_used, checkpointed_layers, recipe_for
 from ckptlaunch.hardware.gpus import find_gpu, lookup
 from ckptlaunch.job import Job
 from ckptlaunch.libraries.optimizers import UNMODELLED

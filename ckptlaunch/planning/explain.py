@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ckptlaunch.common.units import gib
-from ckptlaunch.estimate.recipe import checkpointed_layers
+from ckptlaunch.estimate.legacy import checkpointed_layers
 from ckptlaunch.job import Job
 from ckptlaunch.planning.plan import Alternative
 from ckptlaunch.planning.search import TIE_MARGIN, Candidate, Search, layouts, micro_batches

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from ckptlaunch.estimate.recipe import gives_master_weights
+from ckptlaunch.estimate.legacy import gives_master_weights
 from ckptlaunch.job import Job
 from ckptlaunch.job.schema import changed
 from ckptlaunch.models.resolve import find_teacher

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.secrets import public_variables
+from ckptlaunch.estimate.legacy import recipe_for
 from ckptlaunch.estimate.memory import Memory
-from ckptlaunch.estimate.recipe import recipe_for
 from ckptlaunch.estimate.speed import Speed
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.job import Job

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import gib
-from ckptlaunch.estimate.memory import estimate_memory
+from ckptlaunch.estimate.legacy import estimate_memory
 from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.machine import machine_for
 from ckptlaunch.job import Job

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
+from ckptlaunch.estimate.legacy import PEFT_DEFAULT_TARGETS
 from ckptlaunch.job import Job
 from ckptlaunch.job.schema import flag, spelled
 from ckptlaunch.libraries.arguments import DEFAULT_BATCH, SAME_MEANING, job_keys, readable_job_keys

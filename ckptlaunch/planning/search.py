@@ -6,9 +6,16 @@ from math import isqrt
 from typing import NamedTuple
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.estimate.memory import Memory, estimate_memory
-from ckptlaunch.estimate.recipe import checkpointed_layers, family_of, gives_master_weights, offloads_state
-from ckptlaunch.estimate.speed import Speed, estimate_speed
+from ckptlaunch.estimate.legacy import (
+    checkpointed_layers,
+    estimate_memory,
+    estimate_speed,
+    family_of,
+    gives_master_weights,
+    offloads_state,
+)
+from ckptlaunch.estimate.memory import Memory
+from ckptlaunch.estimate.speed import Speed
 from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.hardware.machine import machine_for
 from ckptlaunch.job import Job

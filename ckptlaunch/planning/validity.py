@@ -1,7 +1,8 @@
 """What cannot be asked for at all, and what can be estimated but would not work."""
 
 from ckptlaunch.common.errors import InputError, did_you_mean
-from ckptlaunch.estimate.recipe import Recipe, family_of, offloads_state, recipe_for, widths_for
+from ckptlaunch.estimate.legacy import family_of, offloads_state, recipe_for, widths_for
+from ckptlaunch.estimate.recipe import Recipe
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.job.schema import Job, changed, spelled
 from ckptlaunch.libraries.optimizers import find_optimizer

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.estimate import margin
-from ckptlaunch.estimate.memory import STEP_PHASES, Memory, estimate_memory
-from ckptlaunch.estimate.recipe import family_of, loss_is_liger, sequences_per_sample
+from ckptlaunch.estimate.legacy import estimate_memory, family_of, loss_is_liger, sequences_per_sample
+from ckptlaunch.estimate.memory import STEP_PHASES, Memory
 from ckptlaunch.hardware.machine import machine_for
 from ckptlaunch.job import Job
 from ckptlaunch.job.schema import changed, parse_value, spelled

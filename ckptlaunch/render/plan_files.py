@@ -47,7 +47,9 @@ def render_files(plan: Plan) -> dict[str, str]:
         ),
     }
     if job.backend == "deepspeed":
-        zero = zero_settings(job, plan.shape.hidden if plan.shape else _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL)
+        zero = zero_settings(
+            job.deepspeed, plan.shape.hidden if plan.shape else _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL
+        )
         ours = json.loads(render_template("deepspeed.json", plan, zero=zero, stage=zero_stage(job.strategy)))
         files["deepspeed.json"] = json.dumps(merged(ours, job.deepspeed), indent=2) + "\n"
     return with_checksums(files)

@@ -6,7 +6,7 @@ import re
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.secrets import hide, is_secret
 from ckptlaunch.common.units import GIB
-from ckptlaunch.estimate.recipe import offloads_state
+from ckptlaunch.estimate.legacy import offloads_state
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.checksums import with_checksums, without_checksums
 from ckptlaunch.render.plan_files import render_files, render_template

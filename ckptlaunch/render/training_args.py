@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS, checkpointed_layers, loss_is_liger
+from ckptlaunch.estimate.legacy import PEFT_DEFAULT_TARGETS, checkpointed_layers, loss_is_liger
 from ckptlaunch.libraries.arguments import argument_value, checkpointing_argument
 from ckptlaunch.libraries.versions import has
 from ckptlaunch.planning.plan import Plan

@@ -11,7 +11,7 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch import nn
 
 from ckptlaunch.common import patching
-from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS, sequences_per_sample
+from ckptlaunch.estimate.legacy import PEFT_DEFAULT_TARGETS, sequences_per_sample
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.blocks import find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks

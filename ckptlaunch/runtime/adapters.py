@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ckptlaunch.common import patching
-from ckptlaunch.estimate.recipe import PEFT_DEFAULT_TARGETS
+from ckptlaunch.estimate.legacy import PEFT_DEFAULT_TARGETS
 from ckptlaunch.job.schema import Job, parse_value, spelled
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.rank import Rank

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import gib
-from ckptlaunch.estimate.memory import estimate_memory
+from ckptlaunch.estimate.legacy import estimate_memory
 from ckptlaunch.hardware.machine import machine_for
 from ckptlaunch.job import Job
 from ckptlaunch.job.schema import changed, spelled

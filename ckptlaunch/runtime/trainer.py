@@ -6,7 +6,7 @@ The arguments are changed as they are built: a callback comes too late to change
 from typing import Any
 
 from ckptlaunch.common import patching
-from ckptlaunch.estimate.recipe import loss_is_liger
+from ckptlaunch.estimate.legacy import loss_is_liger
 from ckptlaunch.libraries.arguments import DEFAULT_BATCH, evaluates
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.planning.request import ASKED_FOR, FLAG, PLANNER, SCRIPT, SCRIPT_DEFAULT

@@ -14,7 +14,7 @@ from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlu
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedDataParallelKwargs
 
-from ckptlaunch.estimate.recipe import checkpointed_layers, sequences_per_sample, widths_for
+from ckptlaunch.estimate.legacy import checkpointed_layers, sequences_per_sample, widths_for
 from ckptlaunch.job import Job
 from ckptlaunch.libraries.configs import FSDP1_STRATEGIES
 from ckptlaunch.planning.plan import Plan

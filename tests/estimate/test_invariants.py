@@ -7,9 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptlaunch import Job, make_plan
-from ckptlaunch.estimate.memory import estimate_memory
-from ckptlaunch.hardware.machine import machine_for
-from ckptlaunch.job.schema import changed
 from tests.support.commands import GIB
 from tests.support.drawn_jobs import pinned_jobs
 
@@ -29,16 +26,12 @@ def memory(**keys):
 @settings(max_examples=120)
 @given(pinned_jobs(), st.integers(1, 3000), st.integers(1, 3))
 def test_parts_sum_to_the_peak_and_more_tokens_never_need_less(keys, longer, larger):
-    plan = make_plan(Job(**keys, gpu_memory="4096GiB"))
-    job, base = plan.job, plan.memory
+    base = make_plan(Job(**keys, gpu_memory="4096GiB")).memory
     assert sum(base.parts.values()) == base.peak_allocated_bytes == base.phases[base.peak_phase]
     assert min(base.parts.values()) > 0
     assert base.required_bytes >= max(base.phases.values())
-    for more in (
-        changed(job, seq_len=job.seq_len + longer),
-        changed(job, micro_batch=job.micro_batch + larger),
-    ):
-        grown = estimate_memory(more, plan.shape, machine_for(job))
+    for more in ({"seq_len": keys["seq_len"] + longer}, {"micro_batch": keys["micro_batch"] + larger}):
+        grown = make_plan(Job(**keys | more, gpu_memory="4096GiB")).memory
         assert grown.peak_allocated_bytes >= base.peak_allocated_bytes
         assert grown.required_bytes >= base.required_bytes
         assert grown.host_bytes >= base.host_bytes

@@ -1,7 +1,7 @@
 """torch's operations, by what each allocates and what it saves for backward on CUDA."""
 
-from ckptlaunch.estimate.recipe import Workload
 from ckptlaunch.estimate.replay.tape import Backward, Node, Storage, Tape, Tensor
+from ckptlaunch.estimate.workload import Workload
 
 
 def pass_through(grad: Tensor, node: Node) -> list[Tensor]:

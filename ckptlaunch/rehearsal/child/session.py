@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ckptlaunch.common import patching
-from ckptlaunch.estimate.recipe import sequences_per_sample
+from ckptlaunch.estimate.legacy import sequences_per_sample
 from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.job import Job
 from ckptlaunch.job.schema import changed

@@ -1,0 +1,47 @@
+"""How a checkpoint's weights are quantised, read from the `quantization_config` in its config."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckptlaunch.job.choices import BITSANDBYTES_QUANTS, CALIBRATED_QUANTS
+from ckptlaunch.models.config import LARGEST_SIZE, Config
+
+
+class Quantization(NamedTuple):
+    method: str  # a value of the job key `quant`, or a format that cannot be trained over, such as mxfp4
+    bits: int = 4
+    group: int = 128  # values that share one scale, under GPTQ and AWQ
+    double: bool = False  # bitsandbytes quantises the 4-bit scales too
+
+    @property
+    def stays_packed(self) -> bool:
+        """Whether adapters train over it as it is. Other formats are dequantised first."""
+        return self.method in BITSANDBYTES_QUANTS or self.method in CALIBRATED_QUANTS
+
+
+def read_quantization(config: Mapping[str, Any], name: str = "the model") -> Quantization | None:
+    """The quantisation that a model's config states, or None.
+
+    `config` is the whole of a config.json, or a loaded model's `config.to_dict()`. `name` is for errors.
+    """
+    settings = config.get("quantization_config")
+    if not isinstance(settings, Mapping):
+        return None
+    method = settings.get("quant_method", "bitsandbytes")
+    method = str(getattr(method, "value", method)).lower()  # a loaded model holds an enum
+    if method in CALIBRATED_QUANTS:
+        return _calibrated(method, Config(name, settings, defaults={}))
+    if method != "bitsandbytes":
+        return Quantization(method=method)
+    if settings.get("load_in_8bit"):
+        return Quantization(method="int8", bits=8)
+    return Quantization(
+        method="nf4" if settings.get("bnb_4bit_quant_type") == "nf4" else "fp4",
+        double=bool(settings.get("bnb_4bit_use_double_quant")),
+    )
+
+
+def _calibrated(method: str, settings: Config) -> Quantization:
+    one_group_per_row = settings.get("group_size") == -1
+    group = LARGEST_SIZE if one_group_per_row else settings.size("group_size", 128)
+    return Quantization(method=method, bits=settings.size("bits", 4, largest=8), group=group)
