@@ -109,7 +109,9 @@ def _traced(request: Asked, plan: Plan, limits: Limits) -> tuple[Rehearsed, Comp
             "\n\n`ckptlaunch run` needs no rehearsal when the job is described. Give it\n"
             f"  --model {job.model} --mode {job.mode} --seq-len {job.seq_len}"
         )
-        raise InputError(rehearsed.why_not() + way_on * (rehearsed.failure not in ("script", "exit")))
+        if rehearsed.failure in ("script", "exit", "library"):  # a real run may well fail the same way
+            way_on = ""
+        raise InputError(rehearsed.why_not() + way_on)
     return rehearsed, compare(plan, rehearsed)
 
 

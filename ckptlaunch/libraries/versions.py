@@ -24,12 +24,14 @@ OLDEST = {
 # is not known, the side of the gap that needs more memory is taken.
 _SINCE = {
     "fused_adamw_by_default": ("torch", "2.8"),
+    "torch_grouped_mm": ("torch", "2.9"),  # which transformers then uses for a model's experts
     "shared_loss_function": ("transformers", "4.46"),  # 16-bit logits outlive their fp32 copy
     "loss_shifts_labels": ("transformers", "4.49"),  # before, it shifted a copy of the logits
     "sdpa_groups_queries": ("transformers", "4.54"),  # before, K and V were always expanded
     "bigcode_drops_cache": ("transformers", "4.56"),  # before, it kept its KV cache while training
     "fused_experts": ("transformers", "5.0"),  # one 3-D tensor, which bitsandbytes leaves alone
     "non_reentrant_by_default": ("transformers", "5.0"),
+    "loading_report": ("transformers", "5.1"),  # from_pretrained's last steps took their present form
     "grouped_mm_helper": ("transformers", "5.2"),  # the experts' product has a function of its own
     "checkpoint_every_n_layers": ("transformers", "5.16"),
     "checkpoint_offload": ("transformers", "5.17"),

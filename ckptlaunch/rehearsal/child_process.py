@@ -22,7 +22,7 @@ from ckptlaunch.common.secrets import hide
 from ckptlaunch.common.signals import handling_signals
 from ckptlaunch.common.units import gib
 from ckptlaunch.job import values
-from ckptlaunch.libraries.versions import installed
+from ckptlaunch.libraries.versions import require
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.plan_files import render_files
 
@@ -103,14 +103,15 @@ def rehearse_script(
     plan: Plan, words: Sequence[str], *, planned: bool, steps: int, limits: Limits, say: Callable[[str], None]
 ) -> Rehearsed:
     """Unless `planned`, only the plan's GPUs are used, and the script keeps its own settings."""
-    if "transformers" not in installed():
-        return Rehearsed(
-            failure="limit", detail="A rehearsal needs transformers. Run `pip install transformers`."
-        )
+    try:
+        for library in ("torch", "accelerate", "transformers"):
+            require(library, "A rehearsal")
+    except InputError as error:
+        return Rehearsed(failure="library", detail=str(error))
     with tempfile.TemporaryDirectory(prefix="ckptlaunch-rehearsal-", ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
-        order = {"plan": plan.to_dict(), "planned": planned, "steps": steps}
-        (folder / "order.json").write_text(json.dumps(order), encoding="utf-8")
+        request = {"plan": plan.to_dict(), "planned": planned, "steps": steps}
+        (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
         (folder / "progress").touch()
         with (folder / "output").open("wb") as output:
             child = psutil.Popen(

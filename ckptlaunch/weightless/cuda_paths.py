@@ -20,36 +20,37 @@ class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, flash: bool) -> Any:
         batch, heads, length, _ = q.shape
-        output = (
-            torch.zeros_like(q) if flash else q.new_zeros(batch, length, heads, v.shape[-1]).transpose(1, 2)
-        )
-        ctx.save_for_backward(q, k, v, mask, output, q.new_zeros(batch, heads, length, dtype=torch.float32))
+        if flash:
+            output = torch.zeros_like(q)
+        else:
+            by_token = q.new_zeros(batch, length, heads, v.shape[-1])  # the memory-efficient kernel's layout
+            output = by_token.transpose(1, 2)
+        log_sum_exp = q.new_zeros(batch, heads, length, dtype=torch.float32)
+        ctx.save_for_backward(q, k, v, mask, output, log_sum_exp)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
-        *inputs, mask, _, _ = ctx.saved_tensors
-        return (
-            *map(torch.zeros_like, inputs),
-            torch.zeros_like(mask) if ctx.needs_input_grad[3] else None,
-            None,
-        )
+        q, k, v, mask, _output, _log_sum_exp = ctx.saved_tensors
+        input_grads = [torch.zeros_like(tensor) for tensor in (q, k, v)]
+        mask_grad = torch.zeros_like(mask) if ctx.needs_input_grad[3] else None
+        return *input_grads, mask_grad, None
 
 
-def _autocast_lowered(*tensors: Any) -> list[Any]:
-    if not torch.is_autocast_enabled("cpu"):
-        return list(tensors)
-    return [
-        t.to(torch.get_autocast_dtype("cpu")) if t is not None and t.is_floating_point() else t
-        for t in tensors
-    ]
+def _as_autocast_would(tensor: Any) -> Any:
+    """Lowers a floating-point argument to autocast's dtype, where autocast is on."""
+    if tensor is not None and tensor.is_floating_point() and torch.is_autocast_enabled("cpu"):
+        return tensor.to(torch.get_autocast_dtype("cpu"))
+    return tensor
 
 
 def _sdpa(has_flash: bool) -> Callable[..., Any]:
+    """Makes a stand-in for `scaled_dot_product_attention` that picks a fused kernel as CUDA does."""
+
     def attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, **__: Any) -> Any:
-        q, k, v, mask = _autocast_lowered(query, key, value, attn_mask)
+        q, k, v, mask = map(_as_autocast_would, (query, key, value, attn_mask))
         if mask is not None and mask.dtype == torch.bool:
-            mask = q.new_zeros(mask.shape)
+            mask = q.new_zeros(mask.shape)  # the kernel takes a bias to add
         flash = has_flash and mask is None and q.dtype != torch.float32 and q.shape[-1] == v.shape[-1]
         return _FusedAttention.apply(q, k, v, mask, flash)
 
@@ -57,23 +58,27 @@ def _sdpa(has_flash: bool) -> Callable[..., Any]:
 
 
 def _flash_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **_: Any) -> Any:
-    """The flash-attn package, which gathers the real tokens of a padded batch and scatters them back."""
+    """Allocates as the flash-attn package, which gathers the real tokens of a padded batch and scatters them back."""
     q, k, v = (t.to(torch.bfloat16) if t.dtype == torch.float32 else t for t in (q, k, v))
     if mask is not None:
+        # `mul` makes the copy where `contiguous` would not, and keeps nothing for backward.
         q, k, v = (t.transpose(1, 2).mul(1).contiguous().transpose(1, 2) for t in (q, k, v))
-    output = _FusedAttention.apply(q, k, v, None, q.shape[-1] == v.shape[-1]).transpose(1, 2)
-    return output if mask is None else output.clone(), None
+    equal_head_sizes = q.shape[-1] == v.shape[-1]
+    output = _FusedAttention.apply(q, k, v, None, equal_head_sizes).transpose(1, 2)
+    if mask is not None:
+        output = output.clone()
+    return output, None
 
 
 def _dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    """CUDA's fused kernel keeps one byte for each element. On CPU the mask is as wide as the input."""
+    """Keeps a mask of one byte for each element, as CUDA's fused kernel does. The CPU's is as wide as the input."""
     return torch.native_dropout(x, p, True)[0] if training and p > 0 else x
 
 
 def _in_fp32_under_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    """CUDA's autocast runs these in fp32, and CPU's does not."""
+    """Makes a function run in fp32 under autocast. CUDA's autocast does so, and the CPU's does not."""
 
-    def raised(x: Any, *args: Any, **kwargs: Any) -> Any:
+    def in_fp32(x: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_autocast_enabled("cpu") or kwargs.get("dtype") is not None:
             return function(x, *args, **kwargs)
         x, *rest = (
@@ -81,7 +86,7 @@ def _in_fp32_under_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
         )
         return function(x, *rest, **kwargs)
 
-    return raised
+    return in_fp32
 
 
 def _grouped_product(x: Any, weight: Any, offs: Any) -> Any:
@@ -101,9 +106,9 @@ class _GroupedProduct(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> Any:
         needs_x, needs_weight = ctx.needs_input_grad
         _input, weight = ctx.saved_tensors
-        return grad.new_zeros(ctx.input_shape) if needs_x else None, torch.zeros_like(
-            weight
-        ) if needs_weight else None
+        x_grad = grad.new_zeros(ctx.input_shape) if needs_x else None
+        weight_grad = torch.zeros_like(weight) if needs_weight else None
+        return x_grad, weight_grad
 
 
 @contextlib.contextmanager
@@ -128,6 +133,7 @@ def cuda_paths(*, padded: bool, has_flash: bool = True, real_batches: bool = Fal
 
 
 def _patch_torch(has_flash: bool) -> Iterator[contextlib.ExitStack]:
+    """Installs the patches one by one, yielding each so that it can be undone."""
     yield patching.replace("torch.nn.functional:scaled_dot_product_attention", by=_sdpa(has_flash))
     yield patching.replace("torch.nn.functional:dropout", by=_dropout)
     yield patching.decorate(
@@ -142,15 +148,20 @@ def _patch_torch(has_flash: bool) -> Iterator[contextlib.ExitStack]:
 
 
 def _patch_transformers(padded: bool, has_flash: bool, real_batches: bool) -> Iterator[contextlib.ExitStack]:
-    def needs_no_mask(padding: Any, kv_length: int, window: int | None = None) -> bool:
-        return (padding is None or not padded) and (window is None or kv_length < window)
+    """Installs the patches one by one, yielding each so that it can be undone."""
+
+    def needs_no_mask(padding: Any, kv_length: int = 0, window: int | None = None) -> bool:
+        has_padding = padded and padding is not None
+        is_cut_by_window = window is not None and kv_length >= window
+        return not has_padding and not is_cut_by_window
 
     def needs_no_causal_mask(padding: Any, q_length: int, kv_length: int, *rest: Any) -> bool:
-        return needs_no_mask(padding, kv_length, window=rest[-1] if rest else None)
+        return needs_no_mask(padding, kv_length, window=rest[-1])  # after one offset, or two
 
     def groups_queries(mask: Any, key: Any, *rest: Any) -> bool:
         """Groups them as `ckptlaunch run` does: only where the flash kernel will take them."""
-        return has_flash and mask is None and (key.dtype != torch.float32 or torch.is_autocast_enabled("cpu"))
+        is_16_bit = key.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
+        return has_flash and mask is None and is_16_bit
 
     yield patching.replace("transformers.masking_utils:_ignore_causal_mask_sdpa", by=needs_no_causal_mask)
     yield patching.replace("transformers.masking_utils:_ignore_bidirectional_mask_sdpa", by=needs_no_mask)
@@ -159,6 +170,8 @@ def _patch_transformers(padded: bool, has_flash: bool, real_batches: bool) -> It
         yield patching.replace("transformers.masking_utils:find_packed_sequence_indices", by=lambda _: None)
     if installed_has("grouped_mm_helper"):
         yield patching.replace("transformers.integrations.moe:_grouped_mm", by=_grouped_product)
+    elif installed_has("torch_grouped_mm"):
+        yield patching.replace("torch:_grouped_mm", by=_grouped_product)
 
 
 def trl_kernels() -> contextlib.ExitStack:

@@ -11,6 +11,14 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from ckptlaunch.common import patching
 from ckptlaunch.weightless.cuda_paths import FLASH_STAND_IN
 
+# Each Auto class with transformers' table of the configs that it takes. The first that fits is used.
+_LANGUAGE_MODELS = {
+    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
+    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+}
+
 
 class WeightlessMode(FakeTensorMode):
     """Answers `.item()` with a harmless constant, and makes the foreach optimizers accept fake tensors."""
@@ -24,7 +32,9 @@ class WeightlessMode(FakeTensorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and getattr(args[0], "constant", None) is None:
             dtype = args[0].dtype
-            return False if dtype == torch.bool else 1.0 if dtype.is_floating_point else 1
+            if dtype == torch.bool:
+                return False
+            return 1.0 if dtype.is_floating_point else 1
         return super().__torch_dispatch__(func, types, args, kwargs or {})
 
 
@@ -35,20 +45,14 @@ def model_class(config: Any, scores: bool = False) -> Any:
     named = getattr(transformers, (config.architectures or [""])[0], None)
     if named is not None and not named.__name__.endswith("Model"):  # a bare backbone has no loss
         return named
-    kinds = ("SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM")
-    autos = (
-        "AutoModelForSeq2SeqLM",
-        "AutoModelForImageTextToText",
-        "AutoModelForMaskedLM",
-        "AutoModelForCausalLM",
-    )
-    for kind, auto in zip(kinds, autos, strict=True):
-        if type(config) in getattr(transformers, f"MODEL_FOR_{kind}_MAPPING"):
-            return getattr(transformers, auto)
+    for auto_class, configs in _LANGUAGE_MODELS.items():
+        if type(config) in getattr(transformers, configs):
+            return getattr(transformers, auto_class)
     return transformers.AutoModelForCausalLM
 
 
 def config_from(values: Mapping[str, Any]) -> Any:
+    """Builds transformers' config from the contents of a config.json, without its quantisation."""
     return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(
         {k: v for k, v in values.items() if k != "quantization_config"}
     )
@@ -57,6 +61,7 @@ def config_from(values: Mapping[str, Any]) -> Any:
 def meta_model(
     config: Any, dtype: torch.dtype, attention: str, scores: bool = False, trust_remote_code: bool = False
 ) -> Any:
+    """Builds a model on the meta device. With `scores` it has a classifier for a head, as a reward model does."""
     kind = model_class(config, scores)
     build = getattr(kind, "from_config", None) or kind._from_config
     options = {"trust_remote_code": trust_remote_code} if kind.__name__.startswith("Auto") else {}
@@ -68,18 +73,19 @@ def meta_model(
 
 def make_fake(model: nn.Module, mode: FakeTensorMode) -> nn.Module:
     """Swaps each parameter and buffer for a fake CPU one, in place. Tied ones stay tied."""
-    swapped: dict[int, tuple[Any, Any]] = {}  # holds each original too, so that its id is not reused
+    fakes: dict[torch.Tensor, Any] = {}  # tensors hash by identity
     for module in model.modules():
         for tensors in (module._parameters, module._buffers):
             for name, tensor in tensors.items():
-                if tensor is not None and id(tensor) not in swapped:
-                    with mode:
-                        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                        is_parameter = isinstance(tensor, nn.Parameter)
-                        swapped[id(tensor)] = (
-                            tensor,
-                            nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake,
-                        )
-                if tensor is not None:
-                    tensors[name] = swapped[id(tensor)][1]
+                if tensor is None:
+                    continue
+                if tensor not in fakes:
+                    fakes[tensor] = _fake_like(tensor, mode)
+                tensors[name] = fakes[tensor]
     return model
+
+
+def _fake_like(tensor: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
+    with mode:
+        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake

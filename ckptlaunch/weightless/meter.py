@@ -1,6 +1,7 @@
 """Count live tensors as `torch.cuda.max_memory_allocated` would, on fake tensors or on real CPU ones."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,8 +17,15 @@ _BLOCK = 512  # CUDA's caching allocator rounds every request up to this
 _SHARDING_PROPAGATOR = "torch.distributed.tensor._sharding_prop:ShardingPropagator"
 
 
+def in_backward() -> bool:
+    """Whether autograd is running a backward pass in this thread."""
+    return torch._C._current_graph_task_id() >= 0
+
+
 @dataclass
 class Allocation:
+    """One live storage, with its size as CUDA would round it."""
+
     size: int
     label: str
 
@@ -26,19 +34,23 @@ class Meter(TorchDispatchMode):
     """Inside `with meter.running():`, `live` and `peak` follow every storage that an operation returns."""
 
     def __init__(self, label: Callable[[Any, torch.Tensor], str] | None = None) -> None:
-        """`label(operation, tensor)` names each allocation, and makes the meter keep `at_peak`."""
+        """Starts at zero. Given `label(operation, tensor)`, it names each allocation and keeps `at_peak`."""
         super().__init__()
-        self.live = self.peak = 0
+        self.live = 0
+        self.peak = 0
         self.allocations: dict[int, Allocation] = {}
         self._at_peak: list[Allocation] = []
         self._label = label
-        self._peak_is_now = self._paused = False
+        self._peak_is_now = False
+        self._paused = False
 
     def reset_peak(self) -> None:
-        self.peak, self._peak_is_now = self.live, True
+        self.peak = self.live
+        self._peak_is_now = True
 
     @property
     def at_peak(self) -> list[Allocation]:
+        """The allocations that were live at the peak."""
         self._note_peak()
         return self._at_peak
 
@@ -61,7 +73,8 @@ class Meter(TorchDispatchMode):
         self._resize(key, storage.nbytes())
 
     def _resize(self, key: int, size: int) -> None:
-        allocation, size = self.allocations[key], -(-size // _BLOCK) * _BLOCK
+        allocation = self.allocations[key]
+        size = math.ceil(size / _BLOCK) * _BLOCK
         if size < allocation.size:
             self._note_peak()
         self.live += size - allocation.size
@@ -73,10 +86,10 @@ class Meter(TorchDispatchMode):
 
     def _check_peak(self) -> None:
         if self.live > self.peak:
-            self.peak, self._peak_is_now = self.live, True
+            self.reset_peak()
 
     def _note_peak(self) -> None:
-        """The list is copied only when memory first falls from a peak."""
+        """Copies the list of allocations if they stand at the peak. Waiting until memory falls saves many copies."""
         if self._peak_is_now and self._label:
             self._at_peak = [Allocation(a.size, a.label) for a in list(self.allocations.values()) if a.size]
         self._peak_is_now = False
@@ -88,17 +101,17 @@ class Meter(TorchDispatchMode):
         if not self._paused:
             self.track((result,), func)
             # Autograd sums gradients in place, except under a dispatch mode. An operand is about to go.
-            if (
-                func is not torch.ops.aten.add.Tensor
-                or torch.is_grad_enabled()
-                or torch._C._current_graph_task_id() < 0
-            ):
+            sums_gradients = (
+                func is torch.ops.aten.add.Tensor and not torch.is_grad_enabled() and in_backward()
+            )
+            if not sums_gradients:
                 self._check_peak()
         return result
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        before, self._paused = self._paused, True
+        before = self._paused
+        self._paused = True
         try:
             yield
         finally:

@@ -1,6 +1,6 @@
 """`python -m ckptlaunch.rehearsal.child FOLDER SCRIPT ARGS...`, as `rehearsal/child_process.py` starts it.
 
-FOLDER holds order.json, and gets a line in `progress` for each stage and at the end result.json.
+FOLDER holds request.json, and gets a line in `progress` for each stage and at the end result.json.
 """
 
 import faulthandler
@@ -25,26 +25,30 @@ _NO_GPU = ("not compiled with CUDA", "No CUDA GPUs", "no NVIDIA driver", "active
 
 
 def _failure(error: BaseException) -> dict[str, str]:
-    """The traceback as Python would print it without us: from the script's first frame, and none of ours."""
+    """Says whose fault an error is, with the traceback that Python would print for the script alone."""
     report = traceback.TracebackException.from_exception(error)
-    ours, pending = str(Path(ckptlaunch.__file__).parent) + os.sep, [report]
-    while pending:
-        one = pending.pop()
-        one.stack[:] = [
-            f
-            for f in one.stack
-            if not f.filename.startswith((ours, "<frozen runpy"))
-            and "torch_function" not in f"{f.name} {f.line}"
-        ]
-        pending += filter(None, (one.__cause__, one.__context__))
-    weightless = isinstance(error, NeedsValuesError) or any(text in str(error) for text in _NO_GPU)
-    if weightless:
-        report.stack[:] = [f for f in report.stack if f"{os.sep}torch{os.sep}" not in f.filename]
-    return {"failure": "weightless" if weightless else "script", "detail": "".join(report.format())}
+    _drop_our_frames(report)
+    if isinstance(error, NeedsValuesError) or any(text in str(error) for text in _NO_GPU):
+        report.stack[:] = [frame for frame in report.stack if f"{os.sep}torch{os.sep}" not in frame.filename]
+        return {"failure": "weightless", "detail": "".join(report.format())}
+    return {"failure": "script", "detail": "".join(report.format())}
+
+
+def _drop_our_frames(report: traceback.TracebackException) -> None:
+    package = str(Path(ckptlaunch.__file__).parent) + os.sep
+
+    def is_ours(frame: traceback.FrameSummary) -> bool:
+        calls_our_mode = "torch_function" in f"{frame.name} {frame.line}"
+        return calls_our_mode or frame.filename.startswith((package, "<frozen runpy"))
+
+    report.stack[:] = [frame for frame in report.stack if not is_ours(frame)]
+    for earlier in (report.__cause__, report.__context__):
+        if earlier is not None:
+            _drop_our_frames(earlier)
 
 
 def _end_with_the_parent(parent: int) -> None:
-    """The parent enforces the limits, and cannot end this process if it is killed itself."""
+    """Kills this process group once the parent, which enforces the limits, has gone."""
     while os.getppid() == parent:
         time.sleep(1)
     os.killpg(0, signal.SIGKILL)
@@ -59,8 +63,8 @@ def _end(folder: Path, result: dict[str, Any]) -> NoReturn:
 
 def _rehearse(folder: Path, words: list[str]) -> NoReturn:
     gc.disable()  # importing the libraries makes no garbage, and a great many objects
-    keep_off_the_hub()
-    from ckptlaunch.rehearsal.child.devices import CudaIsHere
+    keep_off_the_hub()  # before the imports below, which bind its functions
+    from ckptlaunch.rehearsal.child.devices import KeepOnCpu
     from ckptlaunch.rehearsal.child.patch_order import install_patches
     from ckptlaunch.rehearsal.child.session import Session
     from ckptlaunch.runtime.rank import Rank
@@ -73,16 +77,16 @@ def _rehearse(folder: Path, words: list[str]) -> NoReturn:
     def end(**result: Any) -> NoReturn:
         _end(folder, result | {"job": rank.job.to_dict()})
 
-    order = json.loads((folder / "order.json").read_text(encoding="utf-8"))
-    rank = Rank(order["plan"], read_script(words), ignore_fit=True)
-    session = Session(rank.job, order["planned"], order["steps"], say, end)
+    request = json.loads((folder / "request.json").read_text(encoding="utf-8"))
+    rank = Rank(request["plan"], read_script(words), ignore_fit=True)
+    session = Session(rank.job, planned=request["planned"], steps=request["steps"], say=say, end=end)
     install_patches(rank, session, folder)
     gc.freeze()
     gc.enable()
     say("running the script's set-up")
     with session.mode, session.ledger.running():
         if rank.job.gpu_type != "cpu":
-            session.patches.enter_context(CudaIsHere())
+            session.patches.enter_context(KeepOnCpu())
         try:
             run_script(words)
         except SystemExit as stop:

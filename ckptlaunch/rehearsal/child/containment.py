@@ -15,19 +15,20 @@ _HUB_CHANGES = r"(create|upload|delete|update|move|super_squash|preupload)_\w+"
 
 
 def keep_off_the_hub() -> None:
-    """Call it before the libraries are imported, since they bind these names as they load."""
+    """Skips every call that would change something on the hub. Call it before transformers is imported."""
 
     def skipped(repo_id: str = "rehearsal/rehearsal", *_: Any, **__: Any) -> Any:
         return hf_api.RepoUrl(repo_id)
 
-    patching.replace(
-        f"huggingface_hub:HfApi.{_HUB_CHANGES}", by=lambda api, *args, **kw: skipped(*args, **kw)
-    )
+    def skipped_method(api: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return skipped(*args, **kwargs)
+
+    patching.replace(f"huggingface_hub:HfApi.{_HUB_CHANGES}", by=skipped_method)
     patching.replace(f"huggingface_hub:{_HUB_CHANGES}", f"huggingface_hub.hf_api:{_HUB_CHANGES}", by=skipped)
 
 
 def save_nothing(overlay: Overlay, on_save: Callable[[], None]) -> None:
-    """`on_save` is called in place of each save: after a step, it shows that training is over."""
+    """Switches trackers off, and calls `on_save` in place of each save of a model."""
     patching.replace(
         "transformers:PreTrainedModel.save_pretrained",
         "transformers:PreTrainedModel.push_to_hub",
@@ -45,11 +46,13 @@ def save_nothing(overlay: Overlay, on_save: Callable[[], None]) -> None:
 
     @patching.around("accelerate:Accelerator.__init__")
     def without_trackers(init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
-        init(accelerator, *args, **kwargs | {"log_with": None} if "log_with" in kwargs else kwargs)
+        kwargs.pop("log_with", None)
+        init(accelerator, *args, **kwargs)
 
     @patching.around("transformers:TrainingArguments.__post_init__")
     def without_reports(post_init: Any, args: Any) -> None:
-        args.report_to, args.push_to_hub = "none", False
+        args.report_to = "none"
+        args.push_to_hub = False
         post_init(args)
 
     @patching.around("transformers.trainer_callback:CallbackHandler.add_callback")

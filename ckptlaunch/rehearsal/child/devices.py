@@ -22,6 +22,7 @@ _CAPABILITIES = {"volta": (7, 0), "turing": (7, 5), "ada": (8, 9), "hopper": (9,
 
 
 def become_rank_zero(job: Job) -> None:
+    """Joins a process group whose other ranks do not exist, and makes the CPU pass for the job's GPU."""
     if "WORLD_SIZE" in os.environ:
         torch.distributed.init_process_group("fake", rank=0, world_size=job.gpus, store=FakeStore())
         # A script may start a group of its own.
@@ -37,19 +38,21 @@ def become_rank_zero(job: Job) -> None:
     def autocast_fp16(init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
         init(accelerator, *args, **kwargs)
         if accelerator.mixed_precision == "fp16":  # which it sets up only on a GPU
-            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+            accelerator.native_amp = True
+            accelerator.scaler = torch.amp.GradScaler("cpu")
 
     @patching.around("torch:autocast.__init__")
-    def autocast_here(
-        init: Any, context: Any, device_type: str, dtype: Any = None, *args: Any, **kw: Any
+    def autocast_on_cpu(
+        init: Any, context: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         if device_type == "cuda":
-            device_type, dtype = "cpu", dtype or torch.float16
-        init(context, device_type, dtype, *args, **kw)
+            device_type = "cpu"
+            dtype = dtype or torch.float16  # CUDA's default, where the CPU's is bf16
+        init(context, device_type, dtype, *args, **kwargs)
 
 
 def _reduce_nothing() -> None:
-    """DDP waits for its buckets to come back, and the fake process group returns nothing."""
+    """Hands DDP its buckets straight back. It waits for them, and the fake process group returns nothing."""
     register = DistributedDataParallel.register_comm_hook
     patching.replace("torch.nn.parallel:DistributedDataParallel.register_comm_hook", by=lambda *_, **__: None)
 
@@ -65,7 +68,7 @@ def _reduce_nothing() -> None:
 
 
 def _answer_for_cuda(job: Job) -> None:
-    """The script's own questions get the planned GPU's answers. The libraries still see a CPU."""
+    """Gives the planned GPU's answers to the script's own questions. The libraries still see a CPU."""
     gpu = find_gpu(job.gpu_type, job.gpu_memory)
     major, minor = _CAPABILITIES.get(gpu.generation, (8, 0))
     properties = SimpleNamespace(name=gpu.name, total_memory=job.gpu_memory, major=major, minor=minor)
@@ -94,8 +97,10 @@ def _answering(answer: Any) -> Callable[[patching.Function], patching.Function]:
         def ask(*args: Any, **kwargs: Any) -> Any:
             caller = sys._getframe(1).f_globals
             package = caller.get("__name__", "").partition(".")[0]
-            installed = package in _LIBRARIES or "-packages" in str(caller.get("__file__"))
-            return original(*args, **kwargs) if installed and package != "__main__" else answer
+            is_installed = package in _LIBRARIES or "-packages" in str(caller.get("__file__"))
+            if is_installed and package != "__main__":
+                return original(*args, **kwargs)
+            return answer
 
         return ask
 
@@ -103,10 +108,12 @@ def _answering(answer: Any) -> Callable[[patching.Function], patching.Function]:
 
 
 def _is_cuda(device: Any) -> bool:
-    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+    if isinstance(device, str | torch.device):
+        return str(device).startswith("cuda")
+    return type(device) is int  # a GPU's index
 
 
-class CudaIsHere(TorchFunctionMode):
+class KeepOnCpu(TorchFunctionMode):
     """Keeps on the CPU what a script sends to a GPU by name."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,6 +1,6 @@
 """Hollow tensors: ordinary CPU tensors whose storage has a size and no memory behind it.
 
-A script mixes weights with data, and torch's fake tensors make everything fake. Here an operation is really
+A script mixes weights with data, and torch's fake tensors make everything fake. Here an operation is
 computed when its inputs are real and its result is data, such as token ids or a mask. Any other gets hollow
 results, shaped by torch's meta kernel. Being plain tensors, they pass through bitsandbytes and FSDP unchanged.
 """
@@ -19,10 +19,13 @@ from ckptlaunch.common import patching
 aten = torch.ops.aten
 _NOWHERE = 1 << 54  # no process can map this address, so native code that reads a hollow tensor faults
 _addresses = itertools.count(_NOWHERE, 512)  # accelerate tells parameters apart by address
-_CPU, _META = torch.device("cpu"), torch.device("meta")
+_CPU = torch.device("cpu")
+_META = torch.device("meta")
 
-# The most elements that are really computed.
-_INDICES, _FLOATS_IN_DATA, _FLOATS_IN_TRAINING = 2**25, 2**22, 2**12
+# A result with more elements than these is not computed.
+_MOST_INDICES = 2**25
+_MOST_FLOATS_IN_DATA = 2**22
+_MOST_FLOATS_IN_TRAINING = 2**12
 _INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.bool)
 
 
@@ -31,6 +34,8 @@ class NeedsValuesError(RuntimeError):
 
 
 class _Layout(NamedTuple):
+    """All that a hollow tensor needs to take the place of one of an operation's results."""
+
     shape: Sequence[int]
     stride: Sequence[int]
     dtype: torch.dtype
@@ -41,13 +46,18 @@ class _Layout(NamedTuple):
 
 
 def _layout(meta: torch.Tensor, argument: int | None = None) -> _Layout:
-    size = meta.untyped_storage().nbytes()
     return _Layout(
-        meta.shape, meta.stride(), meta.dtype, meta.numel(), size, int(meta.storage_offset()), argument
+        shape=meta.shape,
+        stride=meta.stride(),
+        dtype=meta.dtype,
+        elements=meta.numel(),
+        size=meta.untyped_storage().nbytes(),
+        offset=int(meta.storage_offset()),
+        argument=argument,
     )
 
 
-def _fill(tensor: torch.Tensor, layout: _Layout) -> torch.Tensor:
+def _give_hollow_storage(tensor: torch.Tensor, layout: _Layout) -> torch.Tensor:
     storage = torch._C._construct_storage_from_data_pointer(next(_addresses), _CPU, layout.size)
     return tensor.set_(storage, 0, layout.shape, layout.stride)
 
@@ -58,7 +68,9 @@ def is_hollow(tensor: torch.Tensor) -> bool:
 
 def hollow(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     with torch._C._DisableTorchDispatch():
-        return _fill(torch.empty(0, dtype=dtype), _layout(torch.empty(shape, dtype=dtype, device=_META)))
+        return _give_hollow_storage(
+            torch.empty(0, dtype=dtype), _layout(torch.empty(shape, dtype=dtype, device=_META))
+        )
 
 
 @cache
@@ -69,6 +81,7 @@ def is_view(func: Any) -> bool:
 
 
 def _signature(value: Any, tensors: list[torch.Tensor]) -> Any:
+    """Reduces an argument to what decides the shape of the result, and adds its tensors to `tensors`."""
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return value.shape, value.stride(), value.dtype
@@ -77,16 +90,18 @@ def _signature(value: Any, tensors: list[torch.Tensor]) -> Any:
     return type(value), None if isinstance(value, torch.ScriptObject) else value
 
 
-def _selected(mask: torch.Tensor) -> int:
-    """A mask that depends on the weights is taken to select everything."""
+def _count_selected(mask: torch.Tensor) -> int:
+    """Counts what a mask selects. One that depends on the weights is taken to select everything."""
     return mask.numel() if is_hollow(mask) else int(mask.sum())
 
 
 class HollowMode(TorchDispatchMode):
+    """Decides for each operation whether to compute it or to give it hollow results."""
+
     def __init__(self) -> None:
         super().__init__()
         self.reading_data = True  # the script's set-up and its data loader, as against its training steps
-        self._results: dict[Any, Any] = {}  # layers are alike, so most operations have been seen before
+        self._layouts: dict[Any, Any] = {}  # layers are alike, so most operations have been seen before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -103,59 +118,88 @@ class HollowMode(TorchDispatchMode):
 
         tensors: list[torch.Tensor] = []
         key = func, _signature(args, tensors), tuple(kwargs), _signature([*kwargs.values()], tensors)
-        on_meta = any(tensor.is_meta for tensor in tensors)
-        if kwargs.get("device", _META if on_meta else _CPU) == _META:
+        has_meta_input = any(tensor.is_meta for tensor in tensors)
+        result_device = kwargs.get("device", _META if has_meta_input else _CPU)
+        if result_device == _META:
             return func(*args, **kwargs)
-        real = not on_meta and not any(map(is_hollow, tensors))
-        if real and (func._schema.is_mutable or func.namespace == "c10d" or (tensors and self.reading_data)):
-            return func(*args, **kwargs)
-        if not real and (answer := self._without_values(func, args, kwargs)) is not NotImplemented:
+        inputs_are_real = not has_meta_input and not any(map(is_hollow, tensors))
+        if inputs_are_real:
+            works_on_data = self.reading_data and len(tensors) > 0
+            if works_on_data or func._schema.is_mutable or func.namespace == "c10d":
+                return func(*args, **kwargs)
+        elif (answer := self._without_values(func, args, kwargs)) is not NotImplemented:
             return answer
-        if key not in self._results:
+
+        if key not in self._layouts:
             try:
-                self._results[key] = _on_meta(func, args, kwargs)
+                self._layouts[key] = _result_layouts(func, args, kwargs)
             except Exception as error:
-                if real:
+                if inputs_are_real:
                     return func(*args, **kwargs)
-                needs_data = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*func.tags}
-                if isinstance(error, NotImplementedError) or (needs_data and func is not aten.index.Tensor):
+                if isinstance(error, NotImplementedError) or _result_depends_on_values(func):
                     raise NeedsValuesError(f"{func} needs the values of a tensor") from None
                 raise
-        layouts = self._results[key]
-        if real and self._is_data(func, layouts):
+        layouts = self._layouts[key]
+        if inputs_are_real and self._is_data(func, layouts):
             return func(*args, **kwargs)
-        return _made(layouts, tensors, func)
+        return _results_from(layouts, tensors, func)
 
     def _is_data(self, func: Any, layouts: Any) -> bool:
+        """Whether results made from real inputs are data, and so worth computing."""
         if not isinstance(layouts, _Layout):
-            return not isinstance(layouts, list | tuple) or all(self._is_data(func, one) for one in layouts)
+            if isinstance(layouts, list | tuple):
+                return all(self._is_data(func, layout) for layout in layouts)
+            return True  # a plain value
         if layouts.dtype in _INDEX_TYPES:
-            return self.reading_data or layouts.elements <= _INDICES
-        is_data = self.reading_data and not func.__name__.startswith("empty")  # as a layer's weights begin
-        return layouts.elements <= (_FLOATS_IN_DATA if is_data else _FLOATS_IN_TRAINING)
+            return self.reading_data or layouts.elements <= _MOST_INDICES
+        may_be_a_weight = func.__name__.startswith("empty")  # which is how a layer's weights begin
+        if self.reading_data and not may_be_a_weight:
+            return layouts.elements <= _MOST_FLOATS_IN_DATA
+        return layouts.elements <= _MOST_FLOATS_IN_TRAINING
 
     def _without_values(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The operations that a meta kernel cannot stand in for."""
+        """Answers the operations that a meta kernel cannot stand in for. Returns NotImplemented for the rest."""
         if func is aten._local_scalar_dense.default:
             return _constant((), args[0].dtype).item()
         if func is aten.equal.default:
             return args[0].shape == args[1].shape
         if func is aten.masked_select.default:
-            return hollow([_selected(args[1]) * args[0].numel() // args[1].numel()], args[0].dtype)
-        if func is aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1]):
-            indices: list[Any] = []
-            for index in args[1]:
-                is_mask = index is not None and index.dtype == torch.bool
-                indices += [hollow([_selected(index)], torch.long)] * index.ndim if is_mask else [index]
-            return self.__torch_dispatch__(func, (), (args[0], indices))
+            source, mask = args[:2]
+            return hollow([_count_selected(mask) * source.numel() // mask.numel()], source.dtype)
+        if func is aten.index.Tensor and any(map(_is_mask, args[1])):
+            return self.__torch_dispatch__(func, (), (args[0], _masks_as_positions(args[1])))
         if func.namespace == "c10d":
             return _collective(func, args, kwargs)
         if func.__name__.startswith("wait_tensor"):
             return args[0]
-        return None if func._schema.is_mutable and not func._schema.returns else NotImplemented
+        if func._schema.is_mutable and not func._schema.returns:  # it only writes values
+            return None
+        return NotImplemented
 
 
-def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
+def _result_depends_on_values(func: Any) -> bool:
+    if func is aten.index.Tensor:  # only with masks, and those have been replaced
+        return False
+    return torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+
+
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool
+
+
+def _masks_as_positions(indices: Sequence[Any]) -> list[Any]:
+    """Replaces each mask with a list of positions for each of its dimensions, as `nonzero` would."""
+    positions = []
+    for index in indices:
+        if _is_mask(index):
+            positions += [hollow([_count_selected(index)], torch.long)] * index.ndim
+        else:
+            positions.append(index)
+    return positions
+
+
+def _result_layouts(func: Any, args: Any, kwargs: Any) -> Any:
+    """Runs an operation on the meta device, and returns its results with a layout for each tensor."""
     inputs: list[torch.Tensor] = []
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
@@ -172,10 +216,11 @@ def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
     )
 
 
-def _made(layouts: Any, inputs: list[torch.Tensor], func: Any) -> Any:
+def _results_from(layouts: Any, inputs: list[torch.Tensor], func: Any) -> Any:
+    """Makes an operation's results, with a tensor for each layout."""
     if not isinstance(layouts, _Layout):
         if isinstance(layouts, list | tuple):
-            made = [_made(one, inputs, func) for one in layouts]
+            made = [_results_from(one, inputs, func) for one in layouts]
             return made if isinstance(layouts, list) else tuple(made)
         return layouts
     if layouts.argument is not None:
@@ -183,25 +228,27 @@ def _made(layouts: Any, inputs: list[torch.Tensor], func: Any) -> Any:
         if given.shape == layouts.shape:
             return given
         if func._schema.is_mutable:  # it was resized
-            return _fill(given, layouts)
+            return _give_hollow_storage(given, layouts)
         # FSDP2's gather returns part of its buffer, without declaring a view.
         return given.as_strided(layouts.shape, layouts.stride, given.storage_offset() + layouts.offset)
     if layouts.elements <= 1:  # a loss or a norm, which a script may print, compare or check for NaN
         return _constant(layouts.shape, layouts.dtype, truth=func.overloadpacket is aten.all)
-    return _fill(torch.empty(0, dtype=layouts.dtype), layouts)
+    return _give_hollow_storage(torch.empty(0, dtype=layouts.dtype), layouts)
 
 
 def _constant(shape: Sequence[int], dtype: torch.dtype, truth: bool = False) -> torch.Tensor:
+    """Makes a real tensor of ones, or of `truth`, to stand in for values that are not known."""
     with torch._C._DisableTorchDispatch():
         return torch.full(shape, truth if dtype == torch.bool else 1, dtype=dtype)
 
 
 def _collective(func: Any, args: Any, kwargs: Any) -> Any:
-    """The fake process group copies between its arguments, so it is given empty ones."""
+    """Runs a collective on empty tensors, since the fake process group copies between its arguments."""
     originals: dict[int, torch.Tensor] = {}
 
     def emptied(tensor: torch.Tensor) -> torch.Tensor:
-        originals[id(empty := torch.empty(0, dtype=tensor.dtype))] = tensor
+        empty = torch.empty(0, dtype=tensor.dtype)
+        originals[id(empty)] = tensor
         return empty
 
     args, kwargs = tree_map_only(torch.Tensor, emptied, (args, kwargs))
@@ -214,7 +261,7 @@ def guard_direct_access() -> None:
     @patching.around("torch:Tensor.tolist", "torch:Tensor.numpy")
     def with_constants(read: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if is_hollow(tensor):
-            if tensor.numel() > _FLOATS_IN_DATA:
+            if tensor.numel() > _MOST_FLOATS_IN_DATA:
                 raise NeedsValuesError(f"{read.__name__}() needs the values of a tensor")
             tensor = _constant(tensor.shape, tensor.dtype)
         return read(tensor, *args, **kwargs)

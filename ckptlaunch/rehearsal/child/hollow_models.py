@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,19 +12,33 @@ from torch import nn
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ckptlaunch.common import patching
+from ckptlaunch.libraries.versions import installed_has
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.rehearsal.child.hollow import hollow
 from ckptlaunch.runtime import observe
 from ckptlaunch.weightless.cuda_paths import FLASH_STAND_IN
 
 _MODEL = "transformers:PreTrainedModel"
-_DOWNLOAD_OPTIONS = (
-    *("cache_dir", "force_download", "proxies", "token", "local_files_only", "revision", "subfolder"),
-    *("trust_remote_code", "gguf_file", "_from_auto", "_from_pipeline", "_commit_hash"),
-)
+_DOWNLOAD_OPTIONS = {
+    "cache_dir",
+    "force_download",
+    "proxies",
+    "token",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "trust_remote_code",
+    "gguf_file",
+    "_from_auto",
+    "_from_pipeline",
+    "_commit_hash",
+}
+_DEFAULT_NEW_TOKENS = 20  # transformers' own
 
 
 class Loaded(NamedTuple):
+    """A model that the script has loaded."""
+
     model: "weakref.ref[Any]"
     keys: dict[str, Any]  # the job keys that the call to `from_pretrained` stated
     dtype: torch.dtype
@@ -31,10 +46,14 @@ class Loaded(NamedTuple):
 
 
 class Models:
+    """Builds each model that the script loads, and keeps a list of them."""
+
     def __init__(self, say: Callable[[str], None], note: Callable[[str], None]) -> None:
         self.loaded: list[Loaded] = []
         self.generated_length = 0  # what generation returns at the least
-        self._say, self._note = say, note
+        self._say = say
+        self._note = note
+        # Of the model that is being loaded: its quantisation as job keys, and as its checkpoint states it.
         self._quantisation: dict[str, Any] = {}
         self._stored: dict[str, Any] | None = None
 
@@ -42,12 +61,7 @@ class Models:
         # The Auto classes call this too.
         patching.around(f"{_MODEL}.from_pretrained")(self._from_pretrained)
         patching.around("transformers:PreTrainedConfig.get_config_dict")(_config_or_the_catalogue)
-        patching.replace(
-            "transformers.modeling_utils:_get_resolved_checkpoint_files",
-            by=lambda *_, **__: (["model.safetensors"], None),
-        )
-        patching.replace(f"{_MODEL}._load_pretrained_model", by=_load_nothing)
-        patching.replace(f"{_MODEL}._finalize_model_loading", by=lambda model, config, report: report)
+        _read_no_checkpoint()
         patching.around("transformers.modeling_utils:_get_dtype")(_dtype_without_a_checkpoint)
         patching.around("transformers.modeling_utils:get_hf_quantizer")(self._quantiser)
         patching.around(f"{_MODEL}._check_and_adjust_attn_implementation")(_attention_without_its_package)
@@ -64,15 +78,22 @@ class Models:
         keys |= {key: kwargs[key] for key in ("revision", "trust_remote_code") if kwargs.get(key)}
         if kwargs.get("dtype", kwargs.get("torch_dtype")) not in (None, "auto"):
             keys["dtype"] = observe.DTYPE_NAMES.get(model.config.dtype)
-        self.loaded.append(Loaded(weakref.ref(model), keys, model.config.dtype, self._stored))
+        self.loaded.append(
+            Loaded(
+                model=weakref.ref(model),
+                keys=keys,
+                dtype=model.config.dtype,
+                stored_quantisation=self._stored,
+            )
+        )
         return result
 
     def _quantiser(self, find: Any, config: Any, asked: Any, *args: Any, **kwargs: Any) -> Any:
-        """Only bitsandbytes' 4-bit layers run here, so they stand in for the other kinds."""
+        """Notes the quantisation. Only bitsandbytes' 4-bit layers run here, so they stand in for the other kinds."""
         self._stored = vars(config).pop("quantization_config", None)
         settings = self._stored or asked
         settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
-        holder: Any = type("Holder", (), {"config": type("Config", (), {"quantization_config": settings})})
+        holder: Any = SimpleNamespace(config=SimpleNamespace(quantization_config=settings))
         self._quantisation = observe.quantisation(holder)
         if self._quantisation.get("quant") in ("nf4", "fp4"):
             asked = transformers.BitsAndBytesConfig.from_dict(dict(settings))
@@ -85,14 +106,47 @@ class Models:
         return find(config, asked, *args, **kwargs)
 
     def _generate(self, _: Any, model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Which token comes next depends on the weights. The longest answer stands in."""
+        """Returns the longest answer, since which token comes next depends on the weights."""
         self._note("Generation is not traced: its key-value cache is not counted.")
         prompts = kwargs.get("input_ids", inputs)
         settings = vars(kwargs.get("generation_config") or model.generation_config) | kwargs
         prompts = prompts.repeat_interleave(settings.get("num_return_sequences") or 1, dim=0)
-        added = max(settings.get("max_new_tokens") or 20, self.generated_length - prompts.shape[1])
+        added = max(
+            settings.get("max_new_tokens") or _DEFAULT_NEW_TOKENS, self.generated_length - prompts.shape[1]
+        )
         sequences = torch.cat([prompts, prompts.max().expand(len(prompts), added)], dim=1)
         return GenerateDecoderOnlyOutput(sequences) if settings.get("return_dict_in_generate") else sequences
+
+
+def _read_no_checkpoint() -> None:
+    """Replaces the steps of `from_pretrained` that find the weights' files, read them and check what was read."""
+    patching.replace(
+        "transformers.modeling_utils:_get_resolved_checkpoint_files",
+        by=lambda *_, **__: (["model.safetensors"], None),
+    )
+    if installed_has("loading_report"):
+        report_class = patching.look_up("transformers.utils.loading_report:LoadStateDictInfo")
+
+        def load(model: Any, state: Any, files: Any, config: Any, *_: Any, **__: Any) -> Any:
+            _give_hollow_weights(model, config.dtype_plan)
+            return _empty_report(report_class), None
+
+        patching.replace(f"{_MODEL}._load_pretrained_model", by=load)
+        patching.replace(f"{_MODEL}._finalize_model_loading", by=lambda model, config, report: report)
+    else:
+        report_class = patching.look_up("transformers.modeling_utils:LoadStateDictInfo")
+
+        def load_as_a_classmethod(cls: Any, model: Any, *_: Any) -> Any:
+            _give_hollow_weights(model, model.dtype_plan)
+            return _empty_report(report_class)
+
+        patching.replace(f"{_MODEL}._load_pretrained_model", by=load_as_a_classmethod)
+        patching.replace(f"{_MODEL}._finalize_load_state_dict", by=lambda model, config, report: report)
+
+
+def _empty_report(report_class: Any) -> Any:
+    """Says that no weight was missing, unexpected or of the wrong shape."""
+    return report_class(**{name: set() for name in report_class.__dataclass_fields__})
 
 
 def _config_or_the_catalogue(read: Any, cls: Any, name: Any, **kwargs: Any) -> Any:
@@ -105,12 +159,13 @@ def _config_or_the_catalogue(read: Any, cls: Any, name: Any, **kwargs: Any) -> A
         return dict(CATALOGUE[entry]), own
 
 
-def _load_nothing(model: Any, state: Any, files: Any, config: Any, *_: Any, **__: Any) -> Any:
+def _give_hollow_weights(model: Any, dtype_plan: dict[str, torch.dtype]) -> None:
+    """Fills a model that is on the meta device. `dtype_plan` has patterns for the weights that keep a wider dtype."""
     for path, module in model.named_modules():
         for name, meta in module._parameters.items():
             if meta is None:
                 continue
-            kept = (kind for key, kind in config.dtype_plan.items() if re.search(key, f"{path}.{name}"))
+            kept = (dtype for pattern, dtype in dtype_plan.items() if re.search(pattern, f"{path}.{name}"))
             weight = hollow(meta.shape, next(kept, meta.dtype))
             if type(meta).__name__ == "Params4bit":
                 weight = type(meta)(weight, requires_grad=False, **vars(meta)).to("cpu")  # which quantises it
@@ -121,16 +176,16 @@ def _load_nothing(model: Any, state: Any, files: Any, config: Any, *_: Any, **__
             if meta is not None and meta.is_meta:
                 module._buffers[name] = hollow(meta.shape, meta.dtype)
     model.tie_weights()
-    report = patching.look_up("transformers.utils.loading_report:LoadStateDictInfo")
-    return report(**{name: set() for name in report.__dataclass_fields__}), None
 
 
 def _dtype_without_a_checkpoint(find: Any, dtype: Any, files: Any, config: Any, *args: Any) -> Any:
-    return find(torch.float32 if dtype == "auto" and config.dtype is None else dtype, files, config, *args)
+    if dtype == "auto" and config.dtype is None:
+        dtype = torch.float32  # transformers would open the checkpoint to see
+    return find(dtype, files, config, *args)
 
 
 def _attention_without_its_package(check: Any, model: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
-    """The name stays, since TRL and the rank both read it."""
+    """Puts the stand-in under the name of flash attention. The name stays, as TRL and the rank both read it."""
     if "flash" not in str(name):
         return check(model, name, *args, **kwargs)
     for interface in (transformers.AttentionInterface, transformers.AttentionMaskInterface):

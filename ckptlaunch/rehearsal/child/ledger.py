@@ -13,13 +13,16 @@ from torch.distributed.tensor import DTensor
 
 from ckptlaunch.rehearsal.child.hollow import HollowMode, is_hollow, is_view
 from ckptlaunch.runtime.blocks import find_blocks
-from ckptlaunch.weightless.meter import Meter
+from ckptlaunch.weightless.meter import Allocation, Meter, in_backward
 
-_COLUMNS, _LARGEST = 64, 8
+_TIMELINE_COLUMNS = 64
+_LARGEST_LISTED = 8
 
 
 @dataclass(slots=True)
 class Entry:
+    """What one allocation is, and where it came from."""
+
     part: str
     module: str
     operation: Any
@@ -28,58 +31,77 @@ class Entry:
 
 
 class Ledger(Meter):
+    """A meter whose label for each allocation is the number of its entry."""
+
     def __init__(self, mode: HollowMode) -> None:
-        super().__init__(label=self._enter)
+        super().__init__(label=self._add_entry)
         self.mode = mode
         self.phase = "forward"
         self.running_modules: list[str] = []
         self._entries: list[Entry] = []
-        self._timeline: list[tuple[int, str]] = []
+        self._timeline: list[tuple[int, str]] = []  # live bytes and the phase, whenever either changed
         self._names: dict[int, str] = {}
         self._blocks: tuple[str, ...] = ()
         # Autograd numbers its nodes as they are made, which ties each one to a module.
-        self._first_nodes, self._node_modules = [0], [""]
+        self._first_nodes = [0]
+        self._node_modules = [""]
 
     def name_modules(self, model: nn.Module, prefix: str = "") -> None:
         for name, module in model.named_modules():
-            self._names[id(module)] = prefix + _short(name or type(module).__name__)
+            self._names[id(module)] = prefix + _without_wrappers(name or type(module).__name__)
         if not prefix:
             self._blocks = tuple(self._names[id(block)] for block in find_blocks(model))
 
     def enter(self, module: nn.Module) -> None:
+        """Notes that a module has been called. The first block begins a forward pass."""
         name = self._names.get(id(module), type(module).__name__)
-        if self._blocks and name == self._blocks[0] and torch._C._current_graph_task_id() < 0:
+        if self._blocks and name == self._blocks[0] and not in_backward():
             self.phase = "forward"
         self.running_modules.append(name)
-        self._mark()
+        self._note_running_module()
 
     def leave(self) -> None:
+        """Notes that the innermost module has returned. After the last block comes the loss."""
         name = self.running_modules.pop()
         if self._blocks and name == self._blocks[-1] and self.phase == "forward":
             self.phase = "loss"
-        self._mark()
+        self._note_running_module()
 
-    def _mark(self) -> None:
+    def _note_running_module(self) -> None:
         self._first_nodes.append(torch._C._autograd._get_sequence_nr())
-        self._node_modules.append(self.running_modules[-1] if self.running_modules else "")
+        self._node_modules.append(self._innermost_module())
 
-    def _enter(self, operation: Any, tensor: torch.Tensor) -> str:
-        module, part = self.running_modules[-1] if self.running_modules else "", "activations"
+    def _innermost_module(self) -> str:
+        return self.running_modules[-1] if self.running_modules else ""
+
+    def _module_that_made(self, node: Any) -> str:
+        return self._node_modules[bisect.bisect(self._first_nodes, node._sequence_nr()) - 1]
+
+    def _entry_of(self, allocation: Allocation) -> Entry:
+        return self._entries[int(allocation.label)]
+
+    def _add_entry(self, operation: Any, tensor: torch.Tensor) -> str:
+        """Records a new allocation, and returns its label."""
+        module = self._innermost_module()
+        part = "activations"
         node = torch._C._current_autograd_node()
-        if node is not None and not module:
-            module, part = (
-                self._node_modules[bisect.bisect(self._first_nodes, node._sequence_nr()) - 1],
-                "temporaries",
-            )
+        if node is not None and not module:  # in backward, and not in a block that is being recomputed
+            module = self._module_that_made(node)
+            part = "temporaries"
         if node is not None and self.phase != "backward" and f"{module}.".startswith(self._blocks):
             self.phase = "backward"
         if self.phase == "optimizer":
-            module, part = "the optimizer", "temporaries"
+            module = "the optimizer"
+            part = "temporaries"
         elif operation is torch.ops.aten.empty.memory_format and tensor.ndim == 1:
             part = "buffers"  # FSDP's, for gathering and reducing
         elif self.phase == "loss":
             part = "logits"
-        self._entries.append(Entry(part, module, operation, tuple(tensor.shape), tensor.dtype))
+        self._entries.append(
+            Entry(
+                part=part, module=module, operation=operation, shape=tuple(tensor.shape), dtype=tensor.dtype
+            )
+        )
         return str(len(self._entries) - 1)
 
     def track(self, tensors: Iterable[Any], operation: Any = "existing") -> None:
@@ -101,27 +123,28 @@ class Ledger(Meter):
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                 local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
                 self.track([local])
-                entry = self._entries[int(self.allocations[local.untyped_storage()._cdata].label)]
-                entry.part, entry.module, entry.operation = part, module, None
+                entry = self._entry_of(self.allocations[local.untyped_storage()._cdata])
+                entry.part = part
+                entry.module = module
+                entry.operation = None
 
     def assign_weights(self, model: nn.Module, part: str, optimizer: Any = None) -> None:
+        """Names a model's weights as `part`, with their gradients and the optimizer's state."""
         for module in model.modules():
-            name, own = self._names.get(id(module), ""), list(module.parameters(recurse=False))
-            scales = getattr(module, "quant_state", None)
-            nested = getattr(scales, "state2", None)
-            held = (
-                *own,
-                *module.buffers(recurse=False),
-                *(getattr(s, "absmax", None) for s in (scales, nested)),
+            name = self._names.get(id(module), "")
+            parameters = list(module.parameters(recurse=False))
+            self.assign(
+                part, name, [*parameters, *module.buffers(recurse=False), *_quantisation_scales(module)]
             )
-            self.assign(part, name, held)
-            self.assign("gradients", name, (p.grad for p in own if p.is_leaf))
-            for parameter in own if optimizer else ():
-                self.assign("optimizer", name, optimizer.state.get(parameter, {}).values())
+            self.assign("gradients", name, [parameter.grad for parameter in parameters if parameter.is_leaf])
+            if optimizer is not None:
+                for parameter in parameters:
+                    self.assign("optimizer", name, optimizer.state.get(parameter, {}).values())
 
     def start_step(self) -> None:
+        """Begins the timeline and the peak anew."""
         for allocation in self.allocations.values():
-            entry = self._entries[int(allocation.label)]
+            entry = self._entry_of(allocation)
             # What outlasts a step and is no weight or state: DDP's buckets, FSDP's gathered copies.
             if entry.part in ("activations", "temporaries"):
                 entry.part = "buffers"
@@ -129,21 +152,19 @@ class Ledger(Meter):
         self.reset_peak()
 
     def summary(self) -> dict[str, Any]:
-        """Of the time since `start_step`."""
-        held = [(allocation.size, self._entries[int(allocation.label)]) for allocation in self.at_peak]
-        parts, phases = Counter[str](), dict[str, int]()
+        """Describes the time since `start_step`: its peak, what was live then, and how memory rose and fell."""
+        held = [(allocation.size, self._entry_of(allocation)) for allocation in self.at_peak]
+        parts: Counter[str] = Counter()
         for size, entry in held:
             parts[entry.part] += size
+        phases: dict[str, int] = {}
         for live, phase in self._timeline:
             phases[phase] = max(phases.get(phase, 0), live)
-        timeline = list(itertools.dropwhile(lambda point: point[1] == "optimizer", self._timeline))
-        count = len(timeline)
-        edges = sorted({count * column // _COLUMNS for column in range(_COLUMNS + 1)})
         return {
             "peak": self.peak,
             "parts": dict(parts),
             "phases": phases,
-            "timeline": [max(timeline[start:end]) for start, end in itertools.pairwise(edges)],
+            "timeline": self._timeline_columns(),
             "largest": [
                 {
                     "bytes": size,
@@ -153,11 +174,26 @@ class Ledger(Meter):
                     "shape": entry.shape,
                     "dtype": str(entry.dtype).removeprefix("torch."),
                 }
-                for size, entry in sorted(held, key=lambda pair: -pair[0])[:_LARGEST]
+                for size, entry in sorted(held, key=lambda pair: -pair[0])[:_LARGEST_LISTED]
             ],
         }
 
+    def _timeline_columns(self) -> list[tuple[int, str]]:
+        """Cuts the timeline into columns, each its highest point. The end of the step before is left out."""
+        timeline = list(itertools.dropwhile(lambda point: point[1] == "optimizer", self._timeline))
+        edges = sorted(
+            {len(timeline) * column // _TIMELINE_COLUMNS for column in range(_TIMELINE_COLUMNS + 1)}
+        )
+        return [max(timeline[start:end]) for start, end in itertools.pairwise(edges)]
 
-def _short(path: str) -> str:
-    """Without the wrappers of PEFT and FSDP."""
+
+def _quantisation_scales(module: nn.Module) -> list[Any]:
+    """The scales of a bitsandbytes layer, and their own scales. Each is None where there are none."""
+    state = getattr(module, "quant_state", None)
+    nested_state = getattr(state, "state2", None)
+    return [getattr(state, "absmax", None), getattr(nested_state, "absmax", None)]
+
+
+def _without_wrappers(path: str) -> str:
+    """Takes the wrappers of PEFT and FSDP out of a module's name."""
     return path.removeprefix("base_model.model.").replace("._fsdp_wrapped_module", "")

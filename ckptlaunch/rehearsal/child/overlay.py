@@ -19,35 +19,47 @@ _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 class Overlay:
+    """Gives each path a twin in the scratch folder. Writes go to the twin, and reads too once it exists."""
+
     def __init__(self, scratch: Path) -> None:
         self._shadow = scratch / "written"
         caches = (Path(os.environ[name]).expanduser() for name in _CACHE_VARIABLES if os.environ.get(name))
         self._open_to_writes = (scratch, Path("/dev"), Path("/proc"), *(path.resolve() for path in caches))
         self._start = Path.cwd()
-        self._removed: set[Path] = set()
-        self._inside = False
+        self._removed: set[Path] = set()  # the twins of the paths that the script has removed
+        self._bypassed = False
 
     @contextlib.contextmanager
     def _directly(self) -> Iterator[None]:
-        before, self._inside = self._inside, True
+        """Lets file functions reach the real paths, inside the block."""
+        before = self._bypassed
+        self._bypassed = True
         try:
             yield
         finally:
-            self._inside = before
+            self._bypassed = before
 
     def _twin(self, path: Any) -> Path | None:
-        """Where a path's changes go; None for a descriptor, and for a cache, which later runs can use."""
-        if self._inside or not isinstance(path, str | bytes | os.PathLike):
+        """Finds where a path's changes go. It is None for a descriptor, and for a cache, which later runs can use."""
+        if self._bypassed or not isinstance(path, str | bytes | os.PathLike):
             return None
         whole = Path(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100  resolve() would come back here
         if any(whole.is_relative_to(root) for root in self._open_to_writes):
             return None
-        own = whole.parts[len(Path(os.path.commonpath([whole, self._start])).parts) :]
-        if any("cache" in name.lower() for name in own[:-1]) or (own and own[-1].lower().endswith("cache")):
+        if self._is_in_a_cache(whole):
             return None
         return self._shadow.joinpath(*whole.parts[1:])
 
+    def _is_in_a_cache(self, path: Path) -> bool:
+        """Judges by the names in a path, leaving out those that it shares with the working directory."""
+        names = path.relative_to(os.path.commonpath([path, self._start])).parts
+        if not names:
+            return False
+        *folders, last = (name.lower() for name in names)
+        return any("cache" in folder for folder in folders) or last.endswith("cache")
+
     def for_reading(self, path: Any) -> Any:
+        """Returns the twin of a path that the script has written or removed, and any other path as it is."""
         if (twin := self._twin(path)) is None:
             return path
         with self._directly():
@@ -57,7 +69,7 @@ class Overlay:
         return str(twin) if written or removed else path
 
     def for_writing(self, path: Any, keep: bool = False) -> Any:
-        """`keep`: the file is added to or edited, so its twin starts as a copy."""
+        """Returns the twin, ready to be written. With `keep` it starts as a copy, to be added to or edited."""
         if (twin := self._twin(path)) is None:
             return path
         source = Path(os.fsdecode(self.for_reading(path)))
@@ -88,6 +100,8 @@ class Overlay:
         patching.decorate("tempfile:_mkstemp_inner", by=editing)
 
     def redirected(self, function: Any, where: Callable[[Any], Any]) -> Callable[..., Any]:
+        """Wraps a function so that the path in its first argument goes through `where`."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             if args and kwargs.get("dir_fd") is None:
                 args = (where(args[0]), *args[1:])
@@ -110,13 +124,17 @@ class Overlay:
         return self.for_writing(path)
 
     def _opening(self, function: Any, path_name: str, mode_name: str, default: Any) -> Any:
+        """Wraps `open` or `os.open`, given the names of its first two parameters and the default of the second."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             path = args[0] if args else kwargs.pop(path_name)
             mode = args[1] if len(args) > 1 else kwargs.get(mode_name, default)
             if isinstance(mode, int):
-                writes, keep = bool(mode & _WRITES), not mode & os.O_TRUNC
+                writes = bool(mode & _WRITES)
+                keep = not mode & os.O_TRUNC
             else:
-                writes, keep = not set(mode).isdisjoint("wax+"), "w" not in mode
+                writes = not set(mode).isdisjoint("wax+")
+                keep = "w" not in mode
             if kwargs.get("dir_fd") is None and kwargs.get("opener") is None:  # an opener calls os.open
                 path = self.for_writing(path, keep) if writes else self.for_reading(path)
             return function(path, *args[1:], **kwargs)
@@ -124,6 +142,8 @@ class Overlay:
         return call
 
     def _removing(self, function: Any) -> Callable[..., Any]:
+        """Wraps a function that removes a path, so that only the twin goes and the real one is hidden."""
+
         def call(path: Any, *args: Any, **kwargs: Any) -> Any:
             twin = None if kwargs.get("dir_fd") is not None else self._twin(path)
             if twin is None:
@@ -131,14 +151,19 @@ class Overlay:
             existed = os.path.lexists(path)
             self._removed.add(twin)
             with self._directly():
-                return function(twin, *args, **kwargs) if os.path.lexists(twin) or not existed else None
+                if existed and not os.path.lexists(twin):
+                    return None
+                return function(twin, *args, **kwargs)  # which fails as it should, if neither exists
 
         return call
 
     def _moving(self, function: Any) -> Callable[..., Any]:
+        """Wraps a function that renames or links, so that it works between twins."""
+
         def call(source: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
             if function.__name__ != "symlink":
-                twin, source = self._twin(source), self._for_editing(source)
+                twin = self._twin(source)
+                source = self._for_editing(source)
                 if twin is not None and function.__name__ != "link":
                     self._removed.add(twin)
             return function(source, self.for_writing(target), *args, **kwargs)

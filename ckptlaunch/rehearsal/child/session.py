@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import sys
 import weakref
 from collections.abc import Callable
@@ -24,28 +25,47 @@ from ckptlaunch.rehearsal.child.reading import Reading
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.accelerator import trained_model
 from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
+from ckptlaunch.weightless.meter import in_backward
 
-_PASSES = 2  # every later pass of a step holds what the second does
+_MOST_PASSES = 2  # every later pass of a step holds what the second does
 
 
 class Session:
+    """One rehearsal of a script.
+
+    Args:
+        planned: Whether the plan is applied. If not, the script runs as it stands, unsharded.
+        steps: How many optimizer steps to trace. With none, the script's job is only read.
+        say: Reports progress.
+        end: Takes the result as keywords, and ends the process.
+    """
+
     def __init__(
-        self, job: Job, planned: bool, steps: int, say: Callable[[str], None], end: Callable[..., NoReturn]
+        self, job: Job, *, planned: bool, steps: int, say: Callable[[str], None], end: Callable[..., NoReturn]
     ) -> None:
-        """Unless `planned`, the script runs as it stands, unsharded. With no `steps` it is only read."""
-        self.job, self.planned, self.steps, self.say, self._end = job, planned, steps, say, end
-        self.mode, self.reading = HollowMode(), Reading()
+        self.job = job
+        self.planned = planned
+        self.steps = steps
+        self.say = say
+        self._end = end
+
+        self.mode = HollowMode()
+        self.reading = Reading()
         self.ledger = Ledger(self.mode)
         self.models = Models(say, self.reading.note)
         self.batches = Batches(self.mode, job.seq_len if planned else None)
         self.patches = contextlib.ExitStack()
+
+        # What the script has shown so far.
         self.model: nn.Module | None = None
         self.trainer: Any = None
         self.accelerator: Any = None
-        self.steps_done = self._passes_before = 0
-        self._has_optimizer = self._padded = False
-        self._largest_batch = (0, 0)
-        self._logits: Callable[[], Any] = lambda: None
+        self.steps_done = 0
+        self._passes_of_earlier_steps = 0
+        self._has_optimizer = False
+        self._padded = False
+        self._most_tokens = 0  # in one pass of this step
+        self._logits: Callable[[], Any] = lambda: None  # a weak reference to the latest ones
         self._trace: dict[str, Any] | None = None
 
     def install(self) -> None:
@@ -53,69 +73,66 @@ class Session:
         self.models.install()
         self.models.generated_length = self.batches.length or 0
         self.batches.install()
-        patching.around("transformers:TrainingArguments.__post_init__")(self._arguments)
+        patching.around("transformers:TrainingArguments.__post_init__")(self._drop_own_distribution)
         patching.around("transformers:Trainer.train")(self._train)
         patching.around("accelerate:Accelerator.prepare")(self._prepare)
-        patching.around("torch.optim:Optimizer.__init__")(self._optimizer)
+        patching.around("torch.optim:Optimizer.__init__")(self._note_optimizer)
         patching.around("torch.autograd:backward")(self._backward)
         patching.around("torch.nn:Module._call_impl")(self._call)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         if not self.planned:
-            patching.around("accelerate:Accelerator.prepare_model")(
-                lambda prepare, accelerator, model, *_, **__: prepare(
-                    accelerator, model, evaluation_mode=True
-                )
-            )
+            patching.around("accelerate:Accelerator.prepare_model")(_prepare_unwrapped)
 
     def _use_cuda_paths(self, padded: bool) -> None:
-        self._padded, gpu = padded, find_gpu(self.job.gpu_type, self.job.gpu_memory)
+        self._padded = padded
+        gpu = find_gpu(self.job.gpu_type, self.job.gpu_memory)
         self.patches.enter_context(
             cuda_paths(padded=padded, has_flash=gpu.has_flash_attention, real_batches=True)
         )
 
-    def _arguments(self, post_init: Any, args: Any) -> None:
+    def _drop_own_distribution(self, post_init: Any, args: Any) -> None:
         args.fsdp = args.deepspeed = args.ddp_backend = None  # the plan's strategy replaces them
         post_init(args)
 
     def _train(self, train: Any, trainer: Any, *_: Any, **__: Any) -> NoReturn:
-        """Without its arguments: there are no weights to resume into."""
-        self.trainer, args = trainer, trainer.args
+        """Runs a Trainer for a few short steps. The script's arguments are dropped: there is nothing to resume."""
+        self.trainer = trainer
         self.reading.trainer(trainer)
-        args.gradient_accumulation_steps = min(args.gradient_accumulation_steps, _PASSES)
-        args.max_steps, args.eval_on_start, args.auto_find_batch_size = self.steps + 1, False, False
-        args.eval_strategy, args.save_strategy = (
-            type(args.eval_strategy)("no"),
-            type(args.save_strategy)("no"),
-        )
+        args = trainer.args
+        args.gradient_accumulation_steps = min(args.gradient_accumulation_steps, _MOST_PASSES)
+        args.max_steps = self.steps + 1
+        args.eval_on_start = False
+        args.auto_find_batch_size = False
+        args.eval_strategy = type(args.eval_strategy)("no")
+        args.save_strategy = type(args.save_strategy)("no")
         if args.use_liger_kernel:  # Triton needs a GPU
-            args.use_liger_kernel, self.reading.ran["loss"] = False, "plain"
+            args.use_liger_kernel = False
+            self.reading.ran["loss"] = "plain"
         train(trainer)
         self.finish()
 
     def _prepare(self, prepare: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
         if self.model is None and (model := trained_model(objects)) is not None:
             self.accelerator = accelerator
-            self._found(model)
+            self._found_model(model)
         return prepare(accelerator, *objects, **kwargs)
 
-    def _found(self, model: nn.Module) -> None:
-        self.model, self.mode.reading_data = model, False
+    def _found_model(self, model: nn.Module) -> None:
+        self.model = model
+        self.mode.reading_data = False
         self.reading.model(model, self.models.loaded)
         if "trl.kernels.chunked_logprob" in sys.modules:
             self.patches.enter_context(trl_kernels())
 
-    def _optimizer(self, init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def _note_optimizer(self, init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         init(optimizer, *args, **kwargs)
         self._has_optimizer = True
 
     def _call(self, call: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        outermost = not self.ledger.running_modules and torch._C._current_graph_task_id() < 0
-        ids = token_ids([kwargs.get("input_ids"), *args]) if outermost and self._has_optimizer else None
-        trains = (
-            ids is not None and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-        )
-        if trains and ids is not None:
+        """Follows each call of a module, for the ledger, and notices those that begin a training pass."""
+        ids = self._ids_trained_on(module, args, kwargs)
+        if ids is not None:
             self._training_pass(module, ids, kwargs)
         self.ledger.enter(module)
         try:
@@ -123,58 +140,74 @@ class Session:
         finally:
             self.ledger.leave()
         logits = getattr(output, "logits", output)
-        if trains and isinstance(logits, torch.Tensor) and logits.ndim > 2:
+        if ids is not None and isinstance(logits, torch.Tensor) and logits.ndim > 2:
             self._logits = weakref.ref(logits.untyped_storage())
         return output
 
+    def _ids_trained_on(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+        """Returns the token ids of a call that begins a training pass, and None for any other call."""
+        is_outermost = not self.ledger.running_modules and not in_backward()
+        if not (is_outermost and self._has_optimizer and torch.is_grad_enabled()):
+            return None
+        if not any(parameter.requires_grad for parameter in module.parameters()):
+            return None
+        return token_ids([kwargs.get("input_ids"), *args])
+
     def _training_pass(self, module: nn.Module, ids: torch.Tensor, inputs: dict[str, Any]) -> None:
+        """Notes the size and the padding of the batch that a pass is about to take."""
         if self.model is None:
-            self._found(module)  # a loop that uses no Accelerator
-        reading, mask = self.reading, attention_mask(inputs)
+            self._found_model(module)  # a loop that uses no Accelerator
+        reading = self.reading
+        mask = attention_mask(inputs)
         if mask is not None and not self._padded and not mask.all():
-            self._use_cuda_paths(True)
+            self._use_cuda_paths(padded=True)
         rows = len(ids) // sequences_per_sample(changed(self.job, task=reading.ran.get("task", "sft"))) or 1
         length = ids.shape[1]
         if is_flattened(inputs) and self.trainer is not None:
             rows = self.trainer.args.per_device_train_batch_size
-            length = -(-length // rows)
-        if rows * length > self._largest_batch[0] * self._largest_batch[1]:
-            self._largest_batch = rows, length
+            length = math.ceil(length / rows)
+        if rows * length > self._most_tokens:
+            self._most_tokens = rows * length
             reading.ran |= {
                 "micro_batch": rows,
                 "seq_len": length,
                 "padded": self._padded and mask is not None,
             }
         if self.batches.passes == 0:
-            self._first_pass(rows, length, mask is not None)
+            self._first_pass(rows, length, masked=mask is not None)
         self.ledger.phase = "forward"
 
     def _first_pass(self, rows: int, length: int, masked: bool) -> None:
+        """Reads what the first batch shows of the job. That is all of a Trainer's, so reading can end here."""
         assert self.model is not None
         reading = self.reading
         reading.checkpointing(self.model)
         reading.lengths(length, self.batches.latest, self.batches.truncation, masked)
         if self.trainer is None:
-            own = (
-                observe.DTYPE_NAMES[torch.get_autocast_dtype("cpu")]
-                if torch.is_autocast_enabled("cpu")
-                else "no"
-            )
-            precision = own if own != "no" or self.accelerator is None else self.accelerator.mixed_precision
+            precision = self._precision_of_loop()
             reading.both(trainer="custom", task="sft", micro_batch=rows)
             reading.ran["mixed_precision"] = precision
             if precision != "no" or self.accelerator is None:  # a bare Accelerator leaves it to the launcher
                 reading.stated["mixed_precision"] = precision
         elif self.steps == 0:
             self.finish()
-        for loaded in self.models.loaded:
-            if (model := loaded.model()) is not None:
-                self.ledger.name_modules(model, "teacher.")
+        for model in self._loaded_models():  # the trained one is among them, and is renamed next
+            self.ledger.name_modules(model, "teacher.")
         self.ledger.name_modules(self.model)
         self.say("tracing step 1" if self.steps else "reading the first step")
 
+    def _precision_of_loop(self) -> str:
+        """The mixed precision of a hand-written loop: its own autocast, or else its Accelerator's."""
+        if torch.is_autocast_enabled("cpu"):
+            return observe.DTYPE_NAMES[torch.get_autocast_dtype("cpu")]
+        return "no" if self.accelerator is None else self.accelerator.mixed_precision
+
+    def _loaded_models(self) -> list[nn.Module]:
+        """The models that the script has loaded and still holds."""
+        return [model for loaded in self.models.loaded if (model := loaded.model()) is not None]
+
     def _backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch._C._current_graph_task_id() >= 0:  # reentrant checkpointing
+        if in_backward():  # reentrant checkpointing
             return backward(*args, **kwargs)
         self.ledger.phase = "loss"
         backward(*args, **kwargs)
@@ -186,42 +219,52 @@ class Session:
         self.ledger.phase = "optimizer"
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
-        passes = self.batches.passes - self._passes_before
+        """Notes what a whole step shows, and ends the rehearsal after the last one."""
+        passes = self.batches.passes - self._passes_of_earlier_steps
         if self.model is None or passes == 0:  # a second optimizer of the same step
             return
-        self.steps_done, self._passes_before = self.steps_done + 1, self.batches.passes
-        reading, ledger = self.reading, self.ledger
-        reading.ran |= {"grad_accum": passes, "keep_logits": self._logits() is not None}
+        self.steps_done += 1
+        self._passes_of_earlier_steps = self.batches.passes
+        reading = self.reading
+        ledger = self.ledger
+        keeps_logits = self._logits() is not None
+        reading.ran |= {"grad_accum": passes, "keep_logits": keeps_logits}
         if self.trainer is None:
             declared = self.accelerator.gradient_accumulation_steps if self.accelerator else 1
             reading.stated["grad_accum"] = max(passes, declared)  # a short epoch cuts a step short
-            reading.both(optimizer=observe.optimizer_name(optimizer), keep_logits=self._logits() is not None)
-        for loaded in self.models.loaded:
-            if (model := loaded.model()) is not None:
-                ledger.assign_weights(model, "teacher")
+            reading.both(optimizer=observe.optimizer_name(optimizer), keep_logits=keeps_logits)
+        for model in self._loaded_models():  # the trained one is among them, and is assigned again next
+            ledger.assign_weights(model, "teacher")
         ledger.assign_weights(self.model, "weights", optimizer)
-        if self.steps_done > 1:
+        if self.steps_done > 1:  # the first step begins without the optimizer's state
             self._trace = ledger.summary()
         if self.steps_done >= self.steps:
             self.finish()
         self.say(f"tracing step {self.steps_done + 1}")
-        self._largest_batch = (0, 0)
+        self._most_tokens = 0
         gc.collect()
         ledger.start_step()
 
     def saving(self) -> None:
+        """Hears that the script wants to save. After a step, that shows that its training is over."""
         if self.steps_done:
             self.finish()
 
     def finish(self, **failure: Any) -> NoReturn:
+        """Ends the process with what has been found."""
         reading = self.reading
         stated = {key: value for key, value in reading.stated.items() if value is not None}
-        reached = "seq_len" in reading.ran
+        has_trained = "seq_len" in reading.ran
         self._end(
-            stated=stated if reached else None,
+            stated=stated if has_trained else None,
             ran=reading.ran,
             config=reading.config,
             notes=reading.notes,
             trace=self._trace,
             **failure,
         )
+
+
+def _prepare_unwrapped(prepare: Any, accelerator: Any, model: nn.Module, *_: Any, **__: Any) -> Any:
+    """Prepares a model as for evaluation, which gives it autocast and no distributed wrapper."""
+    return prepare(accelerator, model, evaluation_mode=True)
