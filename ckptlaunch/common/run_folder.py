@@ -19,7 +19,7 @@ class RunFolder:
         self.retries = path / "retries.json"
         # The rest lasts for one launch.
         self.scratch = path / "ranks"
-        self.orders = self.scratch / "orders.json"  # to the launcher
+        self.node_settings = self.scratch / "node.json"  # to the launcher
         self.reports = self.scratch / "reports.json"  # from the launcher, for every node
         self.stop_request = self.scratch / "stop"  # asks a Trainer to save and stop
 

@@ -9,7 +9,7 @@ import threading
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 from accelerate.commands.launch import launch_command, launch_command_parser
@@ -24,51 +24,50 @@ from ckptlaunch.launch.peers import NodesDisagreeError, Peers, wait_for_main_nod
 
 
 class _Agent:
+    """One node's launcher."""
+
     def __init__(self, folder: RunFolder) -> None:
-        orders = read_json(folder.orders)
-        self.folder, self.node, self.terms = folder, Node(**orders["node"]), orders["terms"]
+        settings = read_json(folder.node_settings)
+        self.folder = folder
+        self.node = Node(**settings["node"])
+        self.shared_settings = settings["shared"]
         self.peers: Peers | None = None
         self.ended_the_ranks = False
 
     def open_store(
         self, host: str, port: int, size: int, is_main: bool, timeout: timedelta, **more: Any
     ) -> Any:
-        """torchrun's own store, on which the nodes compare their plans before any rank starts."""
+        """Opens torchrun's store, and has the nodes compare their plans on it before any rank starts."""
         if not is_main:
             wait_for_main_node(self.node)
         elif is_loopback(host):  # torch would listen on every interface, with no authentication
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            more["master_listen_fd"] = socket.create_server(
-                (host, port), family=family, backlog=4096
-            ).detach()
+            listener = socket.create_server((host, port), family=family, backlog=4096)
+            more["master_listen_fd"] = listener.detach()
         store = TCPStore(host, port, size, is_main, timeout, wait_for_workers=False, **more)
         if self.node.total > 1:
             peers = Peers(store, self.node)
-            if checkpoints := peers.agree(self.terms, read_json(self.folder.checkpoints)):
+            if checkpoints := peers.agree(self.shared_settings, read_json(self.folder.checkpoints)):
                 write_json(self.folder.checkpoints, checkpoints)
             self.peers = peers
         return store
 
     def watch(self) -> None:
         """Ends the ranks when they would only wait: for a node that has failed, or a rank that hangs as it exits."""
-        while True:
+        time.sleep(1)
+        while not self._is_hopeless():
             time.sleep(1)
-            failures = (rank["ended"] for rank in self.folder.ranks() if rank.get("exit_code"))
-            if time.time() - min(failures, default=time.time()) > GRACE_SECONDS:
-                break
-            if self.peers and self.peers.another_has_failed():
-                break
         self.ended_the_ranks = True
-        deadline, asked = time.monotonic() + GRACE_SECONDS, set[psutil.Process]()
-        while True:
-            ranks = set(psutil.Process().children())
-            signal_each(ranks - asked, signal.SIGTERM)
-            signal_each(ranks if time.monotonic() > deadline else (), signal.SIGKILL)
-            asked |= ranks
-            time.sleep(0.2)
+        _keep_ending_children()
+
+    def _is_hopeless(self) -> bool:
+        failed_at = [rank["ended"] for rank in self.folder.ranks() if rank.get("exit_code")]
+        if failed_at and time.time() - min(failed_at) > GRACE_SECONDS:
+            return True
+        return self.peers is not None and self.peers.another_has_failed()
 
     def launch(self, arguments: list[str]) -> dict[str, Any]:
-        """How this node's launch ended. `died` is the first exit that the launcher saw and did not cause."""
+        """Runs the ranks, and reports how they ended. `died` is the first exit that the launcher did not cause."""
         died: dict[str, Any]
         try:
             launch_command(launch_command_parser().parse_args(arguments))
@@ -88,6 +87,19 @@ class _Agent:
         return {"exit_code": 1, "died": None if self.ended_the_ranks else died}
 
 
+def _keep_ending_children() -> NoReturn:
+    """Sends SIGTERM once to each rank, even one that starts later, and SIGKILL after the grace period."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    asked: set[psutil.Process] = set()
+    while True:
+        ranks = set(psutil.Process().children())
+        signal_each(ranks - asked, signal.SIGTERM)
+        asked |= ranks
+        if time.monotonic() > deadline:
+            signal_each(ranks, signal.SIGKILL)
+        time.sleep(0.2)
+
+
 def main(path: str, *arguments: str) -> int:
     # Kubeflow's settings for torchrun have been read already, and would overrule the plan's.
     for name in [name for name in os.environ if name.startswith("PET_")]:
@@ -105,10 +117,8 @@ def main(path: str, *arguments: str) -> int:
         print(f"ckptlaunch: {error}", file=sys.stderr)
         return 2
     threading.Thread(target=agent.watch, daemon=True).start()
-    report: dict[str, Any] = agent.launch(list(arguments)) | {
-        "node": agent.node.rank,
-        "ranks": agent.folder.ranks(),
-    }
+    report = agent.launch(list(arguments))
+    report |= {"node": agent.node.rank, "ranks": agent.folder.ranks()}
     write_json(agent.folder.reports, [report])
     if agent.peers:
         write_json(agent.folder.reports, agent.peers.exchange(report))

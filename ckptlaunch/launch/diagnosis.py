@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from ckptlaunch.launch import causes
 from ckptlaunch.launch.causes import Cause
+from ckptlaunch.launch.guardian import shell_exit_code
 
 _LINES_BEFORE_AN_EXIT = 20  # further back, an error is probably one that the script caught and lived with
+_LINES_OF_AN_ERROR = 8
 
 
 class Ending(NamedTuple):
@@ -32,6 +34,8 @@ class Ending(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
+    """Why a run ended early, as its record gives it."""
+
     cause: str
     exit_code: int
     summary: str
@@ -45,107 +49,171 @@ class Diagnosis(NamedTuple):
 
 
 class _Failure(NamedTuple):
+    """One rank's bad end."""
+
     rank: int
     node: int
     returncode: int
     ended: float
-    facts: dict[str, Any]
+    facts: dict[str, Any]  # what the rank itself recorded
 
     @property
     def is_a_consequence(self) -> bool:
-        found = causes.recognise(self.facts.get("errors", ()))
-        return found is not None and found[0] is causes.LOST_PEER
+        """Whether the rank failed only because another had."""
+        return _shows_a_lost_peer(self.facts.get("errors", ()))
 
 
 def _diagnosis(cause: Cause, exit_code: int, summary: str, **details: Any) -> Diagnosis:
-    return Diagnosis(cause.name, exit_code, summary, cause.explanation, cause.next_step, **details)
+    return Diagnosis(
+        cause=cause.name,
+        exit_code=exit_code,
+        summary=summary,
+        explanation=cause.explanation,
+        next_step=cause.next_step,
+        **details,
+    )
 
 
-def _name(number: int) -> str:
+def _signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
 def diagnose(ending: Ending) -> Diagnosis | None:
-    """None for a run that finished."""
-    ranks, reports = ending.ranks, ending.reports
-    if ranks and all(rank.get("saved_and_stopped") for rank in ranks):
-        number = ending.asked_to_save_by or signal.SIGUSR1
-        summary = f"Stopped by {_name(number)}, after saving {ranks[0]['saved_and_stopped']}."
-        return _diagnosis(causes.PREEMPTED, 128 + number, summary, signal=_name(number))
-    if stop := ending.stopped_by:
-        return _diagnosis(causes.INTERRUPTED, 128 + stop, f"Stopped by {_name(stop)}.", signal=_name(stop))
-    if ending.returncode == 0 and not any(report.get("exit_code") for report in reports):
+    """Finds why a launch ended. Returns None if it finished its work."""
+    if stop := _requested_stop(ending):
+        return stop
+    if ending.returncode == 0 and not any(report.get("exit_code") for report in ending.reports):
         return None
-    if disagreement := next((report["disagreement"] for report in reports if "disagreement" in report), None):
-        return _diagnosis(causes.NODES, 2, disagreement)
+    for report in ending.reports:
+        if disagreement := report.get("disagreement"):
+            return _diagnosis(causes.NODES, 2, disagreement)
+
     first = min(
-        _failures(reports), key=lambda failure: (failure.is_a_consequence, failure.ended), default=None
+        _failures(ending.reports), key=lambda failure: (failure.is_a_consequence, failure.ended), default=None
     )
-    gone = [
-        r["node"] for r in reports if r["node"] != ending.node and (r.get("lost") or r["exit_code"] > 128)
-    ]
+    gone = _nodes_that_left(ending)
     if gone and (first is None or first.is_a_consequence or first.node in gone):
         return _diagnosis(causes.LOST_NODE, 1, f"Node {gone[0]} left the run.", node=gone[0])
     if first is not None:
-        return _of_rank(first, ending)
-    code = ending.returncode if ending.returncode >= 0 else 128 - ending.returncode
-    last = ending.last_errors[-_LINES_BEFORE_AN_EXIT:]
-    cause, line = causes.recognise(last) or (causes.LAUNCHER, last[-1] if last else None)
-    if code == 128 + signal.SIGKILL:
-        cause, line = _killed(ending.oom_kills), None
-    return _diagnosis(cause, code or 1, f"The launcher ended with exit code {code or 1}.", error=line)
+        return _diagnose_rank(first, ending)
+    return _diagnose_launcher(ending)
+
+
+def _requested_stop(ending: Ending) -> Diagnosis | None:
+    """Describes a launch that ended because ckptlaunch got a signal."""
+    ranks = ending.ranks
+    if ranks and all(rank.get("saved_and_stopped") for rank in ranks):
+        number = ending.asked_to_save_by or signal.SIGUSR1
+        cause = causes.PREEMPTED
+        summary = f"Stopped by {_signal_name(number)}, after saving {ranks[0]['saved_and_stopped']}."
+    elif ending.stopped_by:
+        number = ending.stopped_by
+        cause = causes.INTERRUPTED
+        summary = f"Stopped by {_signal_name(number)}."
+    else:
+        return None
+    return _diagnosis(cause, shell_exit_code(-number), summary, signal=_signal_name(number))
+
+
+def _nodes_that_left(ending: Ending) -> list[int]:
+    """The other nodes that fell silent, or whose launcher was ended by a signal."""
+    others = [report for report in ending.reports if report["node"] != ending.node]
+    return [report["node"] for report in others if report.get("lost") or report["exit_code"] > 128]
 
 
 def _failures(reports: list[dict[str, Any]]) -> Iterator[_Failure]:
     for report in reports:
-        by_rank = {facts["rank"]: facts for facts in report["ranks"]}
-        for rank, facts in by_rank.items():
+        node = report["node"]
+        facts_by_rank = {facts["rank"]: facts for facts in report["ranks"]}
+        for rank, facts in facts_by_rank.items():
             if facts.get("exit_code"):
-                yield _Failure(rank, report["node"], facts["exit_code"], facts["ended"], facts)
+                yield _Failure(
+                    rank=rank, node=node, returncode=facts["exit_code"], ended=facts["ended"], facts=facts
+                )
         # A rank that is killed, or leaves through os._exit, records nothing: only the launcher sees it go.
-        if (died := report.get("died")) and not (facts := by_rank.get(died["rank"], {})).get("exit_code"):
-            yield _Failure(died["rank"], report["node"], died["returncode"], died["ended"], facts)
+        if died := report.get("died"):
+            facts = facts_by_rank.get(died["rank"], {})
+            if not facts.get("exit_code"):
+                yield _Failure(
+                    rank=died["rank"],
+                    node=node,
+                    returncode=died["returncode"],
+                    ended=died["ended"],
+                    facts=facts,
+                )
 
 
-def _of_rank(failure: _Failure, ending: Ending) -> Diagnosis:
-    facts, code, is_here = failure.facts, failure.returncode, failure.node == ending.node
-    output = ending.last_errors if is_here else ()
-    line: str | None
-    if errors := facts.get("errors"):
-        cause, line = causes.recognise(errors) or (causes.SCRIPT_ERROR, "\n".join(errors[0].splitlines()[:8]))
-        if cause is causes.SCRIPT_ERROR and facts.get("where"):
-            cause = cause._replace(explanation=f"The script raised it at {facts['where']}.")
-    elif facts.get("stopped_by_plan"):
-        said = (text.partition("ckptlaunch: ")[2] for text in reversed(output))
-        cause, line = causes.PLAN, next(filter(None, said), None)
-    elif code == -signal.SIGKILL:
-        cause, line = _killed(ending.oom_kills if is_here else None), None
-    elif code < 0:
-        cause, line = causes.recognise(output) or (causes.CRASH, None)
+def _diagnose_launcher(ending: Ending) -> Diagnosis:
+    """Describes a launch that failed though no rank did."""
+    exit_code = shell_exit_code(ending.returncode) or 1
+    last_lines = ending.last_errors[-_LINES_BEFORE_AN_EXIT:]
+    line = None
+    if exit_code == shell_exit_code(-signal.SIGKILL):
+        cause = _killed(ending.oom_kills)
+    elif recognised := causes.recognise(last_lines):
+        cause, line = recognised
     else:
-        # What the other ranks say as they lose this one is no cause.
-        last = [
-            text
-            for text in output[-_LINES_BEFORE_AN_EXIT:]
-            if causes.recognise([text]) != (causes.LOST_PEER, text)
-        ]
-        cause, line = causes.recognise(last) or (causes.SCRIPT_ERROR, None)
-    who = f"Rank {failure.rank}" + (f" on node {failure.node}" if len(ending.reports) > 1 else "")
-    how = f"was killed by {_name(-code)}" if code < 0 else f"exited with code {code}"
+        cause = causes.LAUNCHER
+        line = last_lines[-1] if last_lines else None
+    return _diagnosis(cause, exit_code, f"The launcher ended with exit code {exit_code}.", error=line)
+
+
+def _diagnose_rank(failure: _Failure, ending: Ending) -> Diagnosis:
+    cause, line = _cause_of(failure, ending)
+    killed_by = _signal_name(-failure.returncode) if failure.returncode < 0 else None
+    summary = f"Rank {failure.rank}"
+    if len(ending.reports) > 1:
+        summary += f" on node {failure.node}"
+    summary += f" was killed by {killed_by}" if killed_by else f" exited with code {failure.returncode}"
+    if len(ending.ranks) > 1:
+        summary += ", the first to fail"
+    recorded_its_end = "ended" in failure.facts  # if not, the phase that it last wrote may be long over
     return _diagnosis(
         cause,
-        code if code > 0 else 128 - code,
-        f"{who} {how}" + (", the first to fail." if len(ending.ranks) > 1 else "."),
-        error=line and line.strip(),
+        shell_exit_code(failure.returncode),
+        f"{summary}.",
+        error=line.strip() if line else None,
         rank=failure.rank,
         node=failure.node,
-        signal=_name(-code) if code < 0 else None,
-        phase=facts.get("phase") if "ended" in facts else None,
+        signal=killed_by,
+        phase=failure.facts.get("phase") if recorded_its_end else None,
     )
 
 
+def _cause_of(failure: _Failure, ending: Ending) -> tuple[Cause, str | None]:
+    """Finds why a rank failed, and the words that show it."""
+    facts = failure.facts
+    is_on_this_node = failure.node == ending.node
+    output = ending.last_errors if is_on_this_node else ()
+    if errors := facts.get("errors"):
+        if recognised := causes.recognise(errors):
+            return recognised
+        cause = causes.SCRIPT_ERROR
+        if facts.get("where"):
+            cause = cause._replace(explanation=f"The script raised it at {facts['where']}.")
+        return cause, "\n".join(errors[0].splitlines()[:_LINES_OF_AN_ERROR])
+    if facts.get("stopped_by_plan"):
+        our_messages = (line.partition("ckptlaunch: ")[2] for line in reversed(output))
+        return causes.PLAN, next(filter(None, our_messages), None)
+    if failure.returncode == -signal.SIGKILL:
+        return _killed(ending.oom_kills if is_on_this_node else None), None
+    if failure.returncode < 0:
+        return causes.recognise(output) or (causes.CRASH, None)
+    # What the other ranks say as they lose this one is no cause.
+    last_lines = [line for line in output[-_LINES_BEFORE_AN_EXIT:] if not _shows_a_lost_peer([line])]
+    return causes.recognise(last_lines) or (causes.SCRIPT_ERROR, None)
+
+
+def _shows_a_lost_peer(texts: Sequence[str]) -> bool:
+    recognised = causes.recognise(texts)
+    return recognised is not None and recognised[0] is causes.LOST_PEER
+
+
 def _killed(oom_kills: int | None) -> Cause:
-    """SIGKILL leaves no word of its sender. The kernel counts its own; a user-space OOM killer does not."""
+    """Explains a SIGKILL, which leaves no word of its sender.
+
+    The kernel counts the kills of its own OOM killer. One in user space is not counted.
+    """
     explanation = (
         "The host ran out of memory, and the kernel's OOM killer ended it."
         if oom_kills

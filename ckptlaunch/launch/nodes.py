@@ -7,31 +7,43 @@ import socket
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError, shown
+from ckptlaunch.common.ports import DEFAULT_PORT, slurm_port
 from ckptlaunch.hardware.detect import is_kubernetes_replica, output_of
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.planning.plan import Plan
 
 JOIN_SECONDS = 900
-_PORT = 29500
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script or an interactive shell from here
+# Its groups, joined, are the first name in a list of nodes: gpu07-ib in `gpu[07-09]-ib,cpu3`.
+_FIRST_NODE = re.compile(r"([^,\[]+)(?:\[(\d+)[^\]]*\]([^,\[]*))?")
 _OWN_TO_A_NODE = ("model", "teacher", "gpu_memory", "host_memory", "env", "slurm", "versions")
 # Script arguments that set how many collectives a rank joins, or what it computes.
 _SHARED_ARGUMENTS = (
-    *("max_steps", "num_train_epochs", "learning_rate", "seed"),
-    *("logging_steps", "eval_strategy", "eval_steps", "save_strategy", "save_steps"),
+    "max_steps",
+    "num_train_epochs",
+    "learning_rate",
+    "seed",
+    "logging_steps",
+    "eval_strategy",
+    "eval_steps",
+    "save_strategy",
+    "save_steps",
 )
 
 
 class Node(NamedTuple):
+    """One node of a run, and where it meets the others."""
+
     rank: int = 0
     total: int = 1
     address: str = "127.0.0.1"  # of node 0
     port: int = 0
-    timeout: int = JOIN_SECONDS
+    timeout: int = JOIN_SECONDS  # how long it waits for them
 
 
 def find_node(count: int, rank: int | None, address: str | None, port: int | None, timeout: int) -> Node:
-    if _number("SLURM_LOCALID") and rank is None:
+    """Completes what the flags say of this node from the environment."""
+    if _number_in("SLURM_LOCALID") and rank is None:
         raise InputError(
             "srun started several tasks on this node, and one starts all its ranks. Add --ntasks-per-node=1."
         )
@@ -53,13 +65,14 @@ def find_node(count: int, rank: int | None, address: str | None, port: int | Non
         raise InputError(
             f"The node rank is {rank}, and {count} nodes are numbered from 0. Change it, or --nodes."
         )
-    port = port or _number("MASTER_PORT", "PET_MASTER_PORT") or _slurm_port() or _PORT
+    port = port or _number_in("MASTER_PORT", "PET_MASTER_PORT") or _slurm_port() or DEFAULT_PORT
     if port > 65535:
         raise InputError(f"MASTER_PORT is {port}, and ports end at 65535. Choose a lower one.")
-    return Node(rank, count, address, port, timeout)
+    return Node(rank=rank, total=count, address=address, port=port, timeout=timeout)
 
 
-def _number(*names: str) -> int | None:
+def _number_in(*names: str) -> int | None:
+    """Reads the first of these variables that is set."""
     name = next((name for name in names if os.environ.get(name)), None)
     if name is None:
         return None
@@ -69,22 +82,23 @@ def _number(*names: str) -> int | None:
 
 
 def _rank_from_scheduler(count: int) -> int | None:
-    replica = ["RANK"] if is_kubernetes_replica() else []
-    rank = _number("NODE_RANK", "PET_NODE_RANK", "JOB_COMPLETION_INDEX", *replica)
+    rank = _number_in("NODE_RANK", "PET_NODE_RANK", "JOB_COMPLETION_INDEX")
+    if rank is None and is_kubernetes_replica():
+        rank = _number_in("RANK")
     if rank is not None or "SLURM_JOB_ID" not in os.environ:
         return rank
-    if (step := _number("SLURM_STEP_ID")) is None or step >= _FIRST_SPECIAL_STEP:
+    if (step := _number_in("SLURM_STEP_ID")) is None or step >= _FIRST_SPECIAL_STEP:
         raise InputError(
             f"The job has {count} nodes, and this command runs on one. Start it with "
             "`srun --ntasks-per-node=1 ckptlaunch run ...`, or add --nodes 1."
         )
-    return _number("SLURM_NODEID")
+    return _number_in("SLURM_NODEID")
 
 
 def _slurm_address() -> str | None:
-    """A node's name need not resolve, so SLURM is asked for its address."""
+    """Asks SLURM for the address of the job's first node, whose name need not resolve."""
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
-    if not nodes or not (first := re.match(r"([^,\[]+)(?:\[(\d+)[^\]]*\]([^,\[]*))?", nodes)):
+    if not nodes or not (first := _FIRST_NODE.match(nodes)):
         return None
     name = "".join(first.groups(""))
     address = re.search(r"NodeAddr=(\S+)", output_of(["scontrol", "show", "node", name]))
@@ -92,13 +106,15 @@ def _slurm_address() -> str | None:
 
 
 def _slurm_port() -> int | None:
-    """Jobs that share a node get a port each, below the range that the kernel hands out."""
-    job = _number("SLURM_JOB_ID")
-    return job and 20000 + job % 10000
+    job_id = _number_in("SLURM_JOB_ID")
+    return slurm_port(job_id) if job_id else None
 
 
 def is_loopback(address: str) -> bool:
-    """By name only `localhost` counts: Debian gives a machine's own name a loopback address too."""
+    """Whether only this machine can reach the address.
+
+    By name only `localhost` counts: Debian gives a machine's own name a loopback address too.
+    """
     try:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
@@ -111,9 +127,10 @@ def port_is_taken(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def terms(plan: Plan, script: Script) -> dict[str, Any]:
+def shared_settings(plan: Plan, script: Script) -> dict[str, Any]:
     """What must be the same on every node. A model's folder may differ, so its size stands for it."""
-    job, settings = plan.job.to_dict(), script.settings()
+    job = plan.job.to_dict()
+    settings = script.settings()
     return (
         {key: value for key, value in job.items() if key not in _OWN_TO_A_NODE}
         | {"the model's size": plan.shape and plan.shape.parameters}

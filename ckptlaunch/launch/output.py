@@ -11,57 +11,73 @@ from typing import BinaryIO
 
 from ckptlaunch.common.secrets import hide
 
-_LONGEST_LINE = 2**20
+_LONGEST_LINE = 2**20  # beyond it, a line is logged before it has ended
 _LAST_LINES = 400
+_LONGEST_KEPT_ERROR = 2000
+
+STDOUT = 1
+STDERR = 2
 
 
 class Log:
+    """The run's log, which never holds a secret."""
+
     def __init__(self, file: BinaryIO, secrets: Sequence[str]) -> None:
-        self.file, self.secrets = file, secrets
+        self.file = file
+        self.secrets = secrets
         self.last_errors: deque[str] = deque(maxlen=_LAST_LINES)  # kept here too, as the disk may be full
 
     def write(self, text: str, is_error: bool = False) -> None:
         text = hide(text, self.secrets)
         if is_error:
-            self.last_errors.extend(line[:2000] for line in text.splitlines() if line.strip())
+            self.last_errors.extend(line[:_LONGEST_KEPT_ERROR] for line in text.splitlines() if line.strip())
         with contextlib.suppress(OSError, ValueError):
             self.file.write(text.encode(errors="replace"))
 
 
-class Passage(threading.Thread):
-    """From `inlet` to one of our own streams. It is a terminal where ours is, so progress bars behave the same."""
+class OutputRelay(threading.Thread):
+    """Copies what is written to `write_end` to one of our own streams, and to the log.
+
+    It is a terminal where our stream is one, so that progress bars behave the same.
+    """
 
     def __init__(self, stream: int, log: Log) -> None:
         super().__init__(daemon=True)
-        self.stream, self.log = stream, log
+        self.stream = stream
+        self.log = log
         try:
             size = termios.tcgetwinsize(stream)
-            self._outlet, self.inlet = os.openpty()
-            tty.setraw(self.inlet)
-            termios.tcsetwinsize(self.inlet, size)
+            self._read_end, self.write_end = os.openpty()
+            tty.setraw(self.write_end)
+            termios.tcsetwinsize(self.write_end, size)
         except (OSError, termios.error):
-            self._outlet, self.inlet = os.pipe()
+            self._read_end, self.write_end = os.pipe()
 
     def run(self) -> None:
         unfinished = b""
         while chunk := self._read():
-            with contextlib.suppress(OSError):  # a terminal that has gone does not stop the training
-                written = 0
-                while written < len(chunk):
-                    written += os.write(self.stream, chunk[written:])
+            self._show(chunk)
             # The log takes whole lines, so that a token is never split past recognition.
             lines, newline, unfinished = (unfinished + chunk).replace(b"\r", b"\n").rpartition(b"\n")
+            self._add_to_log(lines + newline)
             if len(unfinished) > _LONGEST_LINE:
-                lines, newline, unfinished = lines + newline + unfinished, b"", b""
-            self._keep(lines + newline)
-        self._keep(unfinished + b"\n" if unfinished else b"")
-        os.close(self._outlet)
+                self._add_to_log(unfinished)
+                unfinished = b""
+        if unfinished:
+            self._add_to_log(unfinished + b"\n")
+        os.close(self._read_end)
 
     def _read(self) -> bytes:
         try:
-            return os.read(self._outlet, 2**16)
+            return os.read(self._read_end, 2**16)
         except OSError:  # how a terminal says that its last writer has left
             return b""
 
-    def _keep(self, data: bytes) -> None:
-        self.log.write(data.decode(errors="replace"), is_error=self.stream == 2)
+    def _show(self, chunk: bytes) -> None:
+        with contextlib.suppress(OSError):  # a terminal that has gone does not stop the training
+            written = 0
+            while written < len(chunk):
+                written += os.write(self.stream, chunk[written:])
+
+    def _add_to_log(self, data: bytes) -> None:
+        self.log.write(data.decode(errors="replace"), is_error=self.stream == STDERR)

@@ -17,7 +17,7 @@ from ckptlaunch.launch.causes import GPU_OOM
 from ckptlaunch.launch.command import agent_command, command_line, launch_arguments, launch_variables
 from ckptlaunch.launch.diagnosis import Diagnosis, Ending, diagnose
 from ckptlaunch.launch.folder import write_folder
-from ckptlaunch.launch.nodes import Node, terms
+from ckptlaunch.launch.nodes import Node, shared_settings
 from ckptlaunch.launch.output import Log
 from ckptlaunch.launch.process import Supervisor
 from ckptlaunch.launch.record import make_record
@@ -130,9 +130,8 @@ class Run:
         folder = self.folder
         self.write_files()
         shutil.rmtree(folder.scratch, ignore_errors=True)
-        if not write_json(
-            folder.orders, {"node": self.node._asdict(), "terms": terms(self.plan, self.script)}
-        ):
+        settings = {"node": self.node._asdict(), "shared": shared_settings(self.plan, self.script)}
+        if not write_json(folder.node_settings, settings):
             raise InputError(f"Cannot write to {folder.path}. Make room, or choose another --out.")
         supervisor.log.write(self.command_line + "\n")
         kills_before = oom_kills() or 0
@@ -140,13 +139,13 @@ class Run:
         reports = read_json(folder.reports) or [{"node": self.node.rank, "ranks": folder.ranks()}]
         shutil.rmtree(folder.scratch, ignore_errors=True)
         return Ending(
-            self.node.rank,
-            reports,
-            returncode,
-            list(supervisor.log.last_errors),
-            supervisor.stopped_by,
-            supervisor.asked_to_save_by,
-            (oom_kills() or 0) - kills_before,
+            node=self.node.rank,
+            reports=reports,
+            returncode=returncode,
+            last_errors=list(supervisor.log.last_errors),
+            stopped_by=supervisor.stopped_by,
+            asked_to_save_by=supervisor.asked_to_save_by,
+            oom_kills=(oom_kills() or 0) - kills_before,
         )
 
     def _make_leaner(self, diagnosis: Diagnosis, ending: Ending, retries_left: int) -> str | None:

@@ -4,6 +4,7 @@ import math
 import re
 
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.ports import SLURM_PORT_IN_BASH
 from ckptlaunch.common.secrets import hide, is_secret
 from ckptlaunch.common.units import GIB
 from ckptlaunch.estimate.legacy import offloads_state
@@ -35,7 +36,9 @@ def render_slurm_files(plan: Plan, for_a_script: bool) -> dict[str, str]:
                 "A slurm setting holds a secret, and those are not written to files. Export it before you submit: "
                 "the job inherits it."
             )
-    sbatch = render_template("job.sbatch", plan, directives=_directives(plan), for_a_script=for_a_script)
+    sbatch = render_template(
+        "job.sbatch", plan, directives=_directives(plan), for_a_script=for_a_script, port=SLURM_PORT_IN_BASH
+    )
     files = render_files(plan)
     return with_checksums({**files, "launch.sh": without_checksums(files["launch.sh"]), "job.sbatch": sbatch})
 

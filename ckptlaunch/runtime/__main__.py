@@ -25,14 +25,16 @@ _LONGEST_ERROR = 4000
 
 
 def _uses_transformers(rank: Rank) -> bool:
-    """Importing it takes seconds, which a loop over some other kind of model is spared."""
+    """Whether to patch transformers. Importing it takes seconds, which a loop over another kind of model is spared."""
     job = rank.job
-    other_kind = not rank.estimated and job.trainer == "custom" and job.mode == "full"
-    wanted = not other_kind or "from_pretrained" in rank.script.names
-    return wanted and importlib.util.find_spec("transformers") is not None
+    is_another_kind = not rank.estimated and job.trainer == "custom" and job.mode == "full"
+    if is_another_kind and "from_pretrained" not in rank.script.names:
+        return False
+    return importlib.util.find_spec("transformers") is not None
 
 
 def apply_plan(rank: Rank, recorder: Recorder) -> None:
+    """Patches the libraries so that the script loads and trains as the plan says."""
     accelerator.install(rank, recorder)
     if _uses_transformers(rank):
         from ckptlaunch.runtime import loading, trainer
@@ -57,30 +59,48 @@ def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, surv
 
 
 def _ending(error: BaseException, secrets: list[str]) -> dict[str, Any]:
+    """Describes what ended the script, for the launcher's diagnosis."""
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, SystemExit):
-        code = error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
-        ours = Path(frames[-1].filename).parent == Path(__file__).parent
-        return {"exit_code": code, "stopped_by_plan": ours}
-    chain: list[BaseException] = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    texts = ("".join(traceback.format_exception_only(each)).strip() for each in chain)
-    libraries = (str(Path(__file__).parents[1]), sys.base_prefix + os.sep + "lib", "<")
-    own = [f for f in frames if "-packages" not in f.filename and not f.filename.startswith(libraries)]
+        raised_by_us = Path(frames[-1].filename).parent == Path(__file__).parent
+        return {"exit_code": _exit_code(error), "stopped_by_plan": raised_by_us}
+    texts = ["".join(traceback.format_exception_only(each)).strip() for each in _with_its_causes(error)]
+    places = [f"{frame.filename}:{frame.lineno}" for frame in frames if _is_users_code(frame.filename)]
     return {
         "exit_code": 1,
         "errors": [hide(text, secrets)[:_LONGEST_ERROR] for text in texts],
-        "where": f"{own[-1].filename}:{own[-1].lineno}" if own else None,
+        "where": places[-1] if places else None,
     }
+
+
+def _exit_code(stop: SystemExit) -> int:
+    """The code with which Python will exit."""
+    if isinstance(stop.code, int):
+        return stop.code % 256
+    return 0 if stop.code is None else 1
+
+
+def _with_its_causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def _is_users_code(filename: str) -> bool:
+    our_package = str(Path(__file__).parents[1])
+    standard_library = sys.base_prefix + os.sep + "lib"
+    return "-packages" not in filename and not filename.startswith((our_package, standard_library, "<"))
 
 
 def main(folder: str, *words: str) -> None:
     ignore_fit = words[0] == "--ignore-fit"
-    words = words[ignore_fit:]
+    if ignore_fit:
+        words = words[1:]
     survive_sigterm = release_sigterm()
     rank = Rank.from_folder(Path(folder), read_script(words), ignore_fit)
-    recorder, planned = Recorder(Path(folder).resolve(), rank.number), rank.job.to_dict()
+    planned = rank.job.to_dict()
+    recorder = Recorder(Path(folder).resolve(), rank.number)
     recorder.write()
     ending: dict[str, Any] = {"exit_code": 0}
     try:

@@ -34,7 +34,7 @@ def settle_own_adapters(rank: Rank) -> None:
 
 
 def add_adapters(rank: Rank, model: Any) -> Any:
-    """Only when the mode was asked for: adapters change what the script saves."""
+    """Adds LoRA to a model that has none, but only if the mode was asked for: it changes what the script saves."""
     job = rank.job
     if (
         job.mode == "full"
@@ -58,25 +58,26 @@ def add_adapters(rank: Rank, model: Any) -> Any:
 def lora_config(job: Job, model: Any) -> Any:
     from peft import LoraConfig
 
-    kind = type(model).__name__
-    task = (
-        "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM" if model.can_generate() else None
-    )
-    task = (
-        "SEQ_CLS"
-        if "SequenceClassification" in kind
-        else "TOKEN_CLS"
-        if "TokenClassification" in kind
-        else task
-    )
     return LoraConfig(
-        task_type=task,
+        task_type=_peft_task(model),
         r=job.lora_rank,
         lora_alpha=job.lora_alpha,
         lora_dropout=job.lora_dropout,
         target_modules=_as_peft_takes(job.lora_targets),
         modules_to_save=_as_peft_takes(job.lora_modules_to_save),
     )
+
+
+def _peft_task(model: Any) -> str | None:
+    """PEFT's name for what the model does."""
+    class_name = type(model).__name__
+    if "SequenceClassification" in class_name:
+        return "SEQ_CLS"
+    if "TokenClassification" in class_name:
+        return "TOKEN_CLS"
+    if model.config.is_encoder_decoder:
+        return "SEQ_2_SEQ_LM"
+    return "CAUSAL_LM" if model.can_generate() else None
 
 
 def _as_peft_takes(names: tuple[str, ...]) -> str | list[str] | None:

@@ -4,16 +4,17 @@ from torch import nn
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the outermost lists of like modules. A vision tower beside a language model is left out."""
-    language = next((m for name, m in model.named_modules() if name.endswith("language_model")), model)
-    return [block for stack in find_stacks(language) for block in stack]
+    """Lists the members of a model's stacks. A vision tower beside a language model is left out."""
+    language_models = (module for name, module in model.named_modules() if name.endswith("language_model"))
+    return [block for stack in find_stacks(next(language_models, model)) for block in stack]
 
 
 def find_stacks(module: nn.Module) -> list[nn.ModuleList | nn.Sequential]:
+    """Finds the outermost lists whose members are of one class, or are each made of several layers."""
     if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 0:
-        composite = all(next(block.children(), None) is not None for block in module)
-        alike = len(module) > 1 and len({type(block) for block in module}) == 1
-        if (composite and isinstance(module, nn.ModuleList)) or alike:
+        all_have_layers = all(next(block.children(), None) is not None for block in module)
+        all_alike = len(module) > 1 and len({type(block) for block in module}) == 1
+        if (all_have_layers and isinstance(module, nn.ModuleList)) or all_alike:
             return [module]
     return [stack for child in module.children() for stack in find_stacks(child)]
 

@@ -64,8 +64,10 @@ def checkpoint_blocks(
     modules = _distinct_modules(blocks)
     if not isinstance(offload, bool):
         raise InputError(f"offload must be True or False, not {shown(offload)}.")
-    make_link = link or (overlapping_link if overlap else BlockingLink)
-    scheduler = Scheduler(make_link, overlap, keep_last, verify) if offload else None
+    scheduler = None
+    if offload:
+        real_link = overlapping_link if overlap else BlockingLink
+        scheduler = Scheduler(link or real_link, overlap=overlap, keep_last=keep_last, verify=verify)
     for index, module in enumerate(modules):
         if not is_checkpointed(module):
             vars(module)["forward"] = vars(module)[_MARKER] = _CheckpointedForward(module)
@@ -82,6 +84,7 @@ def is_checkpointed(module: nn.Module) -> bool:
 
 
 def _distinct_modules(blocks: Iterable[nn.Module]) -> list[nn.Module]:
+    """Checks the blocks that were given, and lists each once."""
     if isinstance(blocks, nn.ModuleDict):
         blocks = blocks.values()
     if not isinstance(blocks, Iterable):
@@ -103,6 +106,8 @@ def _distinct_modules(blocks: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 class _Running(threading.local):
+    """Whether this thread is inside a checkpointed block. A block within one is not checkpointed again."""
+
     inside_block = False
 
 
@@ -162,14 +167,16 @@ class _CheckpointedForward:
         first_run = [(args, kwargs)]
 
         def run(*saved: torch.Tensor) -> Any:
-            positional, keywords = (
-                first_run.pop() if first_run else put_tensors(outline, restore() if restore else saved)
-            )
-            outer, _running.inside_block = _running.inside_block, True
+            if first_run:
+                positional, keywords = first_run.pop()
+            else:
+                positional, keywords = put_tensors(outline, restore() if restore else saved)
+            was_inside = _running.inside_block
+            _running.inside_block = True
             try:
                 return self.__wrapped__(*positional, **keywords)
             finally:
-                _running.inside_block = outer
+                _running.inside_block = was_inside
 
         try:
             return checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=True)

@@ -18,6 +18,7 @@ from ckptlaunch.runtime.user_script import run_script
 
 
 def use_cpu_ranks(with_transformers: bool = True) -> None:
+    """Adapts the libraries to the launch that accelerate's variables describe. Call it before the script runs."""
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # FSDP1 rejects "cpu:0"
     if with_transformers and importlib.util.find_spec("transformers"):
         _adapt_transformers()
@@ -55,11 +56,10 @@ def _adapt_fsdp() -> None:
 
     @patching.around("accelerate.state:AcceleratorState.__init__")
     def keep_the_plugin(init: Any, state: Any, *args: Any, fsdp_plugin: Any = None, **kwargs: Any) -> None:
+        """Sets up what accelerate sets up for FSDP only where it finds a GPU."""
         init(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is None or state.distributed_type not in (
-            DistributedType.MULTI_CPU,
-            DistributedType.NO,
-        ):
+        gave_up_on_fsdp = state.distributed_type in (DistributedType.MULTI_CPU, DistributedType.NO)
+        if fsdp_plugin is None or not gave_up_on_fsdp:
             return
         if not torch.distributed.is_initialized():  # accelerate starts no group for one CPU rank
             torch.distributed.init_process_group("gloo")

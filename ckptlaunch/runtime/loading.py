@@ -32,9 +32,12 @@ _NOT_THIS_RANKS_GPU = (
 
 
 class Loader:
+    """Adjusts each call of `from_pretrained`. The first model that is no teacher is taken to be the trained one."""
+
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        self._loading = self._trained_model_loaded = False
+        self._loading = False
+        self._trained_model_loaded = False
         self._zero3_plugin: Any = None  # transformers keeps only a weak reference to its config
 
     def install(self) -> None:
@@ -53,7 +56,8 @@ class Loader:
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
         if self._loading:  # a composite model is loading one of its parts
             return load(cls, *args, **kwargs)
-        job, name = self.rank.job, str(args[0] if args else kwargs.get("pretrained_model_name_or_path"))
+        job = self.rank.job
+        name = str(args[0] if args else kwargs.get("pretrained_model_name_or_path"))
         is_teacher = (
             job.teacher is not None
             and same_value("teacher", job.teacher, name)
@@ -64,20 +68,25 @@ class Loader:
         if trained:
             self._trained_model_loaded = True
             self._start_sharded_loading()
-            self._set_precision(kwargs)
+            self._set_dtype(kwargs)
+            self._set_attention(kwargs)
             self._set_quantisation(kwargs)
+        # Only the trained model is broadcast from rank 0, so every rank must read any other.
+        variables = {} if trained else {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
         self._loading = True
         try:
-            # Only the trained model is broadcast from rank 0, so every rank must read any other.
-            with patch_environment(**({} if trained else {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"})):
+            with patch_environment(**variables):
                 model = load(cls, *args, **kwargs)
         finally:
             self._loading = False
-        return add_adapters(self.rank, model) if trained and not self.rank.script.mentions_peft else model
+        if trained and not self.rank.script.mentions_peft:
+            return add_adapters(self.rank, model)
+        return model
 
     def _place(self, kwargs: dict[str, Any], trained: bool) -> None:
-        """A rank uses its own GPU alone. "auto" would spread the model over every card that it sees."""
-        strategy, given = self.rank.job.strategy, kwargs.get("device_map")
+        """Keeps a model to this rank's own GPU. "auto" would spread it over every card that the rank sees."""
+        strategy = self.rank.job.strategy
+        given = kwargs.get("device_map")
         if given is None or strategy == "single":
             return
         if strategy == "zero3" or (trained and strategy.startswith("fsdp")):
@@ -86,44 +95,52 @@ class Loader:
             kwargs["device_map"] = {"": self._process_state().device}
 
     def _process_state(self) -> Any:
-        """The first call makes the process group, so it must carry the timeout that the Trainer would have."""
+        """Returns accelerate's state. The first call makes the process group, so it carries the Trainer's timeout."""
         seconds = float(self.rank.script.settings().get("ddp_timeout", _TRAINER_TIMEOUT_SECONDS))
         return PartialState(timeout=timedelta(seconds=seconds))
 
     def _start_sharded_loading(self) -> None:
-        """A script that loads before it builds its TrainingArguments would load a whole copy on every rank."""
+        """Sets up sharding now, for a script that loads before it builds its TrainingArguments.
+
+        Otherwise every rank would load a whole copy.
+        """
         if self.rank.job.backend is not None:
             self._process_state()
         if self.rank.job.strategy == "zero3" and not is_deepspeed_zero3_enabled():
             self._zero3_plugin = DeepSpeedPlugin()
             self._zero3_plugin.set_deepspeed_weakref()
 
-    def _set_precision(self, kwargs: dict[str, Any]) -> None:
-        rank, given = self.rank, kwargs.pop("torch_dtype", None)
-        given = kwargs.get("dtype", given)
+    def _set_dtype(self, kwargs: dict[str, Any]) -> None:
+        rank = self.rank
+        under_old_name = kwargs.pop("torch_dtype", None)
+        given = kwargs.get("dtype", under_old_name)
         if given not in (None, "auto"):
             own_dtype = parse_value("dtype", given)
-            from_trl = (
+            is_trls_default = (
                 own_dtype == "fp32" and rank.script.trainer == "trl" and "float32" not in rank.script.names
             )
-            kwargs["dtype"] = observe.DTYPES[rank.settle("dtype", own_dtype, explicit=not from_trl)]
+            kwargs["dtype"] = observe.DTYPES[rank.settle("dtype", own_dtype, explicit=not is_trls_default)]
         elif rank.estimated or rank.asked_for("dtype"):
             # Left to the checkpoint, the dtype is the plan's to choose: master weights may need fp32.
             kwargs["dtype"] = observe.DTYPES[rank.job.dtype]
-        if rank.asked_for("attention"):
-            # An Auto class has moved the script's choice into the config.
-            own = kwargs.get("attn_implementation") or getattr(
-                kwargs.get("config"), "_attn_implementation", None
-            )
-            kind = "flash" if "flash" in str(own) else own
-            if own is None or rank.settle("attention", kind, explicit=True) != kind:
-                kwargs["attn_implementation"] = argument_value("attention", rank.job.attention)
-                if own is None and rank.job.attention == "sdpa":
-                    del kwargs["attn_implementation"]  # the default, which falls back where a model lacks it
+
+    def _set_attention(self, kwargs: dict[str, Any]) -> None:
+        rank = self.rank
+        if not rank.asked_for("attention"):
+            return
+        # An Auto class has moved the script's choice into the config.
+        in_config = getattr(kwargs.get("config"), "_attn_implementation", None)
+        own = kwargs.get("attn_implementation") or in_config
+        kind = "flash" if "flash" in str(own) else own
+        if own is None and rank.job.attention == "sdpa":
+            kwargs.pop("attn_implementation", None)  # the default, which falls back where a model lacks it
+        elif own is None or rank.settle("attention", kind, explicit=True) != kind:
+            kwargs["attn_implementation"] = argument_value("attention", rank.job.attention)
 
     def _set_quantisation(self, kwargs: dict[str, Any]) -> None:
-        rank, job = self.rank, self.rank.job
-        dtype, config = observe.DTYPES[job.dtype], kwargs.get("quantization_config")
+        rank = self.rank
+        job = rank.job
+        config = kwargs.get("quantization_config")
         if (
             config is None
             and job.quant in ("nf4", "fp4", "int8")
@@ -139,7 +156,8 @@ class Loader:
                 "double_quant", config.bnb_4bit_use_double_quant, explicit=True
             )
         if job.backend == "fsdp" or job.strategy == "zero3":
-            config.bnb_4bit_quant_storage = dtype  # weights packed into integers are not sharded
+            # Weights that are packed into integers are not sharded.
+            config.bnb_4bit_quant_storage = observe.DTYPES[job.dtype]
 
 
 def quantisation_config(job: Job) -> Any:

@@ -19,27 +19,35 @@ _SECONDS_BETWEEN_WRITES = 30  # a rank that is killed leaves figures no older th
 
 
 class Recorder:
+    """Gathers facts as the script runs, and keeps them in the file of rank `number`."""
+
     def __init__(self, folder: Path, number: int) -> None:
         self.folder = RunFolder(folder)
         self.facts: dict[str, Any] = {"rank": number}
         self.model: nn.Module | None = None
         self.checkpointed: Any = None  # what checkpoint_blocks returned
         self.micro_batch: int | None = None
-        self.phase, self.steps = "load", Steps(None)
-        self._written = 0.0
+        self.phase = "load"
+        self.steps = Steps(meter=None)
+        self._written_at = 0.0
 
     def started(self, accelerator: Any, model: nn.Module, trainer: Any) -> None:
-        self.model, self.phase = model, "training"
+        """Notes how the model has been prepared for training."""
+        self.model = model
+        self.phase = "training"
+        settings = accelerator if trainer is None else trainer.args
         self.facts |= {
             "strategy": observe.strategy_name(accelerator, model),
             "local_parameters": observe.local_parameters(model),
-            "grad_accum": (accelerator if trainer is None else trainer.args).gradient_accumulation_steps,
+            "grad_accum": settings.gradient_accumulation_steps,
         }
         if accelerator.device.type == "cuda":
             self.steps.meter = PeakMeter()
         self.write()
 
     def watch_updates(self) -> None:
+        """Counts a step at each of the optimizer's updates."""
+
         @patching.around(
             "accelerate.optimizer:AcceleratedOptimizer.step",
             "accelerate.utils.deepspeed:DeepSpeedOptimizerWrapper.step",
@@ -48,37 +56,36 @@ class Recorder:
             result = original(optimizer, *args, **kwargs)
             if optimizer.gradient_state.sync_gradients:
                 self.steps.update()
-                if self.steps.count <= 2 or time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
+                if self.steps.count <= 2 or time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
                     self.write()
             return result
 
     def saw_batch(self, samples: int, batch: torch.Tensor) -> None:
-        tokens = not batch.is_floating_point()
         self.phase = "training"
-        self.steps.forward(batch.numel() * tokens, batch.shape[1] * tokens)
+        if batch.is_floating_point():  # it holds no token ids
+            self.steps.forward(tokens=0, length=0)
+        else:
+            self.steps.forward(tokens=batch.numel(), length=batch.shape[1])
         if samples > (self.micro_batch or 0):
             self.micro_batch = samples
             self.write()
 
     @contextlib.contextmanager
     def pause(self, phase: str) -> Iterator[None]:
-        """After an error the phase stays, to say where it happened."""
-        before, self.phase = self.phase, phase
+        """Marks a block as a phase other than training. After an error the phase stays, to say where it happened."""
+        before = self.phase
+        self.phase = phase
         yield
         self.phase = before
         self.steps.interrupt()
 
     def write(self, **more: Any) -> None:
+        """Adds facts to those so far, and writes them all."""
         self.facts |= more | {"phase": self.phase}
         if self.model is not None:
-            own = [
-                m
-                for m in self.model.modules()
-                if vars(m).get("gradient_checkpointing") and not hasattr(m, "config")
-            ]
             self.facts |= {
                 "micro_batch": self.micro_batch,
-                "checkpointed_blocks": sum(map(is_checkpointed, self.model.modules())) + len(own),
+                "checkpointed_blocks": _count_checkpointed(self.model),
                 "offloaded_bytes": self.checkpointed.offloaded_bytes if self.checkpointed else 0,
                 "peak_allocated_bytes": self.steps.peak,
                 "steps": self.steps.count,
@@ -86,4 +93,13 @@ class Recorder:
                 "longest_sequence": self.steps.longest or None,
             }
         write_json(self.folder.rank_file(self.facts["rank"]), self.facts)
-        self._written = time.monotonic()
+        self._written_at = time.monotonic()
+
+
+def _count_checkpointed(model: nn.Module) -> int:
+    """Counts the blocks that are checkpointed, by ckptlaunch or by transformers."""
+    ours = [module for module in model.modules() if is_checkpointed(module)]
+    # transformers sets its switch on each block, and also on the whole model, which has a config.
+    switched_on = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
+    stock = [module for module in switched_on if not hasattr(module, "config")]
+    return len(ours) + len(stock)

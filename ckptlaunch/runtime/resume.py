@@ -14,6 +14,7 @@ from ckptlaunch.runtime.recorder import Recorder
 
 
 def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
+    """Patches the Trainer. Checkpoints are listed by the number of the call of `train` that wrote them."""
     # Only this run's own are listed, so an older run's checkpoint in the same output_dir is never taken up.
     checkpoints: dict[str, dict[str, Any]] = read_json(recorder.folder.checkpoints) or {}
     calls = 0  # a script may train in stages
@@ -48,7 +49,7 @@ def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
             original(trainer, *args, **kwargs)
         if trainer.args.save_only_model or trainer.hp_search_backend is not None:
             return
-        _on_any_rank(trainer, False)  # it is complete only when every rank has written its part
+        _wait_for_all_ranks(trainer)  # it is complete only when every rank has written its part
         step = trainer.state.global_step
         checkpoints[str(calls)] = {
             "path": str(Path(trainer.args.output_dir, f"checkpoint-{step}")),
@@ -63,24 +64,28 @@ def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
             return original(*args, **kwargs)
 
     @patching.around("transformers:Trainer._maybe_log_save_evaluate")
-    def after_step(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def save_and_stop_if_asked(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         original(trainer, *args, **kwargs)
         step = trainer.state.global_step
-        asked = _on_any_rank(trainer, recorder.folder.stop_request.exists())
-        if not asked or trainer.control.should_training_stop or trainer.hp_search_backend is not None:
+        asked_to_stop = _true_on_any_rank(trainer, recorder.folder.stop_request.exists())
+        if not asked_to_stop or trainer.control.should_training_stop or trainer.hp_search_backend is not None:
             return
         if checkpoints.get(str(calls), {}).get("step") != step:
             # A whole checkpoint, which pushes none of the script's own out.
-            trainer.args.save_only_model, trainer.args.save_total_limit = False, None
+            trainer.args.save_only_model = False
+            trainer.args.save_total_limit = None
             trainer._save_checkpoint(trainer.model_wrapped, None)
         recorder.write(saved_and_stopped=checkpoints[str(calls)]["path"])
-        raise SystemExit(
-            0
-        )  # not a return, after which the script would save the model as if it were finished
+        # After a return, the script would save the model as if it were finished.
+        raise SystemExit(0)
 
 
-def _on_any_rank(trainer: Any, true_here: bool) -> bool:
-    """Waits for every rank."""
+def _wait_for_all_ranks(trainer: Any) -> None:
+    _true_on_any_rank(trainer, true_here=False)  # no rank has the answer until all have given theirs
+
+
+def _true_on_any_rank(trainer: Any, true_here: bool) -> bool:
+    """Asks every rank, all of which must call this."""
     if not dist.is_initialized():
         return true_here
     votes = torch.tensor([int(true_here)], device=trainer.args.device)

@@ -37,36 +37,43 @@ class PeakMeter:
 
 
 class Steps:
-    """A step lasts from its first forward pass to the optimizer's update."""
+    """Measures training steps. One lasts from its first forward pass to the optimizer's update."""
 
     def __init__(self, meter: PeakMeter | None) -> None:
-        self.meter, self.count, self.longest = meter, 0, 0
+        self.meter = meter
+        self.count = 0
+        self.longest = 0  # sequence, in tokens
         self.peak: int | None = None
         self._rates: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._tokens: int | None = None  # of the step under way
-        self._since: float | None = None
+        self._started_at: float | None = None
 
     def forward(self, tokens: int, length: int) -> None:
+        """Notes a forward pass, which begins a step if none is under way."""
         if self._tokens is None:
-            self._since = self._since or time.perf_counter()
+            self._started_at = self._started_at or time.perf_counter()
             if self.meter:
                 self.meter.restart()
-        self._tokens, self.longest = (self._tokens or 0) + tokens, max(self.longest, length)
+        self._tokens = (self._tokens or 0) + tokens
+        self.longest = max(self.longest, length)
 
     def update(self) -> None:
+        """Ends the step that is under way."""
         if self._tokens is None:
             return
         # From update to update, so that loading data counts, and so does work that the GPU has yet to finish.
-        now, self.count = time.perf_counter(), self.count + 1
-        if self.count > 1 and self._tokens and self._since:
-            self._rates.append(self._tokens / (now - self._since))
+        now = time.perf_counter()
+        self.count += 1
+        if self.count > 1 and self._tokens and self._started_at:
+            self._rates.append(self._tokens / (now - self._started_at))
         if self.count > 1 and self.meter:
             self.peak = max(self.peak or 0, self.meter.read())
-        self._tokens, self._since = None, now
+        self._tokens = None
+        self._started_at = now
 
     def interrupt(self) -> None:
-        """The time until the next forward pass is not training."""
-        self._since = None
+        """Leaves the time until the next forward pass out of the speed."""
+        self._started_at = None
 
     @property
     def tokens_per_second(self) -> float | None:

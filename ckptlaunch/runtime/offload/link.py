@@ -40,9 +40,8 @@ class BlockingLink:
     def trim_host(self) -> None:
         # torch caches freed pinned memory by size, so outgrown buffers would stay locked for good.
         # The call that releases them has a public name only in recent versions.
-        empty_cache = getattr(torch.accelerator, "empty_host_cache", None) or getattr(
-            torch._C, "_host_emptyCache", None
-        )
+        public = getattr(torch.accelerator, "empty_host_cache", None)
+        empty_cache = public or getattr(torch._C, "_host_emptyCache", None)
         if self._pinned and empty_cache is not None:
             empty_cache()
 

@@ -6,7 +6,7 @@ from ckptlaunch.runtime.offload.link import Link
 
 
 class HostPool:
-    """Never holds more buffers than were once in use together.
+    """Lends out host buffers, and never holds more than were once in use together.
 
     A buffer can be reused with no wait: only the link touches it, and the link runs its copies in order.
     """
@@ -17,6 +17,7 @@ class HostPool:
         self.nbytes = 0
 
     def take(self, nbytes: int) -> torch.Tensor:
+        """Returns the smallest free buffer that is large enough, or else a new one."""
         # The garbage collector may give a buffer back at any moment, hence the snapshot.
         by_size = sorted((len(buffer), key) for key, buffer in self._free.copy().items())
         for size, key in by_size:
@@ -24,10 +25,13 @@ class HostPool:
                 return self._free.pop(key)
         if by_size:
             # Replace an outgrown buffer, or each new sequence length would add a set of its own.
-            self.nbytes -= len(self._free.pop(by_size[0][1]))
+            size, key = by_size[0]
+            del self._free[key]
+            self.nbytes -= size
             self._link.trim_host()
         # torch's pinned allocator rounds up to a power of two anyway; this way the slack is usable.
-        buffer = self._link.allocate_host(1 << (nbytes - 1).bit_length())
+        next_power_of_two = 1 << (nbytes - 1).bit_length()
+        buffer = self._link.allocate_host(next_power_of_two)
         self.nbytes += len(buffer)
         return buffer
 

@@ -48,8 +48,13 @@ class View:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "View":
-        offset = int(tensor.storage_offset())
-        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, tensor.requires_grad)
+        return cls(
+            dtype=tensor.dtype,
+            shape=tuple(tensor.shape),
+            strides=tensor.stride(),
+            offset=int(tensor.storage_offset()),
+            requires_grad=tensor.requires_grad,
+        )
 
     @property
     def start_byte(self) -> int:
@@ -87,8 +92,9 @@ class Region:
 
     @property
     def worth_moving(self) -> bool:
-        """Masks and tables need no gradient and outlive the block: moving them would free nothing."""
-        is_activation = 0 in self.views or any(view.requires_grad for view in self.views.values())
+        """Whether moving it would free memory. Masks and tables need no gradient and outlive the block."""
+        is_first_argument = 0 in self.views
+        is_activation = is_first_argument or any(view.requires_grad for view in self.views.values())
         return not self.shared and (is_activation or self._callers_tensor() is None)
 
     @property

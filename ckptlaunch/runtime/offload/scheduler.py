@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,8 +20,13 @@ from ckptlaunch.runtime.offload.stash import Arrival, Departure, Stash
 LinkFactory = Callable[[torch.device], Link]
 
 
+class _Prefetched(NamedTuple):
+    stash: "weakref.ref[Stash]"
+    arrival: Arrival
+
+
 class Scheduler:
-    """Shared by the blocks of one `checkpoint_blocks` call. Holds stashes weakly: the graph owns them."""
+    """Times the copies for the blocks of one `checkpoint_blocks` call. It holds stashes weakly: the graph owns them."""
 
     def __init__(self, make_link: LinkFactory, overlap: bool, keep_last: bool, verify: bool) -> None:
         self._settings = (make_link, overlap, keep_last, verify)
@@ -31,14 +36,14 @@ class Scheduler:
         self._verify = verify
         self.offloaded_bytes = 0
 
-        self._lanes: dict[torch.device, tuple[Link, HostPool]] = {}
+        self._links_and_pools: dict[torch.device, tuple[Link, HostPool]] = {}
         self._first_user: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Region]]
         self._first_user = weakref.WeakKeyDictionary()
         self._latest: weakref.ref[Stash] | None = None
         self._latest_is_unsent = False
         self._regions_sent_before: dict[str, int] = {}
         self._departures: deque[Departure] = deque()
-        self._prefetched: tuple[weakref.ref[Stash], Arrival] | None = None
+        self._prefetched: _Prefetched | None = None
         # Backward runs on one thread for each device.
         self._lock = threading.Lock()
 
@@ -48,9 +53,10 @@ class Scheduler:
 
     @property
     def pool_bytes(self) -> int:
-        return sum(pool.nbytes for _, pool in self._lanes.values())
+        return sum(pool.nbytes for _, pool in self._links_and_pools.values())
 
     def before_forward(self, block_name: str, tensors: Sequence[torch.Tensor], *, last: bool) -> Stash:
+        """Stashes a block's inputs, and starts sending those that can go."""
         stash = Stash(block_name, tensors, verify=self._verify)
         with self._lock:
             self._drop_prefetched()
@@ -62,16 +68,18 @@ class Scheduler:
             send_now = not self._keep_last if last else self._moves_one_tensor(stash)
             if send_now:
                 self._send(stash)
-            stash.previous, self._latest = self._latest, weakref.ref(stash)
+            stash.previous = self._latest
+            self._latest = weakref.ref(stash)
             self._latest_is_unsent = not send_now
         return stash
 
     def after_last_forward(self) -> None:
-        """No block follows to finish the copies, and the loss needs the memory."""
+        """Finishes the copies, since no block follows to do so and the loss needs the memory."""
         with self._lock:
             self._finish_departures(leave=0)
 
     def before_recompute(self, stash: Stash) -> list[torch.Tensor]:
+        """Returns a block's inputs, and starts fetching those of the block before it."""
         with self._lock:
             # A checksum makes the host wait for the device, so only the first step pays for it.
             self._verify = False
@@ -81,10 +89,11 @@ class Scheduler:
             tensors = stash.tensors(self._claim(stash))
             previous = _alive(stash.previous)
             if self._overlap and previous and previous.needs_fetching:
-                self._prefetched = weakref.ref(previous), self._fetch(previous)
+                self._prefetched = _Prefetched(weakref.ref(previous), self._fetch(previous))
             return tensors
 
     def _mark_shared(self, stash: Stash) -> None:
+        """Marks the regions whose storage an earlier block was given too, such as a mask."""
         for region in stash.regions:
             storage = region.device_bytes().untyped_storage()
             earlier = self._first_user.get(storage)
@@ -94,22 +103,22 @@ class Scheduler:
                 self._first_user[storage] = weakref.ref(region)
 
     def _moves_one_tensor(self, stash: Stash) -> bool:
-        """If so it is the hidden state, and can leave at once.
+        """Whether only one tensor is to move. It is then the hidden state, and can leave at once.
 
         Otherwise the stash waits for the next block, whose arguments show which tensors are shared.
         """
         if self._regions_sent_before.get(stash.block_name) == 1:
-            return sum(region.worth_moving for region in stash.regions) == 1
-        return sum(not region.shared for region in stash.regions) == 1
+            return len([region for region in stash.regions if region.worth_moving]) == 1
+        return len([region for region in stash.regions if not region.shared]) == 1
 
-    def _lane(self, device: torch.device) -> tuple[Link, HostPool]:
-        if device not in self._lanes:
+    def _link_and_pool(self, device: torch.device) -> tuple[Link, HostPool]:
+        if device not in self._links_and_pools:
             link = self._make_link(device)
-            self._lanes[device] = link, HostPool(link)
-        return self._lanes[device]
+            self._links_and_pools[device] = link, HostPool(link)
+        return self._links_and_pools[device]
 
     def _send(self, stash: Stash) -> None:
-        if departure := stash.send(*self._lane(stash.device)):
+        if departure := stash.send(*self._link_and_pool(stash.device)):
             self.offloaded_bytes += stash.host_bytes
             self._regions_sent_before[stash.block_name] = stash.regions_sent
             self._departures.append(departure)
@@ -121,20 +130,21 @@ class Scheduler:
             self._departures.popleft().finish()
 
     def _fetch(self, stash: Stash) -> Arrival:
-        link, _ = self._lane(stash.device)
+        link, _ = self._link_and_pool(stash.device)
         return stash.fetch(link)
 
     def _claim(self, stash: Stash) -> Arrival | None:
-        """The prefetched copy if it is this stash's, else a new one."""
-        if self._prefetched and self._prefetched[0]() is stash:
-            arrival, self._prefetched = self._prefetched[1], None
+        """Returns the prefetched copy if it is this stash's, and else starts one."""
+        if self._prefetched and self._prefetched.stash() is stash:
+            arrival = self._prefetched.arrival
+            self._prefetched = None
             return arrival
         self._drop_prefetched()
         return self._fetch(stash) if stash.needs_fetching else None
 
     def _drop_prefetched(self) -> None:
         if self._prefetched:
-            self._prefetched[1].finish()
+            self._prefetched.arrival.finish()
             self._prefetched = None
 
 

@@ -49,7 +49,7 @@ class Arrival:
 
 
 class Stash:
-    """Lives as long as the autograd graph can still recompute the block; then its buffer is free again."""
+    """Keeps a block's inputs for as long as the autograd graph can recompute it. Then its buffer is free again."""
 
     def __init__(self, block_name: str, tensors: Sequence[torch.Tensor], *, verify: bool) -> None:
         self.block_name = block_name
@@ -109,6 +109,7 @@ class Stash:
         return [tensors[position] for position in sorted(tensors)]
 
     def _check(self, fetched: dict[Region, torch.Tensor]) -> None:
+        """Raises OffloadError unless the inputs are as they were saved."""
         inputs: list[Region | Watched] = [*self.regions, *self._staying.values()]
         if any(saved.modified for saved in inputs):
             raise OffloadError(
