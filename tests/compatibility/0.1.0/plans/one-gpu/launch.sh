@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
+# Only `ckptlaunch run` applies checkpointing exactly 16 layers (launch.sh checkpoints at least as many).
+set -euo pipefail
+here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+if [ $# -eq 0 ]; then
+  echo "usage: $0 SCRIPT ARGS..." >&2
+  exit 2
+fi
+
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+visible=${CUDA_VISIBLE_DEVICES-0}
+export CUDA_VISIBLE_DEVICES="${visible%%,*}"  # a process that sees several GPUs turns on nn.DataParallel
+
+exec accelerate launch --config_file "$here/accelerate.yaml" \
+  "$@" \
+  --per_device_train_batch_size 1 \
+  --gradient_accumulation_steps 32 \
+  --bf16 true \
+  --fp16 false \
+  --optim paged_adamw_8bit \
+  --activation_checkpointing true \
+  --activation_checkpointing_kwargs '{"use_reentrant": false, "every_n_layers": 2}' \
+  --max_length 4096 \
+  --dtype bfloat16 \
+  --use_peft true \
+  --lora_r 32 \
+  --lora_alpha 64 \
+  --lora_dropout 0.1 \
+  --lora_target_modules q_proj v_proj \
+  --load_in_4bit true \
+  --bnb_4bit_quant_type fp4 \
+  --use_bnb_nested_quant false \
+  --bnb_4bit_quant_storage bfloat16
+
+# Checksums, so that ckptlaunch never overwrites a file that you have edited.
+#   accelerate.yaml ead11f6a
+#   launch.sh 8e0562d3
+#   plan.json b5e1c34f
+#   training_args.yaml 8305314a

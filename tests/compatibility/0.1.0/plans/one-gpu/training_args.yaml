@@ -1,0 +1,19 @@
+# Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
+per_device_train_batch_size: 1  # the next larger would need 42.2 GiB
+gradient_accumulation_steps: 32  # 1 × 1 × 32 makes the global batch of 32
+bf16: true  # the Trainer's own switch beats accelerate's
+fp16: false  # likewise
+optim: "paged_adamw_8bit"  # the optimizer whose state the plan counts
+activation_checkpointing: true  # without it this would need 34.2 GiB
+activation_checkpointing_kwargs: {"use_reentrant": false, "every_n_layers": 2}  # left unsaid, use_reentrant turns true beside other options
+max_length: 4096  # the longest sample that the plan counts
+dtype: "bfloat16"  # TRL loads float32 unless told
+use_peft: true  # the job's adapters
+lora_r: 32  # the job's adapters
+lora_alpha: 64  # the job's adapters
+lora_dropout: 0.1  # the job's adapters
+lora_target_modules: ["q_proj", "v_proj"]  # the job's adapters
+load_in_4bit: true  # the job's quantisation
+bnb_4bit_quant_type: "fp4"  # the job's quantisation
+use_bnb_nested_quant: false  # the job's quantisation
+bnb_4bit_quant_storage: "bfloat16"  # weights packed into integers are not sharded

@@ -1,0 +1,8 @@
+# accelerate's config, written by ckptlaunch. launch.sh passes it with the training arguments that go with it.
+compute_environment: "LOCAL_MACHINE"  # not SageMaker
+distributed_type: "MULTI_GPU"  # ddp: set by a flag
+num_processes: 2  # one for each GPU, over all nodes
+num_machines: 1  # nodes
+main_process_ip: "127.0.0.1"  # one node meets over loopback
+main_process_port: 0  # any free port
+mixed_precision: "no"  # the job's precision
