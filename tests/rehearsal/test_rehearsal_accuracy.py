@@ -6,6 +6,7 @@ import shutil
 import pytest
 from accuracy import MEASURED
 
+from ckptlaunch import Job, make_plan
 from tests.support.paths import SCRIPTS
 from tests.support.rehearsing import peak, rehearsed, write_config
 
@@ -16,13 +17,17 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def assert_matches_the_run(folder, run_id, *script):
+def rehearse_the_run(folder, run_id, *script):
     run = RUNS[run_id]
     write_config(folder / "model", run["job"]["model"])
     # With the run's own library versions, the estimator would have a part in the figure.
     job = {key: value for key, value in run["job"].items() if key != "versions"} | {"model": "model"}
     (folder / "ckptlaunch.yaml").write_text(json.dumps(job))
-    report = rehearsed(*script)
+    return rehearsed(*script)
+
+
+def assert_matches_the_run(folder, run_id, *script):
+    run, report = RUNS[run_id], rehearse_the_run(folder, run_id, *script)
     assert report["rehearsal"]["stand_ins"] == {}
     assert report["rehearsal"]["traced_bytes"] == pytest.approx(run["peak_allocated_bytes"], rel=0.02)
     assert peak(report) == pytest.approx(run["peak_allocated_bytes"], rel=0.02)
@@ -48,6 +53,14 @@ def test_a_hard_coded_trainer_script_matches_its_measured_run(here, run_id):
 )
 def test_a_hand_written_loop_matches_its_measured_run(here, run_id):
     assert_matches_the_run(here, run_id, SCRIPTS / "measured_loop.py", json.dumps(RUNS[run_id]["job"]))
+
+
+def test_a_strategy_that_cannot_be_traced_still_matches_its_measured_run(here):
+    run = RUNS["a6000-qwen0.5b-zero3-g4"]
+    report = rehearse_the_run(here, run["id"], SCRIPTS / "measured_loop.py", json.dumps(run["job"]))
+    assert report["rehearsal"]["stand_ins"]["strategy"] == {"traced": "fsdp", "job": "zero3"}
+    assert report["rehearsal"]["traced_bytes"] != pytest.approx(run["peak_allocated_bytes"], rel=0.1)
+    assert peak(report) == pytest.approx(run["peak_allocated_bytes"], rel=0.02)
 
 
 @pytest.fixture
@@ -84,6 +97,9 @@ def test_the_estimator_supplies_what_cannot_be_traced(small_models):
     trace = report["rehearsal"]
     assert trace["stand_ins"]["strategy"] == {"traced": "fsdp", "job": "zero3"}
     assert trace["stand_ins"]["offload"] == {"traced": [], "job": ["optimizer"]}
-    assert peak(report) == pytest.approx(trace["formula_bytes"], rel=0.03)
+    # The peak is the formula's, corrected by the trace. That is sound if the two agree on the job that was traced.
+    traced_job = report["job"] | {"strategy": "fsdp", "backend": "fsdp", "offload": []}
+    formula = make_plan(Job(**traced_job | {"extra_memory": 0, "extra_resident": 0})).to_dict()
+    assert trace["traced_bytes"] == pytest.approx(peak(formula), rel=0.03)
     assert peak(report) != pytest.approx(trace["traced_bytes"], rel=0.03)
     assert sum(report["memory"]["parts"].values()) == peak(report)
