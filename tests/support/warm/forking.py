@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import warnings
 import weakref
 from pathlib import Path
 
@@ -72,6 +73,7 @@ class Forker:
         sys.dont_write_bytecode = bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
         _open_streams(command.unbuffered)
         _reseed()
+        warnings.filterwarnings("error", module=r"ckptlaunch(\.|$)")  # as in pytest's own process
 
         is_module = command.words[0] == "-m"
         first = Path.cwd() if is_module else Path(command.words[0]).resolve().parent
