@@ -1,11 +1,7 @@
-"""What one pass holds at each moment, from the profiles of its units.
-
-The units are the embeddings, each block and the head, in that order, and every list here and in the
-strategies has one entry for each.
-"""
+"""The activations that one pass holds at each moment, put together from the profiles of its units."""
 
 from functools import lru_cache
-from itertools import accumulate, groupby
+from itertools import accumulate
 from operator import add
 from typing import NamedTuple
 
@@ -15,88 +11,147 @@ from ckptlaunch.estimate.profile import (
     block_profile,
     embedding_profile,
     head_profile,
-    hidden_bytes,
+    total_work,
 )
-from ckptlaunch.estimate.traced_profiles import traced_profiles
+from ckptlaunch.estimate.replay.ops import BOOL, INT64
+from ckptlaunch.estimate.replay.projections import rotary_table_width
+from ckptlaunch.estimate.strategies.footprint import sums_of_later_units
 from ckptlaunch.estimate.workload import Workload
+from ckptlaunch.models.block_parts import Block
+from ckptlaunch.spec.widths import SINGLE
 
 CHECKPOINTS_IN_FLIGHT = 2  # the most that `runtime.offload` holds on the GPU
 
 
 class Activations(NamedTuple):
-    profiles: tuple[Profile, ...]
-    under_forward: list[int]  # what the other units hold during a unit's forward
-    under_backward: list[int]
-    gradient: int  # of the hidden states, handed from unit to unit
-    tied_gradient: int  # the head's share of a tied weight's gradient, which waits for the embedding's
-    work: Work
-    offloaded: int  # checkpoints that are moved to the host
+    """Each list has one figure for each unit."""
+
+    # What the other units hold while a unit runs.
+    others_in_forward: list[int]
+    others_in_backward: list[int]
+
+    # What the unit itself holds, at the moments that a strategy's `PassFootprint` has too.
+    before_forward: list[int]
+    forward: list[int]
+    before_backward: list[int]
+    backward: list[int]  # where each weight gradient is taken away as it is made
+    backward_with_gradients: list[int]  # where they stay until the unit's backward ends
+    after_backward: list[int]
+
+    kept_output: int  # the logits, where the loop holds the model's output from one pass to the next
+    kept_by_head: int  # for its backward
 
 
 @lru_cache(maxsize=256)
-def profiles_of(workload: Workload, checkpointed: int, training: bool = True) -> tuple[Profile, ...]:
-    """The first `checkpointed` blocks are the ones checkpointed: their memory would be held longest."""
+def profiles_of(workload: Workload, checkpointed: int, *, training: bool) -> tuple[Profile, ...]:
+    """The profile of each unit. The first `checkpointed` blocks are checkpointed, as they hold memory longest."""
     recipe = workload.recipe
-    if recipe.shape.decoder is None:
-        return traced_profiles(workload, checkpointed, training)
-    blocks = recipe.shape.blocks
+    if recipe.shape.is_traced:
+        from ckptlaunch.estimate.traced_profiles import traced_profiles
+
+        return traced_profiles(workload, checkpointed, training=training)
+
+    blocks: list[Profile] = []
+    for block, layers in recipe.shape.runs:
+        assert isinstance(block, Block)
+        recomputed = min(max(checkpointed - len(blocks), 0), layers)
+        for is_checkpointed, count in ((True, recomputed), (False, layers - recomputed)):
+            if count:
+                profile = block_profile(
+                    workload, block, checkpointed=is_checkpointed, input_needs_grad=True, training=training
+                )
+                blocks += [profile] * count
     # With frozen embeddings the first block's input needs no gradient, so that block saves less.
-    first = recipe.trains_embedding or checkpointed > 0 or not training
-    profiles: list[Profile] = []
-    for (block, recomputed, needs_grad), run in groupby(
-        (block, index < checkpointed, first or index > 0) for index, block in enumerate(blocks)
-    ):
-        profiles += [block_profile(workload, block, recomputed, needs_grad, training)] * len(list(run))
-    return embedding_profile(workload, training), *profiles, head_profile(workload, training)
-
-
-def _shared(workload: Workload, checkpointed: int) -> tuple[int, int]:
-    """Bytes that all blocks share, in forward and in backward: the batch, rotary tables and masks."""
-    shape, width = workload.recipe.shape, workload.recipe.widths.weights
-    batch = 3 * 8 * workload.tokens  # input ids, labels and their shifted copy, as int64
-    if shape.decoder is None:
-        return batch, batch
-    rotary = 2 * workload.length * shape.decoder.rotary_dim * (4 if shape.decoder.rotary == "fp32" else width)
-    kinds = sum(workload.has_mask(window) for window in {block.window for block in shape.kinds})
-    rows = workload.tokens if workload.padded or workload.attention == "eager" else workload.length
-    masks = kinds * rows * workload.length * (width if workload.attention == "eager" else 1)
-    return batch + rotary + masks, batch + rotary + masks * (checkpointed > 0)
+    # Checkpointing turns that gradient on.
+    if training and not recipe.trains_embedding and not checkpointed:
+        first = recipe.shape.blocks[0]
+        blocks[0] = block_profile(workload, first, checkpointed=False, input_needs_grad=False, training=True)
+    return embedding_profile(workload, training=training), *blocks, head_profile(workload, training=training)
 
 
 @lru_cache(maxsize=256)
-def activations_of(workload: Workload, checkpointed: int, offload: bool, fsdp1: bool) -> Activations:
-    profiles = profiles_of(workload, checkpointed)
-    hidden, blocks = hidden_bytes(workload), len(profiles) - 2
-    kept, left = [profile.kept for profile in profiles], [profile.left for profile in profiles]
-    in_forward, in_backward = _shared(workload, checkpointed)
+def work_of(workload: Workload, checkpointed: int, *, training: bool) -> Work:
+    return total_work(profiles_of(workload, checkpointed, training=training))
 
-    # The last block's input is needed again at once, so it is never moved.
-    offloaded = min(checkpointed, blocks - 1) if offload else 0
+
+def offloaded_checkpoints(workload: Workload, checkpointed: int) -> int:
+    """How many checkpoints activation offload moves to the host. The last block's is needed again at once."""
+    return min(checkpointed, workload.recipe.shape.layers - 1)
+
+
+@lru_cache(maxsize=256)
+def activations_of(
+    workload: Workload, checkpointed: int, *, offloaded: int, under_fsdp1: bool
+) -> Activations:
+    profiles = profiles_of(workload, checkpointed, training=True)
+    hidden = workload.hidden_bytes
+    tied_gradient = workload.recipe.tied_gradient_bytes
+    head = profiles[-1]
+    kept_output = head.left - tied_gradient if workload.keep_logits else 0
+
+    kept = [profile.kept for profile in profiles]
     for unit in range(1, offloaded + 1):
         kept[unit] -= hidden
     in_flight = hidden * min(offloaded, CHECKPOINTS_IN_FLIGHT)
 
-    if fsdp1 and workload.reentrant and not workload.recipe.full:
+    cached = [profile.cached for profile in profiles]
+    # The model holds the embeddings' output until its forward ends. The first block has counted it already
+    # if that is its checkpoint, or if its norm saved it, which it does with fp32 states as it needs no copy.
+    first_block_keeps_input = checkpointed > 0 or workload.recipe.widths.weights == SINGLE
+    if offloaded or not first_block_keeps_input:
+        cached[1] += hidden
+
+    left = [profile.left for profile in profiles]
+    if under_fsdp1 and workload.reentrant and not workload.recipe.full:
         # FSDP1's hooks on frozen weights keep each block's input and its gradient until backward ends.
         for unit in range(1, checkpointed + 1):
             left[unit] += 2 * hidden
 
-    cached = [profile.cached for profile in profiles]
-    if offloaded or not (checkpointed or workload.recipe.widths.weights == 4):
-        cached[1] += hidden  # the model holds the embeddings' output until its forward ends
-    under_forward = list(accumulate(map(add, kept[:-1], cached), initial=in_forward + in_flight))
-    before = accumulate(kept[:-1], initial=in_backward + in_flight)
-    after = list(accumulate(left[:0:-1], initial=0))[::-1]
-    work = Work(*map(sum, zip(*(profile.work for profile in profiles), strict=True)))
-    recipe = workload.recipe
-    tied = recipe.shape.vocab * recipe.shape.hidden * recipe.widths.weights * (recipe.tied and recipe.full)
-    return Activations(profiles, under_forward, list(map(add, before, after)), hidden, tied, work, offloaded)
+    masks = _mask_bytes(workload)
+    always = _batch_and_rotary_bytes(workload) + in_flight
+    masks_for_recomputing = masks if checkpointed else 0
+    kept_by_earlier = accumulate(kept[:-1], initial=always + masks_for_recomputing)
+
+    # `hidden` stands for a unit's input in forward, and for the gradient that it gets or gives in backward.
+    after_backward = [profile.left + hidden for profile in profiles]
+    after_backward[0] = -tied_gradient  # the embeddings finish it, and from then on the strategy counts it
+    return Activations(
+        others_in_forward=list(accumulate(map(add, kept[:-1], cached), initial=always + masks)),
+        others_in_backward=list(map(add, kept_by_earlier, sums_of_later_units(left))),
+        before_forward=[kept_output] + [kept_output + hidden] * (len(profiles) - 1),
+        forward=[kept_output + profile.forward_peak for profile in profiles],
+        before_backward=[profile.kept + hidden for profile in profiles],
+        backward=[profile.backward_peak for profile in profiles],
+        backward_with_gradients=[profile.backward_peak_with_gradients for profile in profiles],
+        after_backward=after_backward,
+        kept_output=kept_output,
+        kept_by_head=head.kept,
+    )
 
 
 @lru_cache(maxsize=256)
 def inference_peak(workload: Workload) -> int:
     """The most that a pass without gradients holds."""
-    profiles = profiles_of(workload, 0, training=False)
-    return (
-        _shared(workload, 0)[0] + hidden_bytes(workload) + max(profile.forward_peak for profile in profiles)
-    )
+    fullest_unit = max(profile.forward_peak for profile in profiles_of(workload, 0, training=False))
+    embedded = workload.hidden_bytes  # the model holds it until its forward ends
+    return _batch_and_rotary_bytes(workload) + _mask_bytes(workload) + embedded + fullest_unit
+
+
+def _batch_and_rotary_bytes(workload: Workload) -> int:
+    batch = 3 * workload.tokens * INT64  # input ids, labels and their shifted copy
+    weight_width = workload.recipe.widths.weights
+    rotary_rows = {
+        attention.heads.rotary_size * rotary_table_width(attention, weight_width)
+        for attention in workload.recipe.shape.attentions
+    }
+    return batch + 2 * workload.length * sum(rotary_rows)  # cosines and sines
+
+
+def _mask_bytes(workload: Workload) -> int:
+    """The attention masks that the blocks share: one for each size of window that needs one."""
+    windows = {attention.window for attention in workload.recipe.shape.attentions}
+    masks = len([window for window in windows if workload.has_mask(window)])
+    if workload.attention == "eager":
+        return masks * workload.tokens * workload.length * workload.recipe.widths.weights
+    rows = workload.tokens if workload.padded else workload.length  # without padding, one serves the batch
+    return masks * rows * workload.length * BOOL

@@ -17,6 +17,7 @@ PEFT_DEFAULT_TARGETS = "peft-default"
 
 def spec_of(job: Job) -> Spec:
     keys = job.__dict__ | {"offload": job.offload or (), "task": job.task or "sft"}
+    keys["strategy"] = job.strategy or "single"
     if job.micro_batch and job.grad_accum:
         keys["global_batch"] = job.gpus * job.micro_batch * job.grad_accum
     return spec_from_keys(keys)

@@ -1,6 +1,6 @@
-"""The memory and work of one unit, alone: replayed for a known family, traced for any other."""
+"""The memory and work of one unit alone, and how a replay gives them for a known family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ from ckptlaunch.estimate.replay.head import final_norm, head
 from ckptlaunch.estimate.replay.ops import Ops
 from ckptlaunch.estimate.replay.tape import Tensor
 from ckptlaunch.estimate.workload import Workload
-from ckptlaunch.models.shape import Block, Decoder
+from ckptlaunch.models.block_parts import Block
+from ckptlaunch.spec.widths import HALF, SINGLE
 
 
 class Work(NamedTuple):
@@ -22,100 +23,109 @@ class Work(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """Bytes. A unit's input counts as its own, and its output as the next unit's."""
+    """A unit's own bytes. Its input counts as its own, and its output as the next unit's."""
 
     forward_peak: int
     kept: int  # from its forward until its backward
     cached: int  # on top of that, until the model's forward ends: autocast's weight copies
     backward_peak: int  # where each weight gradient is taken away as it is made
-    backward_peak_with_gradients: int
+    backward_peak_with_gradients: int  # where they all stay until the unit's backward ends
     left: int  # after its backward, until the model's backward ends
     work: Work
 
 
-def hidden_bytes(workload: Workload) -> int:
-    return workload.tokens * workload.recipe.shape.hidden * workload.recipe.stream_width
+def total_work(profiles: Iterable[Profile]) -> Work:
+    by_field = zip(*[profile.work for profile in profiles], strict=True)
+    return Work(*map(sum, by_field))
 
 
-def _decoder(workload: Workload) -> Decoder:
-    assert workload.recipe.shape.decoder is not None
-    return workload.recipe.shape.decoder
-
-
-def _input(ops: Ops, needs_grad: bool) -> Tensor:
-    numel = ops.workload.tokens * ops.recipe.shape.hidden
-    return ops.new(numel, ops.recipe.stream_width, ops.leaf(lambda grad, node: []) if needs_grad else None)
-
-
-def _start(workload: Workload, training: bool) -> Ops:
-    ops = Ops(workload, grad_enabled=training)
-    ops.is_training = training
-    return ops
-
-
-def _finish(ops: Ops, outputs: list[Tensor], before_backward: Callable[[], None] | None = None) -> Profile:
-    """Ends the forward pass, whose only remaining reference is `outputs`, and runs backward."""
-    node, numel, width = outputs[0].node, outputs[0].numel, outputs[0].width
-    outputs.clear()
-    forward_peak, with_cache = ops.peak, ops.live
-    ops.until_forward_ends.clear()
-    kept = ops.peak = ops.peak_with_gradients = ops.live
-    if before_backward:
-        before_backward()
-    elif node:
-        node.grad = ops.new(numel, width)
-    ops.backward()
-    work = Work(
-        ops.flops[2], ops.flops[4], ops.attention_flops[2], ops.attention_flops[4], ops.written, ops.kernels
-    )
-    return Profile(forward_peak, kept, with_cache - kept, ops.peak, ops.peak_with_gradients, ops.live, work)
+@lru_cache(maxsize=256)
+def embedding_profile(workload: Workload, *, training: bool) -> Profile:
+    ops = Ops(workload, training=training)
+    return _profile(ops, lambda: embeddings(ops))
 
 
 @lru_cache(maxsize=1024)
 def block_profile(
-    workload: Workload, block: Block, checkpointed: bool, needs_grad: bool = True, training: bool = True
+    workload: Workload, block: Block, *, checkpointed: bool, input_needs_grad: bool, training: bool
 ) -> Profile:
-    ops, decoder = _start(workload, training), _decoder(workload)
+    ops = Ops(workload, training=training)
 
     def forward(x: Tensor) -> Tensor:
-        return decoder_block(ops, x, block, decoder)
+        return decoder_block(ops, x, block)
 
     if not checkpointed:
-        return _finish(ops, [forward(_input(ops, needs_grad))])
-    if not workload.reentrant:
-        return _finish(ops, [ops.checkpoint(forward, _input(ops, needs_grad))])
+        return _profile(ops, lambda: forward(_hidden_states(ops, needs_grad=input_needs_grad)))
+    if workload.reentrant:
+        return _reentrant_profile(ops, forward)
+    return _profile(ops, lambda: ops.checkpoint(forward, _hidden_states(ops, needs_grad=input_needs_grad)))
 
-    # The reentrant kind runs without a graph, then runs whole again and holds its input, output and gradient.
-    held = [_input(ops, True)]
+
+def _reentrant_profile(ops: Ops, forward: Callable[[Tensor], Tensor]) -> Profile:
+    """Reentrant checkpointing runs a block without a graph, and whole again in backward."""
+    held = {"input": _hidden_states(ops, needs_grad=True)}  # until the block's backward ends
 
     def run_again() -> None:
         ops.grad_enabled = True
-        held.append(ops.new(held[0].numel, held[0].width))
-        held.append(forward(held[0]))
+        held["gradient"] = ops.new(held["input"].numel, held["input"].width)
+        held["output"] = forward(held["input"])
         ops.until_forward_ends.clear()
-        assert held[2].node is not None
-        held[2].node.grad = held[1]
+        assert held["output"].node is not None
+        held["output"].node.grad = held["gradient"]
 
     ops.grad_enabled = False
-    profile = _finish(ops, [forward(held[0])], run_again)
+    profile = _profile(ops, lambda: forward(held["input"]), start_backward=run_again)
     held.clear()
     return profile._replace(left=ops.live)
 
 
 @lru_cache(maxsize=256)
-def embedding_profile(workload: Workload, training: bool = True) -> Profile:
-    ops = _start(workload, training)
-    return _finish(ops, [embeddings(ops, _decoder(workload))])
-
-
-@lru_cache(maxsize=256)
-def head_profile(workload: Workload, training: bool = True) -> Profile:
-    ops = _start(workload, training)
+def head_profile(workload: Workload, *, training: bool) -> Profile:
+    ops = Ops(workload, training=training)
 
     def forward() -> Tensor:
-        loss, logits = head(ops, final_norm(ops, _input(ops, True)), _decoder(workload))
-        if logits and workload.keep_logits:
-            ops.held.append(logits.storage)
-        return loss
+        output = head(ops, final_norm(ops, _hidden_states(ops, needs_grad=True)))
+        if output.logits and workload.keep_logits:
+            ops.until_backward_ends.append(output.logits.storage)
+        return output.loss
 
-    return _finish(ops, [forward()])
+    return _profile(ops, forward)
+
+
+def _hidden_states(ops: Ops, *, needs_grad: bool) -> Tensor:
+    node = ops.leaf(lambda grad, node: []) if needs_grad else None
+    return ops.new(ops.workload.tokens * ops.recipe.shape.hidden, ops.recipe.stream_width, node)
+
+
+def _profile(
+    ops: Ops, forward: Callable[[], Tensor], start_backward: Callable[[], None] | None = None
+) -> Profile:
+    """Runs a unit's forward and backward. By default backward starts from a new gradient of the output."""
+    output = forward()
+    output.storage = None  # it is the next unit's from here on
+    forward_peak = ops.peak
+    kept_and_cached = ops.live
+    ops.until_forward_ends.clear()
+    kept = ops.peak = ops.peak_with_gradients = ops.live
+
+    if start_backward:
+        start_backward()
+    elif output.node:
+        output.node.grad = ops.new(output.numel, output.width)
+    ops.backward()
+    return Profile(
+        forward_peak=forward_peak,
+        kept=kept,
+        cached=kept_and_cached - kept,
+        backward_peak=ops.peak,
+        backward_peak_with_gradients=ops.peak_with_gradients,
+        left=ops.live,
+        work=Work(
+            half_flops=ops.flops[HALF],
+            single_flops=ops.flops[SINGLE],
+            half_attention_flops=ops.attention_flops[HALF],
+            single_attention_flops=ops.attention_flops[SINGLE],
+            bytes_written=ops.written,
+            kernels=ops.kernels,
+        ),
+    )

@@ -1,135 +1,154 @@
-"""What a job means for the tensors: their widths, what is trained and what is quantised.
+"""What a job does to each weight of a model: whether it is trained, adapted or quantised, and its width."""
 
-These are small hashable values, so that everything computed from them can be cached across a search.
-A width is the size of one element in bytes.
-"""
-
-import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from ckptlaunch.job.choices import ALL_LINEAR, PEFT_DEFAULT_TARGETS
+from ckptlaunch.estimate.lora_targets import HEAD, is_target
 from ckptlaunch.job.tasks import Objective
+from ckptlaunch.models.block_parts import Experts, Linear
 from ckptlaunch.models.quantization import Quantization
-from ckptlaunch.models.shape import Experts, Linear, ModelShape
+from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Training
-from ckptlaunch.spec.widths import Widths
+from ckptlaunch.spec.widths import SINGLE, Widths
 
-_PEFT_DEFAULTS = ("q_proj", "v_proj", "c_attn", "query_key_value", "qkv_proj", "q", "v", "query", "value")
-_STACKS = (
-    "model.layers",
-    "model.language_model.layers",
-    "model.decoder.layers",
-    "transformer.h",
-    "gpt_neox.layers",
-)
-_HEAD_NAMES = {"lm_head", "embed_out"}
-_EMBEDDING_NAMES = {"embed_tokens", "wte", "embed_in"}
+_SCORE_HEAD = "score"
+_HEAD_NAMES = frozenset({HEAD, "embed_out"})
+_EMBEDDING_NAMES = frozenset({"embed_tokens", "wte", "embed_in"})
 
 
 class Adapters(NamedTuple):
+    """A job's LoRA settings, as PEFT applies them to one type of model."""
+
     rank: int
     targets: tuple[str, ...]
+    model_type: str  # decides PEFT's default targets
     dropout: bool
-    saved_modules: tuple[str, ...]
+    saved_modules: tuple[str, ...]  # PEFT trains a whole copy of each
     reach_fused_experts: bool
 
+    @property
+    def saves_head(self) -> bool:
+        return not _HEAD_NAMES.isdisjoint(self.saved_modules)
 
-class Recipe(NamedTuple):
-    shape: ModelShape
-    widths: Widths
-    full: bool
-    adapters: Adapters | None
-    quant: Quantization | None
-    scores: bool  # a reward model: a one-output head in place of the vocabulary's
-    fused_experts: bool
+    @property
+    def saves_embedding(self) -> bool:
+        return not _EMBEDDING_NAMES.isdisjoint(self.saved_modules)
+
+    def saves(self, linear: Linear) -> bool:
+        """Whether PEFT trains a whole copy of a layer."""
+        if linear.name == HEAD:
+            return self.saves_head
+        return linear.name == _SCORE_HEAD or linear.short_name in self.saved_modules
 
     def rank_on(self, linear: Linear) -> int:
         """The rank of the adapter on a layer; 0 for none."""
-        if self.adapters is None or self.trains(linear):
-            return 0
-        return self.adapters.rank * _is_target(self.adapters.targets, linear.name)
+        if is_target(self.targets, self.model_type, linear.name) and not self.saves(linear):
+            return self.rank
+        return 0
 
-    def rank_on_experts(self, experts: Experts, part: Linear) -> int:
-        """PEFT rewrites targets that named the separate experts of transformers 4 to the fused tensors."""
-        if self.adapters is None or not self.adapters.reach_fused_experts or experts.style == "gpt_oss":
+    def rank_on_fused(self, experts: Experts, part: Linear) -> int:
+        """The rank, for each expert, on the router or on a 3-D tensor of fused experts.
+
+        PEFT rewrites targets that named the separate experts of transformers 4, and no others reach them.
+        """
+        if not self.reach_fused_experts or experts.always_fused:
             return 0
         if part == experts.router:
             return self.rank_on(part)
-        gate, _, down = experts.separate
-        return 2 * self.rank_on(gate) if part == experts.fused[0] else self.rank_on(down)
+        separate = experts.separate
+        if part == experts.down:
+            return self.rank_on(separate.down)
+        assert separate.gate is not None
+        return 2 * self.rank_on(separate.gate)  # it stands for two layers
 
-    @property
-    def adapts_fused_experts(self) -> bool:
-        mixtures = {block.experts for block in self.shape.blocks if block.experts and self.fused_experts}
-        return any(self.rank_on_experts(experts, part) for experts in mixtures for part in experts.fused)
+
+class Recipe(NamedTuple):
+    """A model as a job holds it."""
+
+    shape: ModelShape
+    widths: Widths
+    full: bool  # every weight is trained
+    adapters: Adapters | None
+    quant: Quantization | None
+    scores: bool  # a reward model: a one-output head in place of the vocabulary's
+    fused_experts: bool  # transformers 5 holds all of a block's experts in two 3-D tensors
 
     def trains(self, linear: Linear) -> bool:
-        if linear.name == "lm_head":
-            return self.trains_head
-        return self.full or linear.name == "score" or self._saves({linear.name.rpartition(".")[2]})
+        return self.adapters.saves(linear) if self.adapters else self.full
 
-    def _saves(self, names: set[str]) -> bool:
-        return self.adapters is not None and not names.isdisjoint(self.adapters.saved_modules)
+    def rank_on(self, linear: Linear) -> int:
+        return self.adapters.rank_on(linear) if self.adapters else 0
+
+    def rank_on_fused(self, experts: Experts, part: Linear) -> int:
+        return self.adapters.rank_on_fused(experts, part) if self.adapters else 0
+
+    def fuses(self, experts: Experts) -> bool:
+        return self.fused_experts or experts.always_fused
 
     @property
     def trains_head(self) -> bool:
-        return self.full or self._saves(_HEAD_NAMES)
+        return self.adapters.saves_head if self.adapters else self.full
 
     @property
     def trains_embedding(self) -> bool:
-        return self.full or self._saves(_EMBEDDING_NAMES)
+        return self.adapters.saves_embedding if self.adapters else self.full
+
+    @property
+    def gradient_width(self) -> int:
+        """The width that backward makes a trained weight's gradient in."""
+        return self.widths.weights if self.full else self.widths.adapters
 
     @property
     def stream_width(self) -> int:
-        """Of the hidden states between blocks. Autocast's LayerNorm gives fp32, which a 4-bit layer keeps."""
-        layer_norm = self.shape.decoder is not None and self.shape.decoder.norm == "layer"
-        return 4 if self.quant and self.widths.autocast and layer_norm else self.widths.weights
+        """The width of the hidden states between blocks."""
+        if self.quant and self.widths.autocast and self.shape.uses_layer_norm:
+            return SINGLE  # autocast's LayerNorm gives fp32, which a 4-bit layer keeps
+        return self.widths.weights
 
     @property
     def head(self) -> Linear:
-        return Linear("score", self.shape.hidden, 1) if self.scores else self.shape.head
+        return Linear(_SCORE_HEAD, self.shape.hidden, 1) if self.scores else self.shape.head
 
     @property
     def tied(self) -> bool:
-        """The head uses the embedding's own tensor. PEFT's trainable copy of either does not."""
+        """Whether the head uses the embedding's own tensor. PEFT's trainable copy of either does not."""
         untied_by_peft = not self.full and (self.trains_head or self.trains_embedding)
         return self.shape.tied and not self.scores and not untied_by_peft
 
-
-@lru_cache(maxsize=4096)
-def _is_target(targets: tuple[str, ...], name: str) -> bool:
-    if targets == ALL_LINEAR:
-        return name != "lm_head"
-    if targets == PEFT_DEFAULT_TARGETS:
-        targets = _PEFT_DEFAULTS
-    path = name if name == "lm_head" else f"model.layers.0.{name}"
-    if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]):
-        try:
-            # A pattern that takes a layer in any block is counted as taking it in all.
-            paths = (f"{stack}.{index}.{name}" for stack in _STACKS for index in range(128))
-            return any(map(re.compile(targets[0]).fullmatch, [name] if name == "lm_head" else paths))
-        except re.error:
-            return False
-    return any(f".{path}".endswith(f".{target}") for target in targets)
+    @property
+    def tied_gradient_bytes(self) -> int:
+        """The head's share of a tied weight's gradient, which waits through backward for the embedding's."""
+        if self.full and self.tied:
+            return self.shape.vocab * self.shape.hidden * self.widths.weights
+        return 0
 
 
+@lru_cache(maxsize=64)
 def recipe_for(training: Training, shape: ModelShape, widths: Widths) -> Recipe:
+    """The recipe of the model that is trained."""
     return Recipe(
         shape=shape,
         widths=widths,
         full=not training.has_adapters,
-        adapters=_adapters(training) if training.has_adapters else None,
+        adapters=_adapters(training, shape) if training.has_adapters else None,
         quant=_quantisation(training, shape),
         scores=training.task.objective is Objective.SEQUENCE_SCORE,
         fused_experts=training.has("fused_experts"),
     )
 
 
-def _adapters(training: Training) -> Adapters:
+def frozen_recipe(trained: Recipe, shape: ModelShape) -> Recipe:
+    """The recipe of a teacher or reference: loaded as the trained model is, and quantised only if its checkpoint is."""
+    stored = shape.quantization
+    quant = stored if stored and stored.stays_packed else None
+    return trained._replace(shape=shape, full=False, adapters=None, quant=quant, scores=False)
+
+
+def _adapters(training: Training, shape: ModelShape) -> Adapters:
     return Adapters(
         rank=training.lora_rank,
         targets=training.lora_targets,
+        model_type=shape.model_type,
         dropout=training.lora_dropout > 0,
         saved_modules=training.lora_modules_to_save,
         reach_fused_experts=training.has("lora_reaches_fused_experts"),
@@ -158,28 +177,20 @@ def adapter_placement(training: Training, shape: ModelShape) -> AdapterPlacement
     """Where a job's adapters go. It needs no layout, so it can be asked before the search."""
     if not training.has_adapters:
         return AdapterPlacement()
-    adapters = _adapters(training)._replace(saved_modules=())
-    widths = Widths(2, 2, 2, 2, 2, False, False)
-    recipe = recipe_for(training, shape, widths)._replace(adapters=adapters, scores=False)
-    linears = [shape.head, *shape.tower.linears]
-    on_experts = False
+    adapters = _adapters(training, shape)._replace(saved_modules=())
+    on_other_layers = any(map(adapters.rank_on, (shape.head, *shape.tower.linears)))
+    on_fused = on_separate = False
     for block in shape.kinds:
-        linears += block.linears
-        if (experts := block.experts) and (recipe.fused_experts or experts.bias):
-            on_experts |= any(recipe.rank_on_experts(experts, part) for part in experts.fused)
-            linears += [experts.router] if recipe.rank_on_experts(experts, experts.router) else []
+        on_other_layers |= any(map(adapters.rank_on, block.linears))
+        experts = block.experts
+        if experts and (training.has("fused_experts") or experts.always_fused):
+            on_other_layers |= adapters.rank_on_fused(experts, experts.router) > 0
+            on_fused |= any(adapters.rank_on_fused(experts, part) for part in (experts.gate_up, experts.down))
         elif experts:
-            on_experts |= any(map(recipe.rank_on, experts.separate))
-            linears.append(experts.router)
+            on_other_layers |= adapters.rank_on(experts.router) > 0
+            on_separate |= any(map(adapters.rank_on, experts.separate.linears))
     return AdapterPlacement(
-        attached=on_experts or any(map(recipe.rank_on, linears)),
-        on_experts=on_experts,
-        on_fused_experts=recipe.adapts_fused_experts,
+        attached=on_other_layers or on_fused or on_separate,
+        on_experts=on_fused or on_separate,
+        on_fused_experts=on_fused,
     )
-
-
-def frozen_recipe(student: Recipe, teacher: ModelShape) -> Recipe:
-    """A teacher or reference is loaded as the student is, and quantised only if its checkpoint is."""
-    stored = teacher.quantization
-    quant = stored if stored and stored.stays_packed else None
-    return student._replace(shape=teacher, full=False, adapters=None, quant=quant, scores=False)

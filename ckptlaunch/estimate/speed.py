@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from ckptlaunch.estimate.activations import activations_of
+from ckptlaunch.estimate.activations import offloaded_checkpoints, work_of
+from ckptlaunch.estimate.frozen_models import frozen_models
 from ckptlaunch.estimate.profile import Work
 from ckptlaunch.estimate.recipe import recipe_for
-from ckptlaunch.estimate.second_model import second_model
-from ckptlaunch.estimate.strategies import setup_for, traffic_of
-from ckptlaunch.estimate.strategies.footprint import Setup
+from ckptlaunch.estimate.strategies import traffic_of
+from ckptlaunch.estimate.strategies.footprint import Traffic
+from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings, settings_for
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.estimate.workload import Workload, workload_for
 from ckptlaunch.hardware.gpus import Gpu
@@ -16,6 +17,7 @@ from ckptlaunch.job.strategies import unsharded_strategy
 from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec
+from ckptlaunch.spec.widths import HALF, SINGLE
 
 
 class Efficiency(NamedTuple):
@@ -27,22 +29,25 @@ class Efficiency(NamedTuple):
 
 
 EFFICIENCY = {
-    "turing": Efficiency(0.55, 0.20, 0.75),
-    "volta": Efficiency(0.70, 0.25, 0.75),
-    "ampere": Efficiency(0.80, 0.55, 0.70),
-    "ada": Efficiency(0.95, 0.35, 0.95),
-    "hopper": Efficiency(0.65, 0.35, 0.75),
-    "blackwell": Efficiency(0.60, 0.30, 0.75),
-    "cdna3": Efficiency(0.45, 0.25, 0.65),
-    "cpu": Efficiency(0.80, 0.55, 0.75),
+    "turing": Efficiency(matmul=0.55, attention=0.20, bandwidth=0.75),
+    "volta": Efficiency(matmul=0.70, attention=0.25, bandwidth=0.75),
+    "ampere": Efficiency(matmul=0.80, attention=0.55, bandwidth=0.70),
+    "ada": Efficiency(matmul=0.95, attention=0.35, bandwidth=0.95),
+    "hopper": Efficiency(matmul=0.65, attention=0.35, bandwidth=0.75),
+    "blackwell": Efficiency(matmul=0.60, attention=0.30, bandwidth=0.75),
+    "cdna3": Efficiency(matmul=0.45, attention=0.25, bandwidth=0.65),
+    "cpu": Efficiency(matmul=0.80, attention=0.55, bandwidth=0.75),
 }
 KERNEL_LAUNCH_SECONDS = 20e-6  # Python and the dispatcher, for each kernel
 HOOK_SECONDS = 300e-6
 COLLECTIVE_SECONDS = 10e-6  # for each step of a tree over the ranks
 OVERLAP = 0.8  # the share of compute that a transfer can hide behind
 _MOVED_PER_WRITTEN = 2.5  # a kernel reads one or two tensors for each that it writes
-_HOST_BYTES_A_SECOND = 60e9  # what a node's cores stream through the CPU optimizer
+_HOST_BYTES_PER_SECOND = 60e9  # what a node's cores stream through the CPU optimizer
 _BACKWARD_SHARE = 2 / 3
+_GIGA = 1e9
+_TERA = 1e12
+_ONE_GPU = unsharded_strategy(one_process=True)
 
 
 class Speed(NamedTuple):
@@ -51,85 +56,113 @@ class Speed(NamedTuple):
     parts: dict[str, float]  # compute, optimizer, and the communication and offload that are not hidden
 
 
-def _pass_seconds(work: Work, gpu: Gpu, hooks: float) -> float:
-    efficiency, half, single = EFFICIENCY[gpu.generation], gpu.half_tflops * 1e12, gpu.single_tflops * 1e12
-    products = (work.half_flops / half + work.single_flops / single) / efficiency.matmul
-    attention = (
-        work.half_attention_flops / half + work.single_attention_flops / single
-    ) / efficiency.attention
-    memory = work.bytes_written * _MOVED_PER_WRITTEN / (gpu.memory_bandwidth * 1e9 * efficiency.bandwidth)
-    launches = work.kernels * KERNEL_LAUNCH_SECONDS + hooks * HOOK_SECONDS
-    return max(products + attention + memory, launches)
+def estimate_speed(spec: Spec, shapes: Shapes) -> Speed:
+    gpu = spec.machine.gpu
+    passes = spec.grad_accum
+    workload = _computed_workload(spec, shapes.trained)
+    checkpointed = spec.layout.checkpointed_layers(shapes.trained.layers)
+    settings = settings_for(spec, recipe_for(spec.training, shapes.trained, spec.widths))
+    traffic = traffic_of(settings, passes)
+
+    one_pass = _seconds(work_of(workload, checkpointed, training=True), gpu, hooks=traffic.hooks / passes)
+    for frozen in frozen_models(spec.training, workload, shapes):
+        one_pass += _seconds(work_of(frozen.workload, 0, training=False), gpu)
+    compute = passes * one_pass + _seconds(Work(bytes_written=traffic.copied), gpu)
+
+    parts = {
+        "compute": compute,
+        "communication": _communication_seconds(spec, traffic, compute=compute, one_pass=one_pass),
+        "offload": _offload_seconds(spec, traffic, workload, checkpointed, compute=compute),
+        "optimizer": _optimizer_seconds(settings, gpu),
+    }
+    seconds = sum(parts.values())
+    tokens = passes * spec.tokens_per_pass
+    return Speed(tokens_per_second_per_gpu=tokens / seconds, step_seconds=seconds, parts=parts)
 
 
-def _optimizer_seconds(setup: Setup, gpu: Gpu) -> float:
-    """The step is bound by memory: it reads and writes each weight, gradient and moment."""
-    elements = weights_of(setup.recipe).trained / setup.shards
-    width = 4 if setup.zero else setup.recipe.widths.trained
-    sweeps = 3 if setup.optimizer.foreach_temporaries else 1  # foreach runs each operation over everything
-    moved = elements * width * (3 + 2 * setup.optimizer.moments) * sweeps
-    if setup.offload_optimizer:
-        return moved * setup.local_ranks / _HOST_BYTES_A_SECOND
-    return moved / (gpu.memory_bandwidth * 1e9 * EFFICIENCY[gpu.generation].bandwidth)
-
-
-def _seconds_a_byte(machine: Machine, ranks: int) -> float:
-    """A ring over `ranks` is as fast as its slowest link."""
-    link = machine.gpu_link if ranks <= machine.gpus_per_node else min(machine.gpu_link, machine.node_link)
-    return (ranks - 1) / ranks / (link * 1e9)
-
-
-def _computed(spec: Spec, shape: ModelShape) -> Workload:
-    """Compute is taken to be the same under every strategy: that of one GPU, with adapters in the mixed precision.
+def _computed_workload(spec: Spec, shape: ModelShape) -> Workload:
+    """The pass whose compute is counted under every strategy: one GPU's, with adapters in the mixed precision.
 
     FSDP and ZeRO skip some of autocast's casts, but in the measured runs they are never faster for it.
     """
-    own_master = not spec.training.has_adapters and spec.master_weights and spec.training.is_mixed
-    dtype = "fp32" if own_master else spec.layout.dtype
-    workload = workload_for(
-        spec.with_layout(strategy=unsharded_strategy(one_process=True), dtype=dtype), shape
-    )
-    widths = workload.recipe.widths
-    if not widths.autocast:
+    training = spec.training
+    steps_fp32_weights = not training.has_adapters and training.is_mixed and spec.master_weights
+    alone = spec.with_layout(strategy=_ONE_GPU, dtype="fp32" if steps_fp32_weights else spec.layout.dtype)
+    workload = workload_for(alone, shape)
+    if not alone.widths.autocast:
         return workload
-    return workload._replace(recipe=workload.recipe._replace(widths=widths._replace(adapters=2)))
+    return workload._replace(recipe=recipe_for(training, shape, alone.widths._replace(adapters=HALF)))
 
 
-def estimate_speed(spec: Spec, shapes: Shapes) -> Speed:
-    layout, machine, shape = spec.layout, spec.machine, shapes.trained
-    workload, passes = _computed(spec, shape), spec.grad_accum
-    activations = activations_of(
-        workload, layout.checkpointed_layers(shape.layers), layout.offload.activations, False
-    )
-    setup = setup_for(spec, recipe_for(spec.training, shape, spec.widths))
-    traffic = traffic_of(setup, passes)
-    one_pass = _pass_seconds(activations.work, machine.gpu, traffic.hooks / passes)
-    one_pass += _pass_seconds(second_model(spec, workload, shapes).work, machine.gpu, 0)
-    compute = passes * one_pass + _pass_seconds(Work(bytes_written=traffic.copied), machine.gpu, 0)
+def _seconds(work: Work, gpu: Gpu, hooks: float = 0) -> float:
+    """The time that work takes: on the GPU, or in the Python that launches it, whichever is longer."""
+    efficiency = EFFICIENCY[gpu.generation]
+    half_rate = gpu.half_tflops * _TERA
+    single_rate = gpu.single_tflops * _TERA
+    products = work.half_flops / half_rate + work.single_flops / single_rate
+    attention = work.half_attention_flops / half_rate + work.single_attention_flops / single_rate
+    memory = work.bytes_written * _MOVED_PER_WRITTEN / _memory_rate(gpu)
+    on_gpu = products / efficiency.matmul + attention / efficiency.attention + memory
+    in_python = work.kernels * KERNEL_LAUNCH_SECONDS + hooks * HOOK_SECONDS
+    return max(on_gpu, in_python)
 
-    among_shards, among_all = (
-        _seconds_a_byte(machine, setup.shards if setup.shards > 1 else spec.mesh.ranks),
-        _seconds_a_byte(machine, spec.mesh.ranks),
-    )
-    between_nodes = (
-        traffic.between_nodes * machine.gpus_per_node * (1 - 1 / machine.nodes) / (machine.node_link * 1e9)
-    )
-    latency = traffic.collectives * COLLECTIVE_SECONDS * (spec.mesh.ranks - 1).bit_length()
-    overlapped = traffic.overlapped * among_shards + between_nodes + latency
-    communication = traffic.exposed * among_all + _not_hidden(overlapped, compute)
-    communication += _not_hidden(traffic.last_backward * among_all, one_pass * _BACKWARD_SHARE)
 
-    checkpoints = 2 * passes * activations.offloaded * activations.gradient / (machine.host_link * 1e9)
-    offload = traffic.host / (machine.host_link * 1e9) + (
-        _not_hidden(checkpoints, compute) if layout.offload_overlap else checkpoints
+def _memory_rate(gpu: Gpu) -> float:
+    return gpu.memory_bandwidth * _GIGA * EFFICIENCY[gpu.generation].bandwidth
+
+
+def _communication_seconds(spec: Spec, traffic: Traffic, *, compute: float, one_pass: float) -> float:
+    """The time in collectives that compute does not hide."""
+    machine = spec.machine
+    mesh = spec.mesh
+    among_all = _ring_seconds_per_byte(machine, mesh.ranks)
+    among_shards = (
+        _ring_seconds_per_byte(machine, mesh.ranks_per_copy) if mesh.ranks_per_copy > 1 else among_all
     )
 
-    parts = {"compute": compute, "communication": communication, "offload": offload}
-    parts["optimizer"] = _optimizer_seconds(setup, machine.gpu)
-    seconds = sum(parts.values())
-    return Speed(passes * spec.tokens_per_pass / seconds, seconds, parts)
+    leaving_a_node = traffic.between_nodes * machine.gpus_per_node * (1 - 1 / machine.nodes)
+    between_nodes = leaving_a_node / (machine.node_link * _GIGA)
+    tree_depth = (mesh.ranks - 1).bit_length()
+    latency = traffic.collectives * COLLECTIVE_SECONDS * tree_depth
+
+    exposed = traffic.exposed * among_all
+    beside_compute = _not_hidden(traffic.overlapped * among_shards + between_nodes + latency, compute)
+    beside_last_backward = _not_hidden(traffic.last_backward * among_all, one_pass * _BACKWARD_SHARE)
+    return exposed + beside_compute + beside_last_backward
+
+
+def _ring_seconds_per_byte(machine: Machine, ranks: int) -> float:
+    """The time for one byte of a collective. A ring is as fast as its slowest link."""
+    link = machine.gpu_link if ranks <= machine.gpus_per_node else min(machine.gpu_link, machine.node_link)
+    return (ranks - 1) / ranks / (link * _GIGA)
+
+
+def _offload_seconds(
+    spec: Spec, traffic: Traffic, workload: Workload, checkpointed: int, *, compute: float
+) -> float:
+    """The time in copies to and from the host that compute does not hide."""
+    rate = spec.machine.host_link * _GIGA
+    state = traffic.host / rate
+    if not spec.layout.offload.activations:
+        return state
+    copies = 2 * spec.grad_accum * offloaded_checkpoints(workload, checkpointed)  # out, and back
+    checkpoints = copies * workload.hidden_bytes / rate
+    return state + (_not_hidden(checkpoints, compute) if spec.layout.offload_overlap else checkpoints)
+
+
+def _optimizer_seconds(settings: StrategySettings, gpu: Gpu) -> float:
+    """The time of the update, which is bound by memory."""
+    optimizer = settings.optimizer
+    elements = weights_of(settings.recipe).trained / settings.shards
+    width = SINGLE if settings.strategy.uses_deepspeed else settings.recipe.widths.trained
+    accesses = 3 + 2 * optimizer.moments  # it reads the gradient, and reads and writes the rest
+    sweeps = 3 if optimizer.foreach_temporaries else 1  # foreach runs each operation over everything
+    moved = elements * width * accesses * sweeps
+    if settings.optimizer_on_host:
+        return moved * settings.local_ranks / _HOST_BYTES_PER_SECOND
+    return moved / _memory_rate(gpu)
 
 
 def _not_hidden(transfer: float, compute: float) -> float:
-    """A transfer beside compute still costs a little: its first and last pieces have nothing to hide behind."""
+    """What a transfer beside compute still costs. Its first and last pieces have nothing to hide behind."""
     return transfer - OVERLAP * min(transfer, compute)

@@ -6,99 +6,155 @@ for a fused loss or for gradients that are added in place, the larger is taken.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
-from ckptlaunch.estimate.profile import Profile, Work, hidden_bytes
-from ckptlaunch.estimate.weights import weights_of
+from ckptlaunch.estimate.profile import Profile, Work
+from ckptlaunch.estimate.weights import UnitWeights, weights_of
 from ckptlaunch.estimate.workload import Workload
+from ckptlaunch.models.block_parts import OpaqueBlock
+from ckptlaunch.models.trace_protocol import (
+    BATCH,
+    LENGTHS,
+    TracedAdapters,
+    TracedPass,
+    TraceSetting,
+    UnitFigures,
+)
+from ckptlaunch.spec.widths import HALF, SINGLE, Widths
 
-_KERNELS_A_BLOCK = 150  # about what a replayed block launches
+_KERNELS_PER_BLOCK = 150  # about what a replayed block launches
 
 
-def _settings(workload: Workload) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The trace that this workload needs, and the others that a search around it will ask for."""
-    recipe, widths = workload.recipe, workload.recipe.widths
-    adapters = recipe.adapters and {
-        "lora_rank": recipe.adapters.rank,
-        "lora_targets": list(recipe.adapters.targets),
-        "lora_dropout": 0.1 * recipe.adapters.dropout,
+def traced_profiles(workload: Workload, checkpointed: int, *, training: bool) -> tuple[Profile, ...]:
+    passes = _traced_passes(workload)
+    _, *block_weights, head_weights = weights_of(workload.recipe).units
+    of_kind = {
+        kind: _scaled_figures([traced["blocks"][kind] for traced in passes], workload)
+        for kind in passes[0]["blocks"]
     }
-
-    def setting(weights: int, autocast: bool, adapter_width: int, padded: bool) -> dict[str, Any]:
-        numerics = {
-            "weights": weights,
-            "autocast": autocast,
-            "adapter_width": adapter_width if adapters else 0,
-        }
-        return numerics | {"adapters": adapters, "attention": workload.attention, "padded": padded}
-
-    own = (widths.weights, widths.autocast, widths.adapters)
-    likely = [
-        setting(*numerics, padded)
-        for numerics in dict.fromkeys((own, (2, False, 2)))
-        for padded in (False, True)
+    profiles = [
+        _embedding_profile(workload, shared=_scaled([traced["shared"] for traced in passes], workload))
     ]
-    return setting(*own, workload.padded), likely
-
-
-def _scaled(trace: dict[str, Any], values: Sequence[int], workload: Workload) -> int:
-    lengths = trace["lengths"]
-    step, (first, second, third) = lengths[1] - lengths[0], values
-    square = max((third - 2 * second + first) / (2 * step**2), 0)
-    linear = max((third - second) / step - square * (lengths[2] + lengths[1]), 0)
-    constant = max(third - linear * lengths[2] - square * lengths[2] ** 2, 0)
-    return int(constant + workload.tokens * (linear + square * workload.length) / trace["batch"])
-
-
-def traced_profiles(workload: Workload, checkpointed: int, training: bool) -> tuple[Profile, ...]:
-    recipe, shape, units = workload.recipe, workload.recipe.shape, weights_of(workload.recipe).units
-    assert shape.trace is not None
-    trace = shape.trace(*_settings(workload))
-    figures = {
-        kind: [_scaled(trace, column, workload) for column in zip(*rows, strict=True)]
-        for kind, rows in trace["units"].items()
-    }
-    width = recipe.widths.weights
-
-    def profile(kind: str, unit: int, recomputed: bool) -> Profile:
-        forward, kept, backward, own_input, flops = figures[kind]
-        gradients = units[unit].trained * width
-        dequantised = units[unit].largest * width * (recipe.quant is not None and kind != "head")
-        backward = max(backward, forward + own_input) + dequantised
-        cached = units[unit].trained * 2 * (recomputed and recipe.widths.autocast)
-        passes = 1 + training * (1 + recipe.full + recomputed)
-        work = Work(half_flops=flops * passes, bytes_written=forward * passes, kernels=_KERNELS_A_BLOCK)
-        if width == 4 and not recipe.widths.autocast:
-            work = work._replace(half_flops=0, single_flops=work.half_flops)
-        left = 0
-        if kind == "head":
-            left = shape.vocab * shape.hidden * width * (recipe.tied and recipe.full)
-            left += workload.tokens * shape.vocab * width * workload.keep_logits
-        return Profile(
-            forward + dequantised,
-            own_input if recomputed else kept,
-            cached,
-            backward,
-            max(backward, gradients + 2 * own_input),
-            left,
-            work,
+    for index, (block, weights) in enumerate(zip(workload.recipe.shape.blocks, block_weights, strict=True)):
+        assert isinstance(block, OpaqueBlock)
+        dequantised = weights.largest * workload.recipe.widths.weights if workload.recipe.quant else 0
+        figures = of_kind[block.trace_name]
+        profiles.append(
+            _profile(
+                workload, figures, weights, dequantised, recomputed=index < checkpointed, training=training
+            )
         )
+    figures = _scaled_figures([traced["head"] for traced in passes], workload)
+    head = _profile(workload, figures, head_weights, dequantised=0, recomputed=False, training=training)
+    return *profiles, head._replace(left=_left_by_head(workload))
 
-    hidden, table_gradient = (
-        hidden_bytes(workload),
-        shape.vocab * shape.hidden * width * recipe.trains_embedding,
+
+def _traced_passes(workload: Workload) -> list[TracedPass]:
+    """Fetches this workload's trace, and names the others that a search around it will ask for."""
+    recipe = workload.recipe
+    assert recipe.shape.tracer is not None
+    sharded_widths = recipe.widths._replace(weights=HALF, adapters=HALF, autocast=False)
+    likely: list[TraceSetting] = []
+    for widths in (recipe.widths, sharded_widths):
+        for padded in (False, True):
+            if (setting := _setting(workload, widths, padded=padded)) not in likely:
+                likely.append(setting)
+    return recipe.shape.tracer.passes(_setting(workload, recipe.widths, padded=workload.padded), likely)
+
+
+def _setting(workload: Workload, widths: Widths, *, padded: bool) -> TraceSetting:
+    adapters = None
+    if lora := workload.recipe.adapters:
+        adapters = TracedAdapters(
+            rank=lora.rank, targets=list(lora.targets), dropout=lora.dropout, width=widths.adapters
+        )
+    return TraceSetting(
+        weight_width=widths.weights,
+        autocast=widths.autocast,
+        adapters=adapters,
+        attention=workload.attention,
+        padded=padded,
     )
-    # The embeddings' sum, its norm and its dropout may each save a tensor.
-    embedding = Profile(
-        4 * hidden,
-        3 * hidden * recipe.full + figures["shared"][0],
-        0,
-        hidden + table_gradient,
-        hidden + table_gradient,
-        0,
-        Work(),
+
+
+def _scaled(at_lengths: Sequence[int], workload: Workload) -> int:
+    """A figure at the workload's batch and length, from the parabola through its three traced values."""
+    short, middle, long = LENGTHS
+    at_short, at_middle, at_long = at_lengths
+    step = middle - short
+    square = max((at_long - 2 * at_middle + at_short) / (2 * step**2), 0)
+    linear = max((at_long - at_middle) / step - square * (long + middle), 0)
+    constant = max(at_long - linear * long - square * long**2, 0)
+    return int(constant + workload.tokens * (linear + square * workload.length) / BATCH)
+
+
+def _scaled_figures(at_lengths: Sequence[UnitFigures], workload: Workload) -> UnitFigures:
+    return UnitFigures(
+        forward_peak=_scaled([figures["forward_peak"] for figures in at_lengths], workload),
+        kept=_scaled([figures["kept"] for figures in at_lengths], workload),
+        backward_peak=_scaled([figures["backward_peak"] for figures in at_lengths], workload),
+        input=_scaled([figures["input"] for figures in at_lengths], workload),
+        flops=_scaled([figures["flops"] for figures in at_lengths], workload),
     )
-    blocks = (
-        profile(block.name, index + 1, index < checkpointed) for index, block in enumerate(shape.blocks)
+
+
+def _profile(
+    workload: Workload,
+    figures: UnitFigures,
+    weights: UnitWeights,
+    dequantised: int,
+    *,
+    recomputed: bool,
+    training: bool,
+) -> Profile:
+    """The profile of a block or the head. The trace is not quantised, so one `dequantised` weight is added."""
+    widths = workload.recipe.widths
+    recomputation = figures["forward_peak"] + figures["input"]  # beside the gradient of its output
+    backward_peak = max(figures["backward_peak"], recomputation) + dequantised
+    end_of_backward = weights.trained * widths.weights + 2 * figures["input"]
+    return Profile(
+        forward_peak=figures["forward_peak"] + dequantised,
+        kept=figures["input"] if recomputed else figures["kept"],
+        cached=weights.trained * HALF if recomputed and widths.autocast else 0,
+        backward_peak=backward_peak,
+        backward_peak_with_gradients=max(backward_peak, end_of_backward),
+        left=0,
+        work=_work(workload, figures, recomputed=recomputed, training=training),
     )
-    return (embedding, *blocks, profile("head", -1, False))
+
+
+def _work(workload: Workload, figures: UnitFigures, *, recomputed: bool, training: bool) -> Work:
+    """The work of a unit, as a number of its forwards."""
+    forwards = 1
+    if training:
+        forwards += 2 if workload.recipe.full else 1  # the gradients of its input, and of its weights
+        if recomputed:
+            forwards += 1
+    work = Work(bytes_written=figures["forward_peak"] * forwards, kernels=_KERNELS_PER_BLOCK)
+    widths = workload.recipe.widths
+    if widths.weights == SINGLE and not widths.autocast:
+        return work._replace(single_flops=figures["flops"] * forwards)
+    return work._replace(half_flops=figures["flops"] * forwards)
+
+
+def _left_by_head(workload: Workload) -> int:
+    recipe = workload.recipe
+    logits = workload.tokens * recipe.shape.vocab * recipe.widths.weights if workload.keep_logits else 0
+    return recipe.tied_gradient_bytes + logits
+
+
+def _embedding_profile(workload: Workload, *, shared: int) -> Profile:
+    """The embeddings are not traced. Their sum, its norm and its dropout may each save a tensor."""
+    recipe = workload.recipe
+    hidden = workload.hidden_bytes
+    saved = 3 * hidden
+    table = recipe.shape.vocab * recipe.shape.hidden * recipe.widths.weights
+    backward_peak = hidden + table if recipe.trains_embedding else hidden
+    return Profile(
+        forward_peak=saved + hidden,
+        kept=shared + saved if recipe.full else shared,
+        cached=0,
+        backward_peak=backward_peak,
+        backward_peak_with_gradients=backward_peak,
+        left=0,
+        work=Work(),
+    )

@@ -1,112 +1,56 @@
-"""The weights of each unit of a model: its embeddings, each block, and its head."""
+"""Count the weights of each unit of a model: trained, frozen and quantised."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from ckptlaunch.estimate.recipe import Recipe, recipe_for
+from ckptlaunch.job.choices import CALIBRATED_QUANTS
 from ckptlaunch.libraries.optimizers import Optimizer
+from ckptlaunch.models.block_parts import Block, Experts, Linear, OpaqueBlock
 from ckptlaunch.models.quantization import Quantization
-from ckptlaunch.models.shape import Block, Linear, ModelShape
+from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec
+from ckptlaunch.spec.widths import HALF, SINGLE
 
 _BITSANDBYTES_BLOCK = 64  # 4-bit values that share one scale
+_DOUBLE_QUANT_BLOCK = 256  # 8-bit scales that share one scale of their own
 
 
-class Unit(NamedTuple):
-    trainable: tuple[int, ...]  # the size of each trainable tensor, in the order of use
-    factored: int  # rows plus columns of the trainable tensors, which is what Adafactor keeps
-    frozen: int  # elements of frozen, unquantised weights
+class UnitWeights(NamedTuple):
+    """Counts of elements, but for `packed` and `scales`."""
+
+    trainable: tuple[int, ...]  # each trainable tensor, in the order of use
+    trained: int  # their sum
+    factored: int  # their rows plus columns, which is what Adafactor keeps
+    frozen: int  # frozen, unquantised weights
     packed: int  # bytes of quantised weights
     scales: int  # bytes of their scales, which no strategy shards
-    largest: int  # elements of the largest tensor
-    trained: int  # sum(trainable)
+    largest: int  # tensor of any kind
+    largest_trained: int
 
 
 class Weights(NamedTuple):
-    units: tuple[Unit, ...]
+    """The units, and the whole model's figures of the same names."""
+
+    units: tuple[UnitWeights, ...]
     trained: int
+    factored: int
     frozen: int
     packed: int
     scales: int  # with the model's buffers, which are not sharded either
-    factored: int
-    largest_trained: int
     largest: int
+    largest_trained: int
+    trainable_tensors: int
 
     def stored_bytes(self, frozen_width: int, trained_width: int) -> int:
         """Everything that sharding divides, which is all but the scales."""
         return self.frozen * frozen_width + self.trained * trained_width + self.packed
 
     def optimizer_bytes(self, optimizer: Optimizer, width: int) -> int:
+        """The whole state of an optimizer that steps weights of this width."""
         if optimizer.factored:
-            return 4 * self.factored
+            return self.factored * SINGLE
         return int(optimizer.moments * (optimizer.moment_bytes or width) * self.trained)
-
-
-class _Tally:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.trainable: list[int] = []
-        self.factored = self.frozen = self.packed = self.scales = self.largest = 0
-
-    def tensor(self, rows: int, columns: int, trained: bool, copies: int = 1) -> None:
-        size = rows * columns * copies
-        self.largest = max(self.largest, size)
-        if trained and size:
-            self.trainable.append(size)
-            self.factored += (rows + columns) * copies
-        # PEFT keeps the original beside the copy that it trains.
-        if not trained or not self.recipe.full:
-            self.frozen += size
-
-    def adapter(self, linear: Linear, rank: int) -> None:
-        if rank:
-            self.trainable += [rank * linear.inputs, rank * linear.outputs]
-            self.factored += 2 * rank + linear.inputs + linear.outputs
-
-    def linear(self, linear: Linear, quant: Quantization | None) -> None:
-        trained = self.recipe.trains(linear)
-        if quant is None or trained:
-            self.tensor(linear.outputs, linear.inputs, trained)
-        else:
-            self._quantised(linear, quant)
-        self.tensor(linear.outputs * linear.bias, 1, trained)
-        self.adapter(linear, self.recipe.rank_on(linear))
-
-    def _quantised(self, linear: Linear, quant: Quantization) -> None:
-        size = linear.inputs * linear.outputs
-        self.largest = max(self.largest, size)
-        self.packed += size * quant.bits // 8
-        if quant.method in ("gptq", "awq"):
-            groups = -(-linear.inputs // quant.group) * linear.outputs
-            # An fp16 scale and a packed zero point for each group; GPTQ adds an int32 group index.
-            self.scales += (
-                groups * 2 + groups * quant.bits // 8 + 4 * linear.inputs * (quant.method == "gptq")
-            )
-        elif quant.method == "int8":
-            self.scales += 4 * linear.outputs
-        else:
-            blocks = size // _BITSANDBYTES_BLOCK
-            self.scales += blocks + 4 * blocks // 256 if quant.double else 4 * blocks
-
-    def block(self, block: Block) -> "_Tally":
-        recipe = self.recipe
-        for linear in block.linears:
-            self.linear(linear, recipe.quant)
-        if (experts := block.experts) and (recipe.fused_experts or experts.bias):
-            self.tensor(experts.total, experts.hidden + experts.bias, recipe.full)
-            self.adapter(experts.router, recipe.rank_on_experts(experts, experts.router))
-            for part in experts.fused:
-                self.tensor(part.outputs, part.inputs + part.bias, recipe.full, experts.total)
-                self.adapter(part, experts.total * recipe.rank_on_experts(experts, part))
-        elif experts:
-            for linear in (experts.router, *experts.separate * experts.total):
-                self.linear(linear, recipe.quant)
-        self.tensor(block.other, 1, recipe.full)
-        return self
-
-    def unit(self) -> Unit:
-        sizes = tuple(self.trainable)
-        return Unit(sizes, self.factored, self.frozen, self.packed, self.scales, self.largest, sum(sizes))
 
 
 def trainable_parameters(spec: Spec, shape: ModelShape) -> int:
@@ -115,32 +59,145 @@ def trainable_parameters(spec: Spec, shape: ModelShape) -> int:
 
 @lru_cache(maxsize=64)
 def weights_of(recipe: Recipe) -> Weights:
-    """A tied head's tensor is counted with the embeddings, and so is a vision tower."""
     shape = recipe.shape
-    embedding = _Tally(recipe)
-    embedding.tensor(shape.vocab, shape.hidden, recipe.trains_embedding)
-    embedding.tensor(shape.positions, shape.hidden, recipe.full)
-    embedding.block(shape.tower)
-
-    head = _Tally(recipe)
-    head.tensor(shape.final_norm, 1, recipe.full)
-    if shape.tied and not recipe.scores:
-        if recipe.trains_head and not recipe.full:
-            head.trainable.append(shape.vocab * shape.hidden)
-        head.tensor(shape.vocab * shape.head_bias, 1, recipe.full)
-        head.adapter(shape.head, recipe.rank_on(shape.head))
-    else:
-        head.linear(recipe.head, None)
-
-    blocks = {block: _Tally(recipe).block(block).unit() for block in shape.kinds}
-    units = (embedding.unit(), *map(blocks.__getitem__, shape.blocks), head.unit())
+    of_kind = {block: _block_weights(recipe, block) for block in shape.kinds}
+    units = [_embedding_weights(recipe)]
+    for run in shape.runs:
+        units += [of_kind[run.block]] * run.layers
+    units.append(_head_weights(recipe))
     return Weights(
-        units,
+        units=tuple(units),
         trained=sum(unit.trained for unit in units),
+        factored=sum(unit.factored for unit in units),
         frozen=sum(unit.frozen for unit in units),
         packed=sum(unit.packed for unit in units),
         scales=sum(unit.scales for unit in units) + shape.buffer_bytes,
-        factored=sum(unit.factored for unit in units),
-        largest_trained=max(max(unit.trainable, default=0) for unit in set(units)),
         largest=max(unit.largest for unit in units),
+        largest_trained=max(unit.largest_trained for unit in units),
+        trainable_tensors=sum(len(unit.trainable) for unit in units),
     )
+
+
+def _embedding_weights(recipe: Recipe) -> UnitWeights:
+    """The first unit. A tied head's tensor is counted here, and so is a vision tower."""
+    shape = recipe.shape
+    tally = _Tally(recipe)
+    tally.add_tensor(shape.vocab, shape.hidden, trained=recipe.trains_embedding)
+    tally.add_tensor(shape.positions, shape.hidden, trained=recipe.full)
+    tally.add_block(shape.tower)
+    return tally.total()
+
+
+def _block_weights(recipe: Recipe, block: Block | OpaqueBlock) -> UnitWeights:
+    tally = _Tally(recipe)
+    tally.add_block(block)
+    return tally.total()
+
+
+def _head_weights(recipe: Recipe) -> UnitWeights:
+    shape = recipe.shape
+    tally = _Tally(recipe)
+    if shape.final_norm:
+        tally.add_vector(shape.final_norm.parameters, trained=recipe.full)
+    if not shape.tied or recipe.scores:
+        tally.add_linear(recipe.head, quant=None)
+        return tally.total()
+    if recipe.adapters and recipe.adapters.saves_head:
+        tally.trainable.append(shape.vocab * shape.hidden)  # PEFT's copy; the original is the embedding's
+    if shape.head_bias:
+        tally.add_vector(shape.vocab, trained=recipe.full)
+    tally.add_adapter(shape.head, recipe.rank_on(shape.head))
+    return tally.total()
+
+
+class _Tally:
+    """Adds up the tensors of one unit."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.trainable: list[int] = []
+        self.factored = self.frozen = self.packed = self.scales = self.largest = 0
+
+    def total(self) -> UnitWeights:
+        return UnitWeights(
+            trainable=tuple(self.trainable),
+            trained=sum(self.trainable),
+            factored=self.factored,
+            frozen=self.frozen,
+            packed=self.packed,
+            scales=self.scales,
+            largest=self.largest,
+            largest_trained=max(self.trainable, default=0),
+        )
+
+    def add_block(self, block: Block | OpaqueBlock) -> None:
+        for linear in block.linears:
+            self.add_linear(linear, self.recipe.quant)
+        if experts := block.experts:
+            if self.recipe.fuses(experts):
+                self._add_fused_experts(experts)
+            else:
+                self._add_separate_experts(experts)
+        self.add_vector(block.other_parameters, trained=self.recipe.full)
+
+    def _add_fused_experts(self, experts: Experts) -> None:
+        """These are bare parameters, which bitsandbytes leaves alone."""
+        recipe = self.recipe
+        router = experts.router
+        self.add_tensor(router.outputs, router.columns, trained=recipe.full)
+        self.add_adapter(router, recipe.rank_on_fused(experts, router))
+        for part in (experts.gate_up, experts.down):
+            self.add_tensor(part.outputs, part.columns, trained=recipe.full, stacked=experts.total)
+            self.add_adapter(part, experts.total * recipe.rank_on_fused(experts, part))
+
+    def _add_separate_experts(self, experts: Experts) -> None:
+        """In transformers 4 they were ordinary linear layers."""
+        self.add_linear(experts.router, self.recipe.quant)
+        for linear in experts.separate.linears * experts.total:
+            self.add_linear(linear, self.recipe.quant)
+
+    def add_linear(self, linear: Linear, quant: Quantization | None) -> None:
+        trained = self.recipe.trains(linear)
+        if quant and not trained:
+            size = linear.inputs * linear.outputs
+            self.largest = max(self.largest, size)
+            self.packed += size * quant.bits // 8
+            self.scales += _scale_bytes(linear, quant)
+        else:
+            self.add_tensor(linear.outputs, linear.inputs, trained=trained)
+        if linear.bias:
+            self.add_vector(linear.outputs, trained=trained)
+        self.add_adapter(linear, self.recipe.rank_on(linear))
+
+    def add_adapter(self, linear: Linear, rank: int) -> None:
+        if rank:
+            self.trainable += [rank * linear.inputs, rank * linear.outputs]
+            self.factored += 2 * rank + linear.inputs + linear.outputs
+
+    def add_vector(self, size: int, *, trained: bool) -> None:
+        self.add_tensor(size, 1, trained=trained)
+
+    def add_tensor(self, rows: int, columns: int, *, trained: bool, stacked: int = 1) -> None:
+        size = rows * columns * stacked
+        self.largest = max(self.largest, size)
+        if trained and size:
+            self.trainable.append(size)
+            self.factored += (rows + columns) * stacked
+        if not self.recipe.full:  # where PEFT trains a tensor whole, it keeps the original beside its copy
+            self.frozen += size
+
+
+def _scale_bytes(linear: Linear, quant: Quantization) -> int:
+    """What a quantised layer holds beside its packed weight."""
+    if quant.method in CALIBRATED_QUANTS:
+        groups = -(-linear.inputs // quant.group) * linear.outputs
+        scales = groups * HALF
+        zero_points = groups * quant.bits // 8
+        group_indices = linear.inputs * 4 if quant.method == "gptq" else 0  # int32
+        return scales + zero_points + group_indices
+    if quant.method == "int8":
+        return linear.outputs * SINGLE
+    blocks = linear.inputs * linear.outputs // _BITSANDBYTES_BLOCK
+    if quant.double:
+        return blocks + blocks * SINGLE // _DOUBLE_QUANT_BLOCK
+    return blocks * SINGLE

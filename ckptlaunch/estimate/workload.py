@@ -1,6 +1,6 @@
 """One pass of one rank: its batch, and which of the libraries' code runs on it."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ckptlaunch.estimate.recipe import Recipe, recipe_for
 from ckptlaunch.job.choices import Attention
@@ -8,27 +8,46 @@ from ckptlaunch.job.tasks import Objective
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec, Training
 
+# The code that turns hidden states into a loss. Each keeps different copies of the logits.
+LossCode = Literal[
+    "cross_entropy",  # transformers' own, on an fp32 copy of the logits
+    "tiled",  # TRL's fused loss
+    "liger",
+    "score",  # a reward model's
+    "divergence",  # from a teacher's logits
+    "none",  # the logits are the result, as a teacher's are
+    # transformers 4 shifted the logits, where its successor shifts the labels.
+    "shifted",
+    "shifted_after_upcast",
+    "shifted_without_upcast",
+]
+
 
 class Workload(NamedTuple):
-    """One pass of one rank."""
-
     recipe: Recipe
     batch: int  # sequences, so twice the samples where they come in pairs
     length: int
-    attention: Attention
     padded: bool
-    grouped_queries: bool  # SDPA takes K and V unexpanded
+    attention: Attention
     has_flash_kernel: bool
-    loss: str  # see `loss_code`
+    loss: LossCode
     keep_logits: bool
     reentrant: bool
     linears_save_inputs: bool  # ZeRO-3's own linear function does, even for a frozen weight
-    returns_cache: bool  # every block's q, k and v outlive it, even under checkpointing
     kernel_scratch: bool  # count what kernels allocate inside themselves, which no trace can see
+
+    # Habits of transformers 4.
+    always_expands_keys: bool  # SDPA got K and V repeated for each query head, even for the flash kernel
+    caches_while_training: bool  # some families' q, k and v outlived their block, even under checkpointing
 
     @property
     def tokens(self) -> int:
         return self.batch * self.length
+
+    @property
+    def hidden_bytes(self) -> int:
+        """The hidden states that one unit hands to the next, or their gradient."""
+        return self.tokens * self.recipe.shape.hidden * self.recipe.stream_width
 
     def has_mask(self, window: int | None) -> bool:
         """Whether attention gets a real mask tensor, which rules out SDPA's flash kernel."""
@@ -37,44 +56,48 @@ class Workload(NamedTuple):
         return self.padded or (window is not None and self.length >= window)
 
 
-def workload_for(spec: Spec, shape: ModelShape, kernel_scratch: bool = True) -> Workload:
+def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) -> Workload:
+    """A training pass of the model that is trained."""
     training = spec.training
     return Workload(
         recipe=recipe_for(training, shape, spec.widths),
         batch=spec.sequences_per_pass,
         length=training.seq_len,
-        attention=attention_used(training, shape),
         padded=spec.padded,
-        grouped_queries=training.has("sdpa_groups_queries"),
+        attention=attention_used(training, shape),
         has_flash_kernel=spec.machine.gpu.has_flash_attention,
-        loss=loss_code(training, shape),
+        loss=_loss_code(training, shape),
         keep_logits=training.keep_logits,
         reentrant=spec.layout.reentrant,
         linears_save_inputs=spec.layout.strategy.partitions_on_load,
-        returns_cache=shape.model_type == "gpt_bigcode" and not training.has("bigcode_drops_cache"),
         kernel_scratch=kernel_scratch,
+        always_expands_keys=not training.has("sdpa_groups_queries"),
+        caches_while_training=not training.has("bigcode_drops_cache"),
     )
 
 
 def attention_used(training: Training, shape: ModelShape) -> Attention:
     """The attention that really runs: transformers falls back from SDPA to eager for sinks and capped scores."""
-    decoder = shape.decoder
-    if training.attention != "sdpa" or decoder is None:
-        return training.attention
-    capped = decoder.score_softcap and training.has("softcap_needs_eager")
-    return "eager" if decoder.sinks or capped else "sdpa"
+    if training.attention == "sdpa":
+        for attention in shape.attentions:
+            if attention.sinks or (attention.softcap and training.has("softcap_needs_eager")):
+                return "eager"
+    return training.attention
 
 
-def loss_code(training: Training, shape: ModelShape) -> str:
-    """Which code turns hidden states into a loss. Each keeps different copies of the logits."""
+def _loss_code(training: Training, shape: ModelShape) -> LossCode:
     if training.task.objective is Objective.SEQUENCE_SCORE:
-        return "reward"
+        return "score"
     if training.task.objective is Objective.DIVERGENCE:
-        return "distill"
+        return "divergence"
     if training.loss == "fused":
         return "liger" if training.uses_liger else "tiled"
     if training.has("loss_shifts_labels"):
-        return "plain"
+        return "cross_entropy"
+    return _transformers4_loss(training, shape)
+
+
+def _transformers4_loss(training: Training, shape: ModelShape) -> LossCode:
     if shape.uses_layer_norm:
-        return "shifted_as_is"  # the GPT families had a loss of their own, with no upcast
-    return "shifted" if training.has("shared_loss_function") else "shifted_upcast_first"
+        return "shifted_without_upcast"  # the GPT families had a loss of their own
+    return "shifted" if training.has("shared_loss_function") else "shifted_after_upcast"

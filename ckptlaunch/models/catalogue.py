@@ -52,6 +52,7 @@ def _gemma3(*sizes: int, head_dim: int) -> dict[str, Any]:
 
 _TIED = {"tie_word_embeddings": True}
 
+# The numbers of a row are its layers, hidden size, MLP width, heads, key and value heads, and vocabulary.
 CATALOGUE: dict[str, dict[str, Any]] = {
     "meta-llama/Llama-2-7b-hf": _config("llama", 32, 4096, 11008, 32, 32, 32000),
     "meta-llama/Llama-2-13b-hf": _config("llama", 40, 5120, 13824, 40, 40, 32000),
@@ -124,8 +125,10 @@ CATALOGUE: dict[str, dict[str, Any]] = {
         moe_intermediate_size=1408,
     ),
     "openai/gpt-oss-20b": _config("gpt_oss", 24, 2880, 2880, 64, 8, 201088, num_local_experts=32),
-    "openai-community/gpt2-xl": _gpt2("gpt2", 48, 1600, 25, 50257, 1024),
-    "bigcode/gpt_bigcode-santacoder": _gpt2("gpt_bigcode", 24, 2048, 16, 49280, 2048),
+    "openai-community/gpt2-xl": _gpt2("gpt2", layers=48, hidden=1600, heads=25, vocab=50257, positions=1024),
+    "bigcode/gpt_bigcode-santacoder": _gpt2(
+        "gpt_bigcode", layers=24, hidden=2048, heads=16, vocab=49280, positions=2048
+    ),
     "EleutherAI/pythia-160m": _config("gpt_neox", 12, 768, 3072, 12, 12, 50304),
     "facebook/opt-125m": _config(
         "opt", 12, 768, 3072, 12, 12, 50272, ffn_dim=3072, max_position_embeddings=2048
@@ -134,11 +137,15 @@ CATALOGUE: dict[str, dict[str, Any]] = {
 
 
 def _stem(name: str) -> str:
+    """A name without its publisher, and without the words that only tell variants of one shape apart."""
     return re.sub(r"^meta-|-(instruct|chat|it|pt|base|hf)(?=-|$)", "", name.lower().rpartition("/")[2])
 
 
 def catalogue_name(name: str) -> str | None:
     """The entry that a name means. The publisher may be left out; another publisher's copy is not ours."""
-    publisher, stem = name.lower().rpartition("/")[0], _stem(name)
-    matches = (e for e in CATALOGUE if publisher in ("", e.lower().partition("/")[0]) and _stem(e) == stem)
-    return next(matches, None)
+    publisher = name.lower().rpartition("/")[0]
+    stem = _stem(name)
+    for entry in CATALOGUE:
+        if publisher in ("", entry.lower().partition("/")[0]) and _stem(entry) == stem:
+            return entry
+    return None

@@ -1,14 +1,40 @@
-"""Checked access to the numbers in a model's config.json."""
+"""Read a model's config.json, and check the numbers in it."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from ckptlaunch.common.documents import read_text
 from ckptlaunch.common.errors import InputError, shown
 
 LARGEST_SIZE = 2**24
+MAX_LAYERS = 4096
 
 
-class Config:
+def read_model_config(path: Path) -> dict[str, Any]:
+    """Reads a config.json as transformers does: as Python's JSON, which has `Infinity` and `NaN`."""
+    try:
+        values = json.loads(read_text(path), object_hook=_untagged)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Fix that line.") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path} nests too deeply or has too long a number. Is it the right file?") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} does not hold a JSON object. Name a transformers model's config.json.")
+    return values
+
+
+def _untagged(mapping: dict[str, Any]) -> Any:
+    """Turns `{"__float__": "Infinity"}`, which is how transformers 5 saves such a number, back into it."""
+    if len(mapping) == 1 and mapping.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(mapping["__float__"])
+    return mapping
+
+
+class ModelConfig:
+    """A config's values over its family's defaults. A size that makes no sense is an InputError."""
+
     def __init__(self, name: str, values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
         self.name = name
         self.values = {**defaults, **values}
@@ -22,26 +48,42 @@ class Config:
             return default
         if isinstance(value, str) and value.isdecimal() and len(value) < 10:
             value = int(value)
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, int | float)
-            or not 1 <= value <= largest
-            or value % 1
-        ):
-            raise InputError(
-                f"model: {key} in the config of {self.name} should be a whole number from 1 to {largest:,}, "
-                f"not {shown(value)}. Fix the config.json."
-            )
-        return int(value)
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            is_in_range = 1 <= value <= largest
+            if is_in_range and value == int(value):
+                return int(value)
+        raise InputError(
+            f"model: {key} in the config of {self.name} should be a whole number from 1 to {largest:,}, "
+            f"not {shown(value)}. Fix the config.json."
+        )
 
     def optional_size(self, key: str) -> int:
-        return self.size(key) if self.values.get(key) else 0
+        """A size, or 0 where the config has none."""
+        return self.size(key) if self.is_on(key) else 0
 
-    def is_on(self, key: str) -> bool:
-        return bool(self.values.get(key))
+    def layers(self, key: str = "num_hidden_layers") -> int:
+        return self.size(key, largest=MAX_LAYERS)
+
+    def is_on(self, *spellings: str) -> bool:
+        """Whether any of these keys has a true value."""
+        return any(map(self.values.get, spellings))
 
     def rotary_share(self, default: float) -> float:
+        """The share of each head that is rotated."""
         rope = self.values.get("rope_parameters")
         settings = {**self.values, **(rope if isinstance(rope, dict) else {})}
         share = settings.get("partial_rotary_factor", settings.get("rotary_pct"))
         return share if isinstance(share, int | float) and 0 < share <= 1 else default
+
+    @property
+    def activation(self) -> str:
+        named = self.get("hidden_activation") or self.get("hidden_act") or self.get("activation_function")
+        return str(named or "silu")
+
+    @property
+    def has_attention_dropout(self) -> bool:
+        return self.is_on("attention_dropout", "attn_pdrop")
+
+    @property
+    def has_residual_dropout(self) -> bool:
+        return self.is_on("resid_pdrop", "hidden_dropout", "dropout")

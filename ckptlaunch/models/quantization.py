@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptlaunch.job.choices import BITSANDBYTES_QUANTS, CALIBRATED_QUANTS
-from ckptlaunch.models.config import LARGEST_SIZE, Config
+from ckptlaunch.models.config import LARGEST_SIZE, ModelConfig
 
 
 class Quantization(NamedTuple):
@@ -30,7 +30,7 @@ def read_quantization(config: Mapping[str, Any], name: str = "the model") -> Qua
     method = settings.get("quant_method", "bitsandbytes")
     method = str(getattr(method, "value", method)).lower()  # a loaded model holds an enum
     if method in CALIBRATED_QUANTS:
-        return _calibrated(method, Config(name, settings, defaults={}))
+        return _calibrated(method, ModelConfig(name, settings, defaults={}))
     if method != "bitsandbytes":
         return Quantization(method=method)
     if settings.get("load_in_8bit"):
@@ -41,7 +41,7 @@ def read_quantization(config: Mapping[str, Any], name: str = "the model") -> Qua
     )
 
 
-def _calibrated(method: str, settings: Config) -> Quantization:
+def _calibrated(method: str, settings: ModelConfig) -> Quantization:
     one_group_per_row = settings.get("group_size") == -1
     group = LARGEST_SIZE if one_group_per_row else settings.size("group_size", 128)
     return Quantization(method=method, bits=settings.size("bits", 4, largest=8), group=group)

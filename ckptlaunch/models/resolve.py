@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptlaunch.common.documents import read_document
 from ckptlaunch.common.errors import CannotEstimateError, InputError, did_you_mean, shown
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.job import Job
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
+from ckptlaunch.models.config import read_model_config
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.models.quantization import read_quantization
 from ckptlaunch.models.shape import ModelShape
@@ -19,10 +19,13 @@ from ckptlaunch.spec import Training
 
 
 def find_model(name: str, revision: str = "main", trust_remote_code: bool = False) -> ModelShape:
-    """A path wins over a size, a size over the catalogue, and the catalogue over the hub."""
+    """Finds the shape of the model that a name means.
+
+    A path wins over a size, a size over the catalogue, and the catalogue over the hub.
+    """
     if path := local_config(name):
         return shape_from_config(
-            name, read_document(path).data, "its config.json", trust_remote_code, path.parent
+            name, read_model_config(path), "its config.json", trust_remote_code, path.parent
         )
     if (parameters := parameters_named(name)) is not None:
         return typical_shape(name, parameters)
@@ -30,7 +33,7 @@ def find_model(name: str, revision: str = "main", trust_remote_code: bool = Fals
         return shape_from_config(name, CATALOGUE[entry], f"{entry} in the catalogue")
     path = _hub_config(name, revision)
     origin = "its config.json on the hub"
-    return shape_from_config(name, read_document(path).data, origin, trust_remote_code, name, revision)
+    return shape_from_config(name, read_model_config(path), origin, trust_remote_code, name, revision)
 
 
 class Shapes(NamedTuple):
@@ -55,6 +58,7 @@ def find_teacher(job: Job) -> ModelShape | None:
 
 
 def local_config(name: str) -> Path | None:
+    """The config.json that a name means, if it is the path of one or of its folder."""
     try:
         path = Path(name).expanduser()
         if path.is_file():
@@ -74,22 +78,28 @@ def shape_from_config(
     location: str | Path | None = None,
     revision: str = "main",
 ) -> ModelShape:
+    """Reads a config by its family's formula, or else traces it. `location` is where its own code would be."""
     if not isinstance(config.get("model_type"), str):
         raise InputError(
             f"model: the config of {name} has no model_type. Name a transformers model's config.json."
         )
     shape = known_shape(name, config)
     if shape is None:
+        from ckptlaunch.models.trace_protocol import RemoteCode
         from ckptlaunch.models.traced_shape import traced_shape
 
-        remote = {"location": str(location), "revision": revision} if trust_remote_code and location else None
+        remote = None
+        if trust_remote_code and location:
+            remote = RemoteCode(location=str(location), revision=revision)
         shape = traced_shape(name, config, remote)
         origin += f"; {shape.model_type} has no formula, so its real code was traced"
     return replace(shape, origin=origin, quantization=read_quantization(config, name))
 
 
 def _hub_config(name: str, revision: str) -> Path:
-    hint = did_you_mean(name, CATALOGUE if "/" in name else [entry.partition("/")[2] for entry in CATALOGUE])
+    """Fetches a model's config.json from the hub or its cache."""
+    without_publishers = [entry.partition("/")[2] for entry in CATALOGUE]
+    hint = did_you_mean(name, CATALOGUE if "/" in name else without_publishers)
     ways = f"{hint} Give a size such as 7b, a name from `ckptlaunch models`, a hub id or a folder with config.json."
     if not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name):
         raise InputError(f"model: there is no config.json at {shown(name)}.{ways}")
@@ -115,7 +125,8 @@ def _hub_config(name: str, revision: str) -> Path:
     except (errors.RepositoryNotFoundError, errors.EntryNotFoundError, errors.HFValidationError):
         cause = "is not in the catalogue, and the hub has no config.json for it that you can read"
     except Exception as error:  # the HTTP client's errors differ between releases of huggingface_hub
-        cause = f"could not be read from the hub ({hide(str(error).partition(chr(10))[0][:120])})"
+        first_line = str(error).partition("\n")[0]
+        cause = f"could not be read from the hub ({hide(first_line[:120])})"
     raise InputError(f"model: {name} {cause}.{ways}")
 
 

@@ -29,11 +29,16 @@ _TYPICAL = {
 }
 
 
+_MULTIPLES = {"m": 1e6, "b": 1e9, "t": 1e12}
+
+
 def parameters_named(name: str) -> float | None:
+    """The number that a size stands for, or None if the name is not a size."""
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([mbt])", name.lower())
-    return (
-        float(round(min(float(match[1]), 1e9) * {"m": 1e6, "b": 1e9, "t": 1e12}[match[2]])) if match else None
-    )
+    if match is None:
+        return None
+    number = min(float(match[1]), 1e9)  # enough digits would make it infinite
+    return float(round(number * _MULTIPLES[match[2]]))
 
 
 def typical_shape(name: str, parameters: float) -> ModelShape:
@@ -48,5 +53,6 @@ def typical_shape(name: str, parameters: float) -> ModelShape:
     origin = f"a size, which stands for the architecture of {_TYPICAL[size]}"
     if size == parameters:
         return replace(shape, origin=origin)
-    layers = max(1, len(shape.blocks) + round((parameters - shape.parameters) / shape.blocks[0].parameters))
+    more_layers = round((parameters - shape.parameters) / shape.blocks[0].parameters)
+    layers = max(1, shape.layers + more_layers)
     return replace(shape, blocks=shape.blocks[:1] * layers, origin=f"{origin} with {layers} layers")

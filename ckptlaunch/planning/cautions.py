@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from ckptlaunch.common.units import GIB, gib
-from ckptlaunch.estimate.legacy import attention_used, checkpointed_layers, recipe_for
+from ckptlaunch.estimate.legacy import attention_used, checkpointed_layers, spec_of
 from ckptlaunch.estimate.memory import Memory
+from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.hardware.gpus import find_gpu, lookup
 from ckptlaunch.job import Job
 from ckptlaunch.libraries.optimizers import UNMODELLED
@@ -67,9 +68,9 @@ def _model_warnings(job: Job, shape: ModelShape) -> Iterator[str]:
         and has("fused_experts", job.versions)
     ):
         yield "bitsandbytes does not quantise fused experts, which are most of this model."
-    if job.lora_dropout and recipe_for(job, shape).adapts_fused_experts:
+    if job.lora_dropout and adapter_placement(spec_of(job).training, shape).on_fused_experts:
         yield "PEFT refuses dropout for adapters on fused experts. Use --lora-dropout 0, or target attention alone."
-    if shape.decoder is None:
+    if shape.is_traced:
         yield (
             f"{shape.model_type} is estimated from a trace of its blocks on text, with the plain loss, which is "
             "coarser than a formula. `ckptlaunch rehearse` traces your whole script."
@@ -114,7 +115,7 @@ def run_only(job: Job, shape: ModelShape, memory: Memory) -> Iterator[str]:
         yield "gradients as views into DDP's buckets (launch.sh keeps a second copy)"
     if job.reduce_dtype and job.backend == "fsdp":
         yield f"reducing gradients in {job.reduce_dtype} (launch.sh reduces in the mixed precision)"
-    grouped = shape.decoder is not None and shape.decoder.kv_heads < shape.decoder.heads
+    grouped = shape.has_grouped_queries
     fp32 = job.mixed_precision == "no" and (job.dtype == "fp32" or (job.kbit_upcast and job.mode == "qlora"))
     if grouped and job.attention == "sdpa" and gpu.name != "cpu" and (fp32 or not gpu.has_flash_attention):
         yield (

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.estimate.legacy import spec_of
+from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.gpus import Gpu, find_gpu
 from ckptlaunch.job import Job
@@ -14,7 +16,6 @@ from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning import request as source
 from ckptlaunch.planning.request import Request, contradiction
-from ckptlaunch.planning.validity import adapter_recipe
 
 ASSUMED_GPU = "a100-80gb"
 GPUS_A_NODE = 8
@@ -215,7 +216,7 @@ def _training(filler: _Filler, shape: ModelShape | None, gpu: Gpu) -> None:
 def _expert_dropout(filler: _Filler, shape: ModelShape) -> None:
     if (
         filler.sources["lora_dropout"] == source.DEFAULT
-        and adapter_recipe(filler.job, shape).adapts_fused_experts
+        and adapter_placement(spec_of(filler.job).training, shape).on_fused_experts
     ):
         filler.set("lora_dropout", 0.0, source.DEFAULT)
         filler.notes.append("lora_dropout: 0, as PEFT has no dropout for adapters on fused experts.")

@@ -1,10 +1,9 @@
 """What cannot be asked for at all, and what can be estimated but would not work."""
 
 from ckptlaunch.common.errors import InputError, did_you_mean
-from ckptlaunch.estimate.legacy import family_of, offloads_state, recipe_for, widths_for
-from ckptlaunch.estimate.recipe import Recipe
-from ckptlaunch.estimate.weights import weights_of
-from ckptlaunch.job.schema import Job, changed, spelled
+from ckptlaunch.estimate.legacy import family_of, offloads_state, spec_of, widths_for
+from ckptlaunch.estimate.recipe import adapter_placement
+from ckptlaunch.job.schema import Job, spelled
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.versions import has
 from ckptlaunch.models.shape import ModelShape
@@ -44,15 +43,8 @@ def refuse_contradictory_pins(job: Job, shape: ModelShape | None) -> None:
         _refuse_unmatched_targets(job, shape)
 
 
-def adapter_recipe(job: Job, shape: ModelShape) -> Recipe:
-    """Says where a job's adapters go, before its strategy is chosen."""
-    return recipe_for(
-        changed(job, strategy="single", dtype="bf16", task="sft", lora_modules_to_save=()), shape
-    )
-
-
 def _refuse_unmatched_targets(job: Job, shape: ModelShape) -> None:
-    if weights_of(adapter_recipe(job, shape)).trained == 0:
+    if not adapter_placement(spec_of(job).training, shape).attached:
         names = sorted({linear.name.rpartition(".")[2] for block in shape.kinds for linear in block.linears})
         raise InputError(
             f"lora_targets: {shape.name} has no layer named {spelled(job.lora_targets)}."

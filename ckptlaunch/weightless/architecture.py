@@ -1,14 +1,14 @@
-"""Trace an architecture that has no formula, for `models.traced`, which starts this as a child process.
+"""Trace an architecture that has no formula, for `models.traced_shape`, which starts this as a child process.
 
-It reads a request from one file and writes the answer to another. Blocks of one kind are alike, so each list
-of blocks is cut down to its first few of each kind before it is traced.
+It reads a request from one file and writes the answer to another; `models.trace_protocol` has their form.
+Blocks of one kind are alike, so each list of blocks is cut down to its first few of each kind before it is traced.
 """
 
 import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -19,18 +19,31 @@ from transformers.pytorch_utils import Conv1D
 
 from ckptlaunch.common.patching import MissingNameError
 from ckptlaunch.job import Job
+from ckptlaunch.models.trace_protocol import (
+    BATCH,
+    LENGTHS,
+    Structure,
+    TraceAnswer,
+    TracedAdapters,
+    TracedLinear,
+    TracedPass,
+    TracedWeights,
+    TraceRequest,
+    TraceSetting,
+    UnitFigures,
+)
 from ckptlaunch.runtime.adapters import lora_config
 from ckptlaunch.runtime.blocks import find_blocks, find_stacks
+from ckptlaunch.spec.widths import HALF, SINGLE
 from ckptlaunch.weightless.cuda_paths import cuda_paths
 from ckptlaunch.weightless.fake import WeightlessMode, config_from, make_fake, meta_model
 from ckptlaunch.weightless.meter import Meter
 
-LENGTHS = (128, 256, 384)  # three points fix a + b × length + c × length²
-BATCH = 256  # large, so that no peak moves from weights to activations between the lengths
-_WIDTHS = {2: torch.bfloat16, 4: torch.float32}
+_DTYPES = {HALF: torch.bfloat16, SINGLE: torch.float32}
+_ANY_DROPOUT = 0.1  # its rate changes no size
 
 
-def _build(request: dict[str, Any], dtype: torch.dtype = torch.bfloat16, attention: str = "sdpa") -> Any:
+def _build(request: TraceRequest, dtype: torch.dtype = torch.bfloat16, attention: str = "sdpa") -> Any:
     remote = request["remote"]
     if remote and request["config"].get("auto_map"):
         config = transformers.AutoConfig.from_pretrained(
@@ -43,11 +56,11 @@ def _build(request: dict[str, Any], dtype: torch.dtype = torch.bfloat16, attenti
     return meta_model(config, dtype, attention, trust_remote_code=bool(remote))
 
 
-def _linears(module: nn.Module, skipped: set[nn.Module]) -> Iterator[tuple[str, int, int, bool]]:
+def _linears(module: nn.Module, skipped: set[nn.Module]) -> Iterator[TracedLinear]:
     for name, layer in module.named_modules():
         if isinstance(layer, nn.Linear | Conv1D) and layer not in skipped:
-            outputs, inputs = layer.weight.shape[:: 1 if isinstance(layer, nn.Linear) else -1]
-            yield name, inputs, outputs, layer.bias is not None
+            outputs, inputs = layer.weight.shape if isinstance(layer, nn.Linear) else layer.weight.T.shape
+            yield TracedLinear(name=name, inputs=inputs, outputs=outputs, bias=layer.bias is not None)
 
 
 def _size(module: nn.Module) -> int:
@@ -58,35 +71,40 @@ def _kind(block: nn.Module) -> str:
     return f"{type(block).__name__}-{_size(block)}"
 
 
-def structure(model: Any) -> dict[str, Any]:
-    """The weights: each kind of block, the embeddings and head, and everything else."""
-    blocks, embedding, head = find_blocks(model), model.get_input_embeddings(), model.get_output_embeddings()
+def structure(model: Any) -> Structure:
+    """Lists the weights: each kind of block, the embeddings and head, and everything else."""
+    blocks = find_blocks(model)
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if not blocks or not isinstance(embedding, nn.Embedding):
         raise ValueError("it has no list of blocks over a token embedding")
     vocab, hidden = embedding.weight.shape
-    own_head = (
+    has_own_head = (
         head is not None
         and head.weight is not embedding.weight
         and head.weight.shape == embedding.weight.shape
     )
-    inside = {module for block in blocks for module in block.modules()}
-    return {
-        "model_type": model.config.model_type,
-        "vocab": vocab,
-        "hidden": hidden,
-        "tied": not own_head,
-        "order": [_kind(block) for block in blocks],
-        "kinds": {
-            _kind(block): {"linears": list(_linears(block, set())), "size": _size(block)} for block in blocks
+    vocabulary_weights = 2 * vocab * hidden if has_own_head else vocab * hidden
+    inside_blocks = {module for block in blocks for module in block.modules()}
+    return Structure(
+        model_type=model.config.model_type,
+        vocab=vocab,
+        hidden=hidden,
+        tied=not has_own_head,
+        order=[_kind(block) for block in blocks],
+        kinds={
+            _kind(block): TracedWeights(linears=list(_linears(block, set())), parameters=_size(block))
+            for block in blocks
         },
-        "rest": {
-            "linears": list(_linears(model, inside | {head})),
-            "size": _size(model) - sum(map(_size, blocks)) - vocab * hidden * (1 + own_head),
-        },
-    }
+        rest=TracedWeights(
+            linears=list(_linears(model, inside_blocks | {head})),
+            parameters=_size(model) - sum(map(_size, blocks)) - vocabulary_weights,
+        ),
+    )
 
 
 def _shorten(model: nn.Module) -> None:
+    """Cuts each list of blocks off one block after the first of its last kind."""
     blocks = set(find_blocks(model))
     for stack in find_stacks(model):
         kinds = [_kind(block) for block in stack]
@@ -94,99 +112,146 @@ def _shorten(model: nn.Module) -> None:
             del stack[max(kinds.index(kind) for kind in kinds) + 2 :]
 
 
-def _one_pass(
-    model: Any, kinds: dict[nn.Module, str], length: int, setting: dict[str, Any], mode: WeightlessMode
-) -> dict[str, list[int]]:
-    """For each kind of block and for the head: forward peak, kept, backward peak, input bytes and flops."""
-    meter, flops = Meter(), FlopCounterMode(display=False)
-    rows: dict[Any, list[int]] = {}
-    entered: dict[nn.Module, tuple[int, int]] = {}
-    shared: dict[int, int] = {}  # masks, position biases and an encoder's output, as if one for each sequence
-    in_backward: list[tuple[nn.Module | str, int]] = []
+class _Start(NamedTuple):
+    """The counters as a unit's forward begins. `live` leaves out the unit's input, which counts as its own."""
 
-    def enter(block: nn.Module, args: Any, kwargs: Any) -> None:
+    live: int
+    flops: int
+
+
+class _PassObserver:
+    """Hooks that split one pass into the figures of each block, and of the head that follows the last."""
+
+    def __init__(self, meter: Meter, flops: FlopCounterMode) -> None:
+        self.meter = meter
+        self.flops = flops
+        self.blocks: dict[nn.Module, UnitFigures] = {}
+        self.head = _no_figures()
+        self.shared: dict[int, int] = {}  # the bytes of each other tensor that blocks take, by its storage
+        self._starts: dict[nn.Module, _Start] = {}
+        self._head_start = _Start(live=0, flops=0)
+        self._in_backward: UnitFigures | None = None
+        self._live_beside_backward = 0
+
+    def enter(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         x = args[0] if args else kwargs["hidden_states"]
-        entered[block] = meter.live - x.nbytes, flops.get_total_flops()
-        rows[block] = [0, 0, 0, x.nbytes, 0]
+        self._starts[block] = self._start_with(x)
+        self.blocks[block] = _no_figures()
+        self.blocks[block]["input"] = x.nbytes
         for other in tree_leaves((args, kwargs)):
             if isinstance(other, torch.Tensor) and other is not x and other.ndim > 1:
                 storage = other.untyped_storage()
-                shared[storage._cdata] = max(storage.nbytes(), other.nbytes * BATCH * (len(other) == 1))
-        meter.reset_peak()
+                for_each_sequence = other.nbytes * BATCH if len(other) == 1 else 0
+                self.shared[storage._cdata] = max(storage.nbytes(), for_each_sequence)
+        self.meter.reset_peak()
 
-    def leave(block: nn.Module, args: Any, output: Any) -> None:
-        x, (start, counted) = output[0] if isinstance(output, tuple | list) else output, entered[block]
-        rows[block][:2] = meter.peak - start, max(meter.live - start - x.nbytes, 0)
-        rows[block][4] = flops.get_total_flops() - counted
-        entered[model] = meter.live - x.nbytes, flops.get_total_flops()
-        meter.reset_peak()
+    def leave(self, block: nn.Module, args: Any, output: Any) -> None:
+        x = output[0] if isinstance(output, tuple | list) else output
+        figures = self.blocks[block]
+        self._end_forward(figures, self._starts[block], output_bytes=x.nbytes)
+        self._head_start = self._start_with(x)  # unless another block follows
+        self.meter.reset_peak()
         if x.requires_grad:
-            x.register_hook(lambda grad: backward_of(block, grad.nbytes))
+            x.register_hook(lambda grad: self._start_backward(self.blocks[block], grad.nbytes))
 
-    def backward_of(unit: nn.Module | str, incoming: int) -> None:
-        if in_backward:
-            finished, start = in_backward.pop()
-            rows[finished][2] = meter.peak - start
-        if unit in rows:
-            in_backward.append((unit, meter.live - rows[unit][1] - incoming))
-        meter.reset_peak()
+    def run_backward(self, loss: torch.Tensor) -> None:
+        self._end_forward(self.head, self._head_start, output_bytes=0)
+        self._start_backward(self.head, gradient_bytes=0)
+        loss.backward()
+        self._end_backward()
 
-    hooks = [block.register_forward_pre_hook(enter, with_kwargs=True) for block in kinds]
-    hooks += [block.register_forward_hook(leave) for block in kinds]
+    def _start_with(self, x: torch.Tensor) -> _Start:
+        return _Start(live=self.meter.live - x.nbytes, flops=self.flops.get_total_flops())
+
+    def _end_forward(self, figures: UnitFigures, start: _Start, *, output_bytes: int) -> None:
+        figures["forward_peak"] = self.meter.peak - start.live
+        figures["kept"] = max(self.meter.live - start.live - output_bytes, 0)
+        figures["flops"] = self.flops.get_total_flops() - start.flops
+
+    def _start_backward(self, figures: UnitFigures, gradient_bytes: int) -> None:
+        self._end_backward()
+        self._in_backward = figures
+        self._live_beside_backward = self.meter.live - figures["kept"] - gradient_bytes
+        self.meter.reset_peak()
+
+    def _end_backward(self) -> None:
+        if self._in_backward is not None:
+            self._in_backward["backward_peak"] = self.meter.peak - self._live_beside_backward
+
+
+def _no_figures() -> UnitFigures:
+    return UnitFigures(forward_peak=0, kept=0, backward_peak=0, input=0, flops=0)
+
+
+def _one_pass(
+    model: Any, kinds: dict[nn.Module, str], length: int, setting: TraceSetting, mode: WeightlessMode
+) -> TracedPass:
+    meter = Meter()
+    flops = FlopCounterMode(display=False)
+    observer = _PassObserver(meter, flops)
+    hooks = [block.register_forward_pre_hook(observer.enter, with_kwargs=True) for block in kinds]
+    hooks += [block.register_forward_hook(observer.leave) for block in kinds]
     with mode, flops, meter.running():
         meter.track([*model.parameters(), *model.buffers()])
         ids = torch.zeros(BATCH, length, dtype=torch.long)
         mask = torch.ones_like(ids) if setting["padded"] else None
-        classifies = "Classification" in type(getattr(model, "get_base_model", lambda: model)()).__name__
-        # Cached weight copies would count as held; those that backward needs are saved anyway.
-        with torch.autocast("cpu", torch.bfloat16, enabled=setting["autocast"], cache_enabled=False):
-            outputs = model(
-                input_ids=ids, attention_mask=mask, **({} if classifies else {"labels": ids.clone()})
-            )
-            loss = outputs.logits.sum() if classifies else outputs.loss
-        del outputs
-        start, counted = entered[model]
-        rows["head"] = [meter.peak - start, meter.live - start, 0, 0, flops.get_total_flops() - counted]
-        backward_of("head", 0)
-        loss.backward()
-        backward_of("nothing", 0)
+        observer.run_backward(_loss(model, ids, mask, autocast=setting["autocast"]))
         model.zero_grad()
     for hook in hooks:
         hook.remove()
-    # The last block of a kind is the one whose input needs a gradient, as most do.
-    return {kinds.get(unit, "head"): row for unit, row in rows.items()} | {"shared": [sum(shared.values())]}
+    # Of the blocks of one kind the last is kept: its input needs a gradient, as most do.
+    blocks = {kinds[block]: figures for block, figures in observer.blocks.items()}
+    return TracedPass(blocks=blocks, head=observer.head, shared=sum(observer.shared.values()))
 
 
-def activations(request: dict[str, Any], setting: dict[str, Any]) -> dict[str, list[list[int]]]:
-    model, mode = _build(request, _WIDTHS[setting["weights"]], setting["attention"]).train(), WeightlessMode()
+def _loss(model: Any, ids: torch.Tensor, mask: torch.Tensor | None, *, autocast: bool) -> Any:
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    # Cached weight copies would count as held; those that backward needs are saved anyway.
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast, cache_enabled=False):
+        if "Classification" in type(base).__name__:
+            return model(input_ids=ids, attention_mask=mask).logits.sum()
+        return model(input_ids=ids, attention_mask=mask, labels=ids.clone()).loss
+
+
+def _with_adapters(model: Any, adapters: TracedAdapters) -> Any:
+    from peft import get_peft_model
+
+    job = Job(
+        lora_rank=adapters["rank"],
+        lora_alpha=32,
+        lora_targets=tuple(adapters["targets"]),
+        lora_dropout=_ANY_DROPOUT if adapters["dropout"] else 0,
+        lora_modules_to_save=(),
+    )
+    return get_peft_model(model, lora_config(job, model), autocast_adapter_dtype=adapters["width"] == SINGLE)
+
+
+def passes(request: TraceRequest, setting: TraceSetting) -> list[TracedPass]:
+    """Traces one pass at each length."""
+    model = _build(request, _DTYPES[setting["weight_width"]], setting["attention"]).train()
     _shorten(model)
     kinds = {block: _kind(block) for block in find_blocks(model)}
     model.enable_input_require_grads()
     if setting["adapters"]:
-        from peft import get_peft_model
-
-        job = Job(lora_alpha=32, lora_modules_to_save=(), **setting["adapters"])
-        model = get_peft_model(
-            model, lora_config(job, model), autocast_adapter_dtype=setting["adapter_width"] == 4
-        )
+        model = _with_adapters(model, setting["adapters"])
+    mode = WeightlessMode()
     make_fake(model, mode)
     with cuda_paths(padded=setting["padded"]):
-        passes = [_one_pass(model, kinds, length, setting, mode) for length in LENGTHS]
-    return {kind: [rows[kind] for rows in passes] for kind in passes[0]}
+        return [_one_pass(model, kinds, length, setting, mode) for length in LENGTHS]
 
 
 def main(request_file: str, answer_file: str) -> None:
-    request = json.loads(Path(request_file).read_text())
+    request: TraceRequest = json.loads(Path(request_file).read_text())
     try:
-        answer = {
-            "structure": structure(_build(request)),
-            "sizes": {"lengths": LENGTHS, "batch": BATCH},
-            "activations": [activations(request, setting) for setting in request["settings"]],
-        }
+        answer = TraceAnswer(
+            structure=structure(_build(request)),
+            passes=[passes(request, setting) for setting in request["settings"]],
+        )
     except MissingNameError as error:
-        answer = {"missing_name": str(error)}
+        answer = TraceAnswer(missing_name=str(error))
     except Exception as error:  # any model's code can fail in any way on fake tensors
-        answer = {"error": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"}
+        first_line = str(error).strip().partition("\n")[0]
+        answer = TraceAnswer(error=f"{type(error).__name__}: {first_line[:200]}")
     Path(answer_file).write_text(json.dumps(answer))
 
 

@@ -30,11 +30,8 @@ def test_parameter_counts_are_exact_for_real_configs_and_the_catalogue(third_par
         assert shape.parameters == int(parameters), name
         if catalogue_name(name):
             listed = find_model(name)
-            assert (listed.parameters, listed.blocks, listed.decoder) == (
-                shape.parameters,
-                shape.blocks,
-                shape.decoder,
-            ), name
+            assert (listed.parameters, listed.blocks) == (shape.parameters, shape.blocks), name
+            assert listed.logit_softcap == shape.logit_softcap, name
 
 
 def test_the_catalogue_plans_offline():

@@ -191,19 +191,18 @@ def fsdp2_checkpoint_dropout_wrong_gradients(launch: Launch) -> Faults:
     dropout = launch.fact("lora_dropout")
     if dropout is None and launch.trainer == "trl" and launch.has_adapters:
         dropout = _TRL_LORA_DROPOUT
-    decoder = launch.shape.decoder if launch.shape else None
     fix = "Set it to false and use the Trainer's checkpointing, which keeps the masks."
     cause = "FSDP2's checkpointing recomputes with new dropout masks, so"
     if dropout and launch.fact("mode") != "full":
         yield Fault(
             fsdp.checkpointing, f"{cause} lora_dropout {dropout} silently gives wrong gradients.", fix
         )
-    elif decoder and (decoder.attention_dropout or decoder.residual_dropout):
+    elif launch.shape and launch.shape.has_dropout:
         yield Fault(fsdp.checkpointing, f"{cause} this model's dropout silently gives wrong gradients.", fix)
     elif dropout is None and launch.has_adapters:
         message = f"{cause} a lora_dropout above 0 silently gives wrong gradients."
         yield Fault(fsdp.checkpointing, message, fix, "warning")
-    elif decoder is None and dropout is None:
+    elif (launch.shape is None or launch.shape.is_traced) and dropout is None:
         yield Fault(fsdp.checkpointing, f"{cause} any dropout silently gives wrong gradients.", fix, "note")
 
 

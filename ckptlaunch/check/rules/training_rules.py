@@ -28,12 +28,12 @@ def needs_newer_gpu(launch: Launch) -> Faults:
 @rule("warning", weighed_by_plan=True, repaired_by_run=True)
 def fp16_overflow(launch: Launch) -> Faults:
     """fp16 on a card that has bf16. Models trained in bf16 can overflow."""
-    decoder = launch.shape.decoder if launch.shape else None
     # The families with LayerNorm are older than bf16 training.
     if (
         launch.precision.value == "fp16"
-        and decoder
-        and decoder.norm != "layer"
+        and launch.shape
+        and not launch.shape.is_traced
+        and not launch.shape.uses_layer_norm
         and (launch.gpu is None or launch.gpu.has_bf16)
     ):
         message = (

@@ -1,50 +1,66 @@
-"""One decoder block, and the embeddings before the first."""
+"""One block, and the embeddings before the first."""
 
-from ckptlaunch.estimate.replay.attention import attention
+from collections.abc import Callable
+from typing import Any
+
+from ckptlaunch.estimate.replay.attention import self_attention
 from ckptlaunch.estimate.replay.experts import mixture
-from ckptlaunch.estimate.replay.layers import mlp, norm
+from ckptlaunch.estimate.replay.mlp import mlp
+from ckptlaunch.estimate.replay.norms import norm
 from ckptlaunch.estimate.replay.ops import Ops
-from ckptlaunch.estimate.replay.tape import Tensor
-from ckptlaunch.models.shape import Block, Decoder
+from ckptlaunch.estimate.replay.tape import Tensor, hold
+from ckptlaunch.models.block_parts import Block, Experts, Mlp, SelfAttention
+
+# The code of each kind of part. A mixer gives its output, and whatever else it returns to the block.
+_MIXERS: dict[type, Callable[[Ops, Tensor, Any], tuple[Tensor, Tensor | None]]] = {
+    SelfAttention: self_attention
+}
+_FEED_FORWARDS: dict[type, Callable[[Ops, Tensor, Any], Tensor]] = {Mlp: mlp, Experts: mixture}
 
 
-def decoder_block(ops: Ops, x: Tensor, block: Block, decoder: Decoder) -> Tensor:
-    hidden, layout = ops.recipe.shape.hidden, decoder.residual
+def decoder_block(ops: Ops, x: Tensor, block: Block) -> Tensor:
+    mix = _MIXERS[type(block.mixer)]
+    feed = _FEED_FORWARDS[type(block.feed_forward)]
+    normed = _enter_branch(ops, x, block)
+    mixed, also_returned = mix(ops, normed, block.mixer)
+    with hold(also_returned):
+        if block.wiring == "shared":
+            mixed = _leave_branch(ops, mixed, block)
+            fed = _leave_branch(ops, feed(ops, normed, block.feed_forward), block)
+            return ops.add(ops.add(fed, mixed), x)
 
-    def before(x: Tensor) -> Tensor:
-        return x if layout == "post" else norm(ops, x, hidden)
-
-    def after(x: Tensor) -> Tensor:
-        x = norm(ops, x, hidden) if layout in ("post", "sandwich") else x
-        x = ops.dropout(x, decoder.residual_dropout)
-        return ops.scale(x) if decoder.scaled_residual else x
-
-    def feed_forward(x: Tensor) -> Tensor:
-        return mixture(ops, x, block, block.experts) if block.experts else mlp(ops, x, block.mlp)
-
-    normed = before(x)
-    attended, _attention_weights = attention(ops, normed, block, decoder)
-    if layout != "shared":
         del normed
-    attended = after(attended)
-    if layout in ("shared", "parallel"):
-        fed = after(feed_forward(normed if layout == "shared" else before(x)))
-        return ops.add(ops.add(fed, attended), x)
-    residual = ops.add(x, attended)
-    if decoder.qkv != "split":  # the GPT families keep it in a variable of its own
-        del attended
-    return ops.add(residual, after(feed_forward(before(residual))))
+        mixed = _leave_branch(ops, mixed, block)
+        if block.wiring == "parallel":
+            fed = _leave_branch(ops, feed(ops, _enter_branch(ops, x, block), block.feed_forward), block)
+            return ops.add(ops.add(fed, mixed), x)
+
+        residual = ops.add(x, mixed)
+        if not block.holds_mixer_output:
+            del mixed
+        fed = _leave_branch(ops, feed(ops, _enter_branch(ops, residual, block), block.feed_forward), block)
+        return ops.add(residual, fed)
 
 
-def embeddings(ops: Ops, decoder: Decoder) -> Tensor:
-    recipe, workload = ops.recipe, ops.workload
-    shape, width = recipe.shape, ops.widths.weights
-    x = ops.scale(
-        ops.weight(shape.vocab * shape.hidden, width, recipe.trains_embedding), workload.tokens * shape.hidden
-    )
-    if decoder.scaled_embedding:
+def _enter_branch(ops: Ops, x: Tensor, block: Block) -> Tensor:
+    return x if block.wiring == "post" else norm(ops, x, block.norm)
+
+
+def _leave_branch(ops: Ops, x: Tensor, block: Block) -> Tensor:
+    if block.wiring in ("post", "sandwich"):
+        x = norm(ops, x, block.norm)
+    x = ops.dropout(x, active=block.dropout)
+    return ops.scale(x) if block.scaled_branches else x
+
+
+def embeddings(ops: Ops) -> Tensor:
+    recipe = ops.recipe
+    shape = recipe.shape
+    table = ops.weight(shape.vocab * shape.hidden, ops.widths.weights, trained=recipe.trains_embedding)
+    x = ops.gather(table, ops.workload.tokens * shape.hidden)
+    if shape.scaled_embedding:
         x = ops.scale(x)
     if shape.positions:
-        table = ops.weight(shape.positions * shape.hidden, width, recipe.full)
-        x = ops.add(x, ops.scale(table, workload.length * shape.hidden))
-    return ops.dropout(x, decoder.embedding_dropout)
+        positions = ops.weight(shape.positions * shape.hidden, ops.widths.weights, trained=recipe.full)
+        x = ops.add(x, ops.gather(positions, ops.workload.length * shape.hidden))
+    return ops.dropout(x, active=shape.embedding_dropout)

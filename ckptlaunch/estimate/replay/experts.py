@@ -1,96 +1,95 @@
 """A mixture of experts. Routing depends on the data, so an even load is assumed."""
 
-from ckptlaunch.estimate.replay.layers import activation, dense, linear, mlp
-from ckptlaunch.estimate.replay.ops import Ops
-from ckptlaunch.estimate.replay.tape import Tensor
-from ckptlaunch.models.shape import Block, Experts, Linear
+from ckptlaunch.estimate.replay.linear import dense, linear
+from ckptlaunch.estimate.replay.mlp import activate, mlp
+from ckptlaunch.estimate.replay.ops import INT64, Ops
+from ckptlaunch.estimate.replay.tape import Tensor, hold
+from ckptlaunch.estimate.replay.transformers4 import looped_experts
+from ckptlaunch.models.block_parts import Experts, Linear
+from ckptlaunch.spec.widths import SINGLE
 
 _WEIGHTED_SUM_CHUNK_BYTES = 2**28  # transformers weights the experts' outputs this much at a time
 
 
-def mixture(ops: Ops, x: Tensor, block: Block, experts: Experts) -> Tensor:
-    fused = ops.recipe.fused_experts or experts.bias
-    shares = _route(ops, x, experts, fused)
-    output = _grouped(ops, x, shares, experts) if fused else _one_by_one(ops, x, shares, experts)
-    return ops.add(output, mlp(ops, x, block.mlp)) if block.mlp else output
+def mixture(ops: Ops, x: Tensor, experts: Experts) -> Tensor:
+    shares = _route(ops, x, experts)
+    run = _grouped_experts if ops.recipe.fuses(experts) else looped_experts
+    output = run(ops, x, shares, experts)
+    return ops.add(output, mlp(ops, x, experts.shared)) if experts.shared else output
 
 
-def _route(ops: Ops, x: Tensor, experts: Experts, fused: bool) -> Tensor:
-    """The share of each chosen expert in each token."""
-    if not fused:
-        logits = linear(ops, x, experts.router)
-    else:
-        weight = _weight(ops, experts, experts.router, 1)
+def _route(ops: Ops, x: Tensor, experts: Experts) -> Tensor:
+    """Gives the share of each chosen expert in each token."""
+    fused = ops.recipe.fuses(experts)
+    if fused:
+        weight = _fused_weight(ops, experts, experts.router, stacked=1)
         if experts.style == "deepseek":
-            x, weight = ops.cast(x, 4), ops.cast(weight, 4)
+            x, weight = ops.cast(x, SINGLE), ops.cast(weight, SINGLE)
         logits = dense(ops, x, weight, experts.hidden)
+    else:
+        logits = linear(ops, x, experts.router)
     scores = logits if experts.style == "gpt_oss" else ops.softmax(logits, fp32=True)
-    chosen = ops.new(ops.workload.tokens * experts.active, 8)
-    shares = ops.new(chosen.numel, scores.width, ops.node((scores,), ops.fresh, (chosen,)))
+    chosen = ops.new(ops.workload.tokens * experts.active, INT64)
+    shares = ops.new(chosen.numel, scores.width, ops.node((scores,), ops.fresh, saved=(chosen,)))
     return ops.cast(shares, logits.width) if experts.style == "qwen" or not fused else shares
 
 
-def _weight(ops: Ops, experts: Experts, part: Linear, copies: int) -> Tensor:
-    """PEFT adapts a fused tensor by building the whole adapted weight, which the product then saves."""
-    size, width = part.inputs * part.outputs * copies, ops.widths.weights
-    rank = ops.recipe.rank_on_experts(experts, part)
+def _fused_weight(ops: Ops, experts: Experts, part: Linear, *, stacked: int) -> Tensor:
+    """A bare parameter. PEFT adapts one by building the whole adapted weight, which the product then saves."""
+    size = part.inputs * part.outputs * stacked
+    width = ops.widths.weights
+    rank = ops.recipe.rank_on_fused(experts, part)
     if not rank:
-        return ops.weight(size, width, ops.recipe.full)
-    a, b = (
-        ops.cast(ops.weight(n * rank * copies, ops.widths.adapters, True), width)
-        for n in (part.inputs, part.outputs)
-    )
-    return ops.matmul(a, b, size, rank)
+        return ops.weight(size, width, trained=ops.recipe.full)
+    lora_a = ops.cast(ops.weight(part.inputs * rank * stacked, ops.widths.adapters, trained=True), width)
+    lora_b = ops.cast(ops.weight(part.outputs * rank * stacked, ops.widths.adapters, trained=True), width)
+    return ops.matmul(lora_a, lora_b, size, inner=rank)
 
 
-def _grouped(ops: Ops, x: Tensor, shares: Tensor, experts: Experts) -> Tensor:
-    """transformers 5: tokens are sorted by expert and multiplied in groups, outside autocast."""
-    gate_up, down = experts.fused
-    adapted: list[Tensor] = []  # PEFT holds each until the experts return
-    rows, order = shares.numel, ops.new(3 * shares.numel, 8)
+def _grouped_experts(ops: Ops, x: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+    """Sorts the tokens by expert and multiplies them in groups, outside autocast."""
+    rows = shares.numel  # one for each token and chosen expert
+    order = ops.new(3 * rows, INT64)  # the sort, its inverse and each row's token
+    adapted: list[Tensor] = []  # PEFT holds each weight that it builds until the experts return
 
     def product(x: Tensor, part: Linear) -> Tensor:
-        adapted.append(weight := _weight(ops, experts, part, experts.total))
-        output = ops.matmul(ops.cast(x, weight.width), weight, rows * part.outputs, part.inputs)
+        weight = _fused_weight(ops, experts, part, stacked=experts.total)
+        adapted.append(weight)
+        output = ops.matmul(ops.cast(x, weight.width), weight, rows * part.outputs, inner=part.inputs)
         if part.bias:
-            ops.new(output.numel, weight.width)  # the bias of each row's expert
+            ops.allocate(output.numel * weight.width)  # the bias of each row's expert, added in place
         return output
 
-    # The backward of a gather adds into zeros, out of place.
-    selected = ops.new(
-        rows * experts.hidden, x.width, ops.node((x,), ops.with_temporaries(x.numel * x.width), (order,))
-    )
-    hidden = _gate(ops, product(selected, gate_up), experts)
-    hidden = product(hidden, down)
+    gather_backward = ops.with_temporaries(x.numel * x.width)  # it adds into zeros, out of place
+    selected = ops.new(rows * experts.hidden, x.width, ops.node((x,), gather_backward, saved=(order,)))
+    hidden = _gate(ops, product(selected, experts.gate_up), experts)
+    hidden = product(hidden, experts.down)
     hidden = ops.saving_input(hidden)  # back in token order
-    wide = max(hidden.width, shares.width)
-    chunks = -(-hidden.numel * wide // _WEIGHTED_SUM_CHUNK_BYTES)
-    weighted = hidden.numel * wide // chunks
-    # Backward holds both products of a chunk, and the chunks' gradients until they are joined.
+    return _weighted_sum(ops, hidden, shares, like=x)
+
+
+def _weighted_sum(ops: Ops, hidden: Tensor, shares: Tensor, *, like: Tensor) -> Tensor:
+    """Adds up each token's experts by their shares, a chunk of tokens at a time."""
+    width = max(hidden.width, shares.width)
+    chunks = -(-hidden.numel * width // _WEIGHTED_SUM_CHUNK_BYTES)
+    weighted_chunk = hidden.numel * width // chunks
+    # Beside the gradient that it returns, backward holds either both products of a chunk, or the chunks'
+    # gradients until they are joined.
     gradient = hidden.numel * hidden.width
-    temporaries = max(2 * weighted - gradient, gradient * (chunks > 1))
-    node = ops.node((hidden, shares), ops.with_temporaries(temporaries), (hidden, shares))
-    _weighted = ops.new(weighted, 1)
-    return ops.cast(ops.new(x.numel, wide, node), x.width)
+    both_products = 2 * weighted_chunk - gradient
+    unjoined_gradients = gradient if chunks > 1 else 0
+    backward = ops.with_temporaries(max(both_products, unjoined_gradients))
+    node = ops.node((hidden, shares), backward, saved=(hidden, shares))
+    with hold(ops.allocate(weighted_chunk)):
+        return ops.cast(ops.new(like.numel, width, node), like.width)
 
 
 def _gate(ops: Ops, gate_up: Tensor, experts: Experts) -> Tensor:
     half = gate_up.numel // 2
     if experts.style != "gpt_oss":
         gate, up = ops.split(gate_up, half, half)
-        return ops.mul(activation(ops, gate), up)
-    gate, up = (ops.saving_input(ops.slice(gate_up, half)) for _ in range(2))  # clamped
-    glu = ops.mul(gate, ops.saving_output(ops.scale(gate)))
-    return ops.mul(ops.copy(up), glu)
-
-
-def _one_by_one(ops: Ops, x: Tensor, shares: Tensor, experts: Experts) -> Tensor:
-    """transformers 4: a loop over experts that are ordinary MLPs, adding into one output."""
-    rows = max(shares.numel // experts.total, 1)
-    output = ops.new(x.numel, x.width)
-    for _ in range(experts.total):
-        selected = ops.scale(x, rows * experts.hidden)
-        weighted = ops.mul(mlp(ops, selected, experts.separate), ops.scale(shares, rows))
-        weighted = ops.cast(weighted, x.width)
-        output.node = ops.node((output, weighted), ops.fresh, (weighted,))
-    return output
+        return ops.mul(activate(ops, gate, experts.activation), up)
+    gate = ops.saving_input(ops.slice(gate_up, half))  # clamped
+    up = ops.saving_input(ops.slice(gate_up, half))  # clamped
+    glu = ops.mul(gate, ops.saving_output(ops.scale(gate)))  # gate * sigmoid(alpha * gate)
+    return ops.mul(ops.copy(up), glu)  # (up + 1) * glu

@@ -1,10 +1,14 @@
 """torch's operations, by what each allocates and what it saves for backward on CUDA."""
 
-from ckptlaunch.estimate.replay.tape import Backward, Node, Storage, Tape, Tensor
+from ckptlaunch.estimate.replay.tape import Backward, Node, Tape, Tensor, hold
 from ckptlaunch.estimate.workload import Workload
+from ckptlaunch.spec.widths import HALF, SINGLE
+
+BOOL = 1
+INT64 = 8
 
 
-def pass_through(grad: Tensor, node: Node) -> list[Tensor]:
+def _pass_through(grad: Tensor, node: Node) -> list[Tensor]:
     return [grad] * len(node.inputs)
 
 
@@ -12,114 +16,135 @@ def _views(grad: Tensor, node: Node) -> list[Tensor]:
     return [Tensor(grad.storage, numel, grad.width) for _, numel, _ in node.inputs]
 
 
-class Ops(Tape):
-    def __init__(self, workload: Workload, grad_enabled: bool = True) -> None:
-        super().__init__(grad_enabled)
-        self.workload, self.recipe, self.widths = workload, workload.recipe, workload.recipe.widths
-        self.autocast = self.widths.autocast
-        self.flops = {2: 0, 4: 0}  # of matrix products, by the width of their inputs
-        self.attention_flops = {2: 0, 4: 0}
-        self.held: list[Storage | None] = []  # outlives both checkpointing and this unit's backward
+def _needed_by_backward(a: Tensor, b: Tensor) -> list[Tensor]:
+    """What a product saves: each operand's gradient is made from the other operand."""
+    return [other for operand, other in ((a, b), (b, a)) if operand.node]
 
-    def weight(self, numel: int, width: int, trained: bool) -> Tensor:
+
+class Ops(Tape):
+    """The tape of one unit under one workload. Without `training` there is no graph and no dropout."""
+
+    def __init__(self, workload: Workload, *, training: bool) -> None:
+        super().__init__(grad_enabled=training)
+        self.training = training
+        self.workload = workload
+        self.recipe = workload.recipe
+        self.widths = workload.recipe.widths
+        self.autocast = self.widths.autocast
+        self.flops = {HALF: 0, SINGLE: 0}  # of matrix products, by the width of their inputs
+        self.attention_flops = {HALF: 0, SINGLE: 0}
+
+    def weight(self, numel: int, width: int, *, trained: bool) -> Tensor:
         return Tensor(None, numel, width, self.leaf(self._finish_gradient) if trained else None)
 
     def _finish_gradient(self, grad: Tensor, node: Node) -> list[Tensor]:
         self.gradients += grad.numel * grad.width
         return []
 
+    def shared_table(self, width: int) -> Tensor:
+        """A mask or rotary table. All blocks share it, so it is counted once, outside them."""
+        return Tensor(None, 1, width)
+
     def fresh(self, grad: Tensor, node: Node) -> list[Tensor]:
         """The usual backward: a new gradient shaped like each input."""
         return [self.new(numel, width) for _, numel, width in node.inputs]
 
     def with_temporaries(self, size: int) -> Backward:
+        """The usual backward, holding `size` bytes more while it runs."""
+
         def backward(grad: Tensor, node: Node) -> list[Tensor]:
-            _temporaries = Storage(self, size)
-            return self.fresh(grad, node)
+            with hold(self.allocate(size)):
+                return self.fresh(grad, node)
 
         return backward
 
     def scratch(self, size: int) -> int:
-        """Memory that a kernel takes and returns inside one call."""
+        """The bytes to count for memory that a kernel takes and returns inside one call."""
         return size if self.workload.kernel_scratch else 0
 
     def cast(self, x: Tensor, width: int) -> Tensor:
         return x if x.width == width else self.new(x.numel, width, self.node((x,), self.fresh))
 
-    def lower(self, x: Tensor) -> Tensor:
-        """Autocast's copy of a matrix product's input. That of a trainable weight is cached."""
-        if not self.autocast or x.width == 2:
+    def autocast_down(self, x: Tensor) -> Tensor:
+        """Autocast's 16-bit copy of a matrix product's input. That of a trainable weight is cached."""
+        if not self.autocast or x.width == HALF:
             return x
-        copy = self.cast(x, 2)
+        copy = self.cast(x, HALF)
         if x.storage is None and x.node is not None:
             self.until_forward_ends.append(copy.storage)
         return copy
 
-    def raised(self, x: Tensor) -> Tensor:
-        """Autocast's fp32 copy for norms and powers."""
-        return self.cast(x, 4) if self.autocast else x
+    def autocast_up(self, x: Tensor) -> Tensor:
+        """Autocast's fp32 copy for norms, powers and losses."""
+        return self.cast(x, SINGLE) if self.autocast else x
 
     def copy(self, x: Tensor, numel: int | None = None) -> Tensor:
-        """A clone, or with `numel` a broadcast made contiguous."""
-        return self.new(numel or x.numel, x.width, self.node((x,), pass_through))
+        """A clone or a sum with a constant; with `numel`, a broadcast made contiguous."""
+        return self.new(numel or x.numel, x.width, self.node((x,), _pass_through))
 
-    def scale(self, x: Tensor, numel: int | None = None) -> Tensor:
-        """An operation that saves nothing: times a constant, negation, or with `numel` a mean or gather."""
+    def scale(self, x: Tensor) -> Tensor:
+        """An elementwise operation that saves nothing, such as a product with a constant."""
+        return self.new(x.numel, x.width, self.node((x,), self.fresh))
+
+    def gather(self, x: Tensor, numel: int) -> Tensor:
+        """A copy of `numel` chosen elements, as an embedding makes. It saves nothing of its input."""
         return self.new(numel or x.numel, x.width, self.node((x,), self.fresh))
 
-    def saving_input(self, x: Tensor, temporaries: int = 0) -> Tensor:
-        backward = self.with_temporaries(temporaries * x.numel * x.width) if temporaries else self.fresh
-        return self.new(x.numel, x.width, self.node((x,), backward, (x,)))
+    mean = gather  # a reduction to `numel` elements allocates and saves the same
+
+    def saving_input(self, x: Tensor, temporary_bytes: int = 0) -> Tensor:
+        """An elementwise operation whose backward reads its input, such as SiLU."""
+        backward = self.with_temporaries(temporary_bytes) if temporary_bytes else self.fresh
+        return self.new(x.numel, x.width, self.node((x,), backward, saved=(x,)))
 
     def saving_output(self, x: Tensor, width: int | None = None, temporary_bytes: int = 0) -> Tensor:
+        """An elementwise operation whose backward reads its output, such as tanh."""
+        backward = self.with_temporaries(temporary_bytes) if temporary_bytes else self.fresh
         output = self.new(x.numel, width or x.width)
-        output.node = self.node(
-            (x,), self.with_temporaries(temporary_bytes) if temporary_bytes else self.fresh, (output,)
-        )
+        output.node = self.node((x,), backward, saved=(output,))
         return output
 
     def power(self, x: Tensor) -> Tensor:
-        return self.saving_input(self.raised(x), temporaries=2)  # backward: grad * (n * x ** (n - 1))
+        width = SINGLE if self.autocast else x.width
+        temporaries = 2 * x.numel * width  # backward makes grad * (n * x ** (n - 1))
+        return self.saving_input(self.autocast_up(x), temporaries)
 
-    def softmax(self, x: Tensor, fp32: bool) -> Tensor:
+    def softmax(self, x: Tensor, *, fp32: bool) -> Tensor:
+        """A softmax, whose backward kernel first makes grad * output."""
         if not fp32 and not self.autocast:
             return self.saving_output(x, temporary_bytes=self.scratch(x.numel * x.width))
         if not self.widths.fp16:  # the kernel widens fp16 itself, and bf16 needs a copy first
-            x = self.cast(x, 4)
-        return self.saving_output(x, 4, self.scratch(x.numel * 4))  # backward first makes grad * output
+            x = self.cast(x, SINGLE)
+        return self.saving_output(x, SINGLE, temporary_bytes=self.scratch(x.numel * SINGLE))
 
-    def dropout(self, x: Tensor, active: bool) -> Tensor:
-        if not active or not self.is_training:
+    def dropout(self, x: Tensor, *, active: bool) -> Tensor:
+        if not active or not self.training:
             return x
-        output, mask = self.new(x.numel, x.width), self.new(x.numel, 1)
-        output.node = self.node((x,), self.fresh, (mask,))
+        output = self.new(x.numel, x.width)
+        mask = self.new(x.numel, BOOL)
+        output.node = self.node((x,), self.fresh, saved=(mask,))
         return output
 
-    is_training = True
-
     def add(self, a: Tensor, b: Tensor) -> Tensor:
-        return self.new(max(a.numel, b.numel), max(a.width, b.width), self.node((a, b), pass_through))
+        return self.new(max(a.numel, b.numel), max(a.width, b.width), self.node((a, b), _pass_through))
 
     def mul(self, a: Tensor, b: Tensor) -> Tensor:
-        saved = [other for operand, other in ((a, b), (b, a)) if operand.node]
-        return self.new(
-            max(a.numel, b.numel), max(a.width, b.width), self.node((a, b), self._products, saved)
-        )
+        node = self.node((a, b), self._products, saved=_needed_by_backward(a, b))
+        return self.new(max(a.numel, b.numel), max(a.width, b.width), node)
 
     def _products(self, grad: Tensor, node: Node) -> list[Tensor]:
         return [self.new(grad.numel, grad.width) for _ in node.inputs]
 
-    def matmul(self, a: Tensor, b: Tensor, numel: int, inner: int, saves_both: bool = False) -> Tensor:
-        """`numel` outputs, each a sum of `inner` products."""
-        flops, width = 2 * numel * inner, a.width
+    def matmul(self, a: Tensor, b: Tensor, numel: int, *, inner: int, saves_both: bool = False) -> Tensor:
+        """A matrix product with `numel` outputs, each a sum of `inner` products."""
+        flops = 2 * numel * inner
+        width = a.width
 
         def backward(grad: Tensor, node: Node) -> list[Tensor]:
             self.flops[width] += flops * len(node.inputs)
             return self.fresh(grad, node)
 
-        node = self.node(
-            (a, b), backward, [other for operand, other in ((a, b), (b, a)) if operand.node or saves_both]
-        )
+        node = self.node((a, b), backward, saved=(a, b) if saves_both else _needed_by_backward(a, b))
         self.flops[width] += flops
         return self.new(numel, width, node)
 
@@ -147,6 +172,6 @@ class Ops(Tape):
         return [Tensor(x.storage, size, x.width, self.leaf(wait) if hub else None) for size in sizes]
 
     def cat(self, *parts: Tensor) -> Tensor:
-        return self.new(
-            sum(part.numel for part in parts), max(part.width for part in parts), self.node(parts, _views)
-        )
+        numel = sum(part.numel for part in parts)
+        width = max(part.width for part in parts)
+        return self.new(numel, width, self.node(parts, _views))

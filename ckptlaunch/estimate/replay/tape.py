@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 
 
 class Storage:
+    """Bytes that count as live on their tape until the last reference to this object goes."""
+
     __slots__ = ("size", "tape")
 
     def __init__(self, tape: "Tape", size: int) -> None:
-        self.tape, self.size = tape, size
+        self.tape = tape
+        self.size = size
         tape.written += size
         tape.kernels += 1
         live = tape.live = tape.live + size
@@ -24,13 +27,34 @@ class Storage:
         self.tape.live -= self.size
 
 
+class hold:
+    """Keeps tensors or storage alive until the `with` block ends, as a variable of the real code does."""
+
+    __slots__ = ("held",)
+
+    def __init__(self, *held: object) -> None:
+        self.held = held
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.held = ()
+
+
 class Tensor:
-    """`storage` is None for a weight, which the strategy counts. `node` is None without a gradient."""
+    """A view of some storage.
+
+    `storage` is None for a weight, which the strategy counts. `node` is None without a gradient.
+    """
 
     __slots__ = ("node", "numel", "storage", "width")
 
     def __init__(self, storage: Storage | None, numel: int, width: int, node: "Node | None" = None) -> None:
-        self.storage, self.numel, self.width, self.node = storage, numel, width, node
+        self.storage = storage
+        self.numel = numel
+        self.width = width
+        self.node = node
 
 
 # Given the gradient of a node's output, makes one for each input that needs it.
@@ -38,10 +62,13 @@ Backward = Callable[[Tensor, "Node"], list[Tensor]]
 
 
 class Node:
+    """One operation's place in the graph. Each of `inputs` is a node, with the numel and width of its output."""
+
     __slots__ = ("backward", "grad", "inputs", "saved")
 
     def __init__(self, inputs: "list[tuple[Node, int, int]]", backward: Backward) -> None:
-        self.inputs, self.backward = inputs, backward
+        self.inputs = inputs
+        self.backward = backward
         self.saved: list[Storage | None] | None = []  # None: dropped by checkpointing
         self.grad: Tensor | None = None
 
@@ -51,25 +78,35 @@ class _RecomputedError(Exception):
 
 
 class Tape:
+    """Records nodes as forward runs, runs them backward, and keeps the peak of the live bytes."""
+
     def __init__(self, grad_enabled: bool = True) -> None:
         self.grad_enabled = grad_enabled
         self.live = self.peak = 0
         # Weight gradients leave `live` as they are finished: some strategies keep them and some do not.
         self.gradients = self.peak_with_gradients = 0
         self.written = self.kernels = 0
+        # These outlive the unit that makes them, and checkpointing does not drop them.
         self.until_forward_ends: list[Storage | None] = []
+        self.until_backward_ends: list[Storage | None] = []
         self._nodes: list[Node] = []
-        self._dropped: list[Node] | None = None
-        self._refilling: list[Node] | None = None
+        self._dropped: list[Node] | None = None  # in a checkpointed forward: the nodes that would have saved
+        self._refilling: list[Node] | None = None  # in its recomputation: those that still wait
         self._recompute: Callable[[], None] | None = None
+
+    def allocate(self, size: int) -> Storage:
+        """Bytes that are no tensor of the graph. Unless they are held, they only touch the peak."""
+        return Storage(self, size)
 
     def new(self, numel: int, width: int, node: Node | None = None) -> Tensor:
         return Tensor(Storage(self, numel * width), numel, width, node)
 
     def leaf(self, backward: Backward) -> Node | None:
+        """A node with no inputs, such as a trained weight's."""
         return self._register(Node([], backward)) if self.grad_enabled else None
 
     def node(self, inputs: Sequence[Tensor], backward: Backward, saved: Sequence[Tensor] = ()) -> Node | None:
+        """The node of an operation on `inputs`, or None if no gradient flows through it."""
         edges = [(tensor.node, tensor.numel, tensor.width) for tensor in inputs if tensor.node]
         if not edges or not self.grad_enabled:
             return None
@@ -109,7 +146,7 @@ class Tape:
         return output
 
     def backward(self) -> None:
-        """Runs from whichever nodes have been given a gradient."""
+        """Runs backward from whichever nodes have been given a gradient."""
         while self._nodes:
             node = self._nodes.pop()
             if node.grad is not None:

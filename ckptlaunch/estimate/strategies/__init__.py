@@ -1,53 +1,56 @@
-"""One file for each family of strategies, with its `footprint` and its `traffic`."""
+"""What each strategy holds and moves. A strategy's properties pick its formula, which is one file here."""
 
 from functools import lru_cache
+from typing import Protocol
 
-from ckptlaunch.estimate.recipe import Recipe
-from ckptlaunch.estimate.strategies import fsdp, replicated, zero
-from ckptlaunch.estimate.strategies.footprint import Footprint, Setup, Traffic
-from ckptlaunch.estimate.weights import weights_of
-from ckptlaunch.job.strategies import Backend, strategy_named
-from ckptlaunch.libraries.optimizers import find_optimizer
-from ckptlaunch.libraries.zero_settings import zero_settings
-from ckptlaunch.spec import Spec
-from ckptlaunch.spec.widths import WIDTHS
-
-_FOOTPRINTS = {None: replicated.footprint, Backend.FSDP: fsdp.footprint, Backend.DEEPSPEED: zero.footprint}
-_TRAFFIC = {None: replicated.traffic, Backend.FSDP: fsdp.traffic, Backend.DEEPSPEED: zero.traffic}
+from ckptlaunch.estimate.strategies import fsdp1, fsdp2, replicated, zero3, zero12
+from ckptlaunch.estimate.strategies.footprint import Footprint, FrozenFootprint, Traffic
+from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings
+from ckptlaunch.estimate.weights import Weights, weights_of
 
 
-def setup_for(spec: Spec, recipe: Recipe) -> Setup:
-    training, layout, widths = spec.training, spec.layout, recipe.widths
-    deepspeed = spec.overrides.deepspeed if layout.strategy.uses_deepspeed else None
-    reduce_dtype = layout.reduce_dtype if deepspeed is None else deepspeed.get("communication_data_type")
-    reduce_width = next((width for name, width in WIDTHS.items() if name == reduce_dtype), None)
-    return Setup(
-        recipe=recipe,
-        strategy=layout.strategy.name,
-        ranks=spec.mesh.ranks,
-        shards=spec.mesh.ranks_per_copy,
-        local_ranks=spec.machine.gpus_per_node,
-        optimizer=find_optimizer(training.optimizer),
-        passes=min(spec.grad_accum, 3),
-        loaded_width=WIDTHS[layout.dtype],
-        offload_optimizer=layout.optimizer_on_host,
-        offload_params=layout.weights_on_host,
-        sync_each_batch=layout.sync_each_batch,
-        bucket_view=layout.ddp_bucket_view,
-        reduce_width=reduce_width or (widths.weights if recipe.full else widths.adapters),
-        fsdp_version=layout.fsdp_version,
-        splits_root=training.has("fsdp2_splits_root"),
-        loads_on_one_rank=training.has("other_ranks_load_on_meta"),
-        loads_on_host=False,
-        zero=None if deepspeed is None else zero_settings(deepspeed, recipe.shape.hidden),
+class Formula(Protocol):
+    """The functions of a strategy's file."""
+
+    def footprint(self, settings: StrategySettings, weights: Weights) -> Footprint:
+        """What it holds of the model that is trained."""
+
+    def frozen_footprint(
+        self, settings: StrategySettings, weights: Weights, *, is_reference: bool
+    ) -> FrozenFootprint:
+        """What it holds of a model that only runs forward."""
+
+    def traffic(self, settings: StrategySettings, weights: Weights, passes: int) -> Traffic:
+        """What it moves in an optimizer step."""
+
+
+def _formula(settings: StrategySettings) -> Formula:
+    strategy = settings.strategy
+    if not strategy.is_sharded:
+        return replicated
+    if strategy.uses_fsdp and settings.fsdp_version == 1:
+        return fsdp1
+    if strategy.uses_fsdp:
+        return fsdp2
+    if strategy.uses_deepspeed and strategy.shards_weights:
+        return zero3
+    if strategy.uses_deepspeed:
+        return zero12
+    raise NotImplementedError(f"{__name__} has no formula for {strategy.name}'s backend, {strategy.backend}.")
+
+
+@lru_cache(maxsize=256)
+def footprint_of(settings: StrategySettings) -> Footprint:
+    return _formula(settings).footprint(settings, weights_of(settings.recipe))
+
+
+@lru_cache(maxsize=256)
+def frozen_footprint_of(settings: StrategySettings, *, is_reference: bool) -> FrozenFootprint:
+    return _formula(settings).frozen_footprint(
+        settings, weights_of(settings.recipe), is_reference=is_reference
     )
 
 
 @lru_cache(maxsize=256)
-def footprint_of(setup: Setup) -> Footprint:
-    return _FOOTPRINTS[strategy_named(setup.strategy).backend](setup, weights_of(setup.recipe))
-
-
-@lru_cache(maxsize=256)
-def traffic_of(setup: Setup, passes: int) -> Traffic:
-    return _TRAFFIC[strategy_named(setup.strategy).backend](setup, weights_of(setup.recipe), passes)
+def traffic_of(settings: StrategySettings, passes: int) -> Traffic:
+    return _formula(settings).traffic(settings, weights_of(settings.recipe), passes)

@@ -1,107 +1,82 @@
-"""What every strategy reports: the bytes it holds at each moment, and the bytes it moves."""
+"""What every strategy reports: the bytes that it holds at each moment, and the bytes that it moves."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import add
 from typing import NamedTuple
 
-from ckptlaunch.estimate.recipe import Recipe
-from ckptlaunch.estimate.weights import Weights
-from ckptlaunch.libraries.optimizers import Optimizer
-from ckptlaunch.libraries.zero_settings import ZeroSettings
+
+class HeldPerUnit:
+    """What a strategy holds, beside the resident bytes, at one moment of each unit's turn."""
+
+    __slots__ = ("buffers", "gradients", "totals")
+
+    def __init__(self, *, gradients: Sequence[int], buffers: Sequence[int]) -> None:
+        self.gradients = gradients
+        self.buffers = buffers  # gathered weights, buckets and reduction buffers
+        self.totals = list(map(add, gradients, buffers))
 
 
-class Setup(NamedTuple):
-    """All that a strategy's memory depends on. Batch size and checkpointing are not in it."""
+class PassFootprint(NamedTuple):
+    """The moments of a unit's turns in one pass. `estimate.phases` adds the activations of each."""
 
-    recipe: Recipe
-    strategy: str
-    ranks: int
-    shards: int  # ranks that one copy of the model is divided over
-    local_ranks: int
-    optimizer: Optimizer
-    passes: int  # 1, 2, or 3 for any more: later passes are alike
-    loaded_width: int
-    offload_optimizer: bool
-    offload_params: bool
-    sync_each_batch: bool
-    bucket_view: bool
-    reduce_width: int
-    fsdp_version: int
-    splits_root: bool
-    loads_on_one_rank: bool
-    loads_on_host: bool
-    zero: ZeroSettings | None
+    forward: HeldPerUnit
+    backward: HeldPerUnit  # less the gradients that the unit is making, which are in its profile
+    after_backward: HeldPerUnit  # while those are reduced
+    keeps_gradients: bool  # they stay until the unit's backward ends, and are not added into a buffer at once
 
-
-class Held(NamedTuple):
-    """Beside the resident bytes, for each unit."""
-
-    gradients: Sequence[int]
-    buffers: Sequence[int]  # gathered weights, buckets and reduction buffers
-
-
-class Pass(NamedTuple):
-    forward: Held
-    backward: Held  # during a unit's backward; its own new gradients are in its profile
-    keeps_gradients: bool  # those stay until the unit ends, and are not added into a buffer at once
-    reduce: Held  # just after a unit's backward
-    before_forward: Held | None = None  # while a unit's weights are gathered
-    before_backward: Held | None = None
+    # While the unit's weights are gathered, for a strategy that can hold more then.
+    before_forward: HeldPerUnit | None = None
+    before_backward: HeldPerUnit | None = None
 
 
 class Footprint(NamedTuple):
+    """What one rank holds of the model that is trained."""
+
+    # Resident from the first step on.
     weights: int
     optimizer: int  # moments, and master weights where they are a separate copy
-    passes: tuple[Pass, ...]
+
+    # Beside that.
+    passes: tuple[PassFootprint, ...]  # those of a step that differ from each other
     step_gradients: int
     step_buffers: int
     step_temporaries: int
     idle: int  # gradients and buffers that stay between steps
     inference_buffers: int
-    load: int  # the GPU's whole peak
     save_buffers: int
+
+    load: int  # the GPU's whole peak while the model loads
+
+    # Host memory of one node.
+    host_resident: int
+    host_load: int
+    host_save: int  # beside `host_resident`
+
+
+class FrozenFootprint(NamedTuple):
+    """What one rank holds of a model that only runs forward."""
+
+    weights: int = 0  # resident
+    gathered: int = 0  # beside that, while it runs
     # Host memory of one node.
     host_resident: int = 0
     host_load: int = 0
-    host_save: int = 0
 
 
 class Traffic(NamedTuple):
     """Bytes of one step on one rank. A collective is counted as its whole tensor; an all-reduce as two."""
 
     overlapped: float = 0  # among the shards, beside compute
-    exposed: float = 0  # among the shards, with nothing to hide behind
+    exposed: float = 0  # among all ranks, with nothing to hide behind
     last_backward: float = 0  # among all ranks, beside the step's last backward only
     between_nodes: float = 0  # hybrid sharding's all-reduce of each shard
     host: float = 0
     copied: float = 0  # on the GPU, into and out of the collectives' buffers
-    collectives: float = 0
-    hooks: float = 0  # Python hooks that run in the training thread
+    collectives: float = 0  # how many there are
+    hooks: float = 0  # how many Python hooks run in the training thread
 
 
-def step_temporaries(optimizer: Optimizer, weights: Weights, width: int, shards: int) -> int:
-    # Adafactor also makes fp32 copies of a 16-bit weight and of its gradient.
-    one_at_a_time = optimizer.tensor_temporaries + 2 * (optimizer.factored and width < 4)
-    whole = optimizer.foreach_temporaries * weights.trained * width
-    return (whole + one_at_a_time * weights.largest_trained * 4) // shards
-
-
-def state_bytes(setup: Setup, weights: Weights, width: int) -> tuple[int, int]:
-    """The optimizer's moments for one rank: on the GPU, and on the host."""
-    state = weights.optimizer_bytes(setup.optimizer, width) // setup.shards
-    return (0, state) if setup.offload_optimizer or setup.optimizer.paged else (state, 0)
-
-
-def finished_after(sizes: Sequence[int]) -> list[int]:
-    """For each unit, the sum over the units that come before it in backward."""
-    total, sums = 0, []
-    for size in reversed(sizes):
-        sums.append(total)
-        total += size
-    return sums[::-1]
-
-
-def quantising_peak(setup: Setup, weights: Weights) -> int:
-    """A whole model as it is loaded: each weight arrives unquantised before it is packed."""
-    widths = setup.recipe.widths
-    unquantised = weights.largest * setup.loaded_width * (setup.recipe.quant is not None)
-    return weights.stored_bytes(widths.frozen, widths.trained) + weights.scales + unquantised
+def sums_of_later_units(sizes: Sequence[int]) -> list[int]:
+    """For each unit, the sum over the units after it, whose backward comes before its own."""
+    return list(accumulate(reversed(sizes[1:]), initial=0))[::-1]

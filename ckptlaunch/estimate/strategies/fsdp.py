@@ -1,184 +1,251 @@
-"""FSDP2 and FSDP1, wrapped block by block: each rank holds a shard, and gathers one unit at a time."""
+"""What FSDP2 and FSDP1 have in common. Each rank holds a shard of every unit, and gathers one unit at a time.
 
-from typing import NamedTuple
+This file has the resident shards, the gradients, loading, saving and traffic. The buffers that come and go
+during a pass differ between the two versions, and are in `fsdp2.py` and `fsdp1.py`.
+"""
 
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import add, sub
+from typing import Literal, NamedTuple
+
+from ckptlaunch.estimate.strategies import replicated
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
-    Held,
-    Pass,
-    Setup,
+    FrozenFootprint,
+    HeldPerUnit,
+    PassFootprint,
     Traffic,
-    finished_after,
-    quantising_peak,
-    state_bytes,
-    step_temporaries,
+    sums_of_later_units,
 )
-from ckptlaunch.estimate.weights import Unit, Weights
+from ckptlaunch.estimate.strategies.strategy_settings import (
+    StrategySettings,
+    optimizer_state,
+    step_temporaries,
+    stored_bytes,
+    whole_load_peak,
+)
+from ckptlaunch.estimate.weights import UnitWeights, Weights
+
+_HOOKS_PER_UNIT = 4  # before and after its forward and its backward
 
 
-class _Groups(NamedTuple):
-    """The units as FSDP sees them. A root that holds both embeddings and head is listed first."""
+class Wrapping(NamedTuple):
+    """The units as FSDP wraps them.
 
-    gathered: list[int]  # bytes
-    trained: list[int]  # elements
-    root: int  # bytes that stay gathered from the start of forward to the end of backward
-    held: list[int]  # bytes of other units that stay gathered while a unit runs
-    head_gradient: int  # bytes of an untied head's gradient, which waits for the root's reduction
+    The root is whatever is not wrapped by itself. It is gathered from the start of forward to the end of
+    backward, and its gradients are reduced last, as if they were the embeddings'.
+    """
 
-
-def _gathered_bytes(setup: Setup, unit: Unit) -> int:
-    widths = setup.recipe.widths
-    return unit.frozen * widths.weights + unit.trained * _gradient_width(setup) + unit.packed
-
-
-def _gradient_width(setup: Setup) -> int:
-    return setup.recipe.widths.weights if setup.recipe.full else setup.recipe.widths.adapters
+    gathered: list[int]  # bytes of each unit's whole weights; 0 for a unit that is in the root
+    trained: list[int]  # elements of the gradients that are reduced when each unit's backward ends
+    root: int  # bytes of the root's whole weights
+    head_gradient_in_root: int  # bytes of the head's gradient, if it must wait for the root's reduction
+    kept_gathered: list[
+        int
+    ]  # bytes of other units that stay gathered while each unit runs, the root among them
 
 
-def _groups(setup: Setup, weights: Weights) -> _Groups:
-    gathered = [_gathered_bytes(setup, unit) for unit in weights.units]
+def wrap(settings: StrategySettings, weights: Weights, *, root_holds_both_ends: bool) -> Wrapping:
+    """Wraps each block by itself. The embeddings and the head are either likewise, or both in the root."""
+    recipe = settings.recipe
+    gathered = _gathered_bytes(settings, weights.units)
     trained = [unit.trained for unit in weights.units]
-    root = head_gradient = 0
-    if setup.fsdp_version == 1 or not setup.splits_root or setup.recipe.shape.tied:
-        root, head_gradient = gathered[0] + gathered[-1], trained[-1] * _gradient_width(setup)
+    if root_holds_both_ends:
+        root = gathered[0] + gathered[-1]
+        head_gradient = trained[-1] * recipe.gradient_width
         trained[0] += trained[-1]
         gathered[0] = gathered[-1] = trained[-1] = 0
     else:  # only a learned position table is left in the root
-        root = setup.recipe.shape.positions * setup.recipe.shape.hidden * setup.recipe.widths.weights
+        root = recipe.shape.positions * recipe.shape.hidden * recipe.widths.weights
+        head_gradient = 0
         gathered[0] -= root
-    held, total = [], root
-    for size in gathered:
-        held.append(total)
-        total += size * (setup.strategy == "fsdp-grad-op")
-    return _Groups(gathered, trained, root, held, head_gradient)
 
-
-def _pass(setup: Setup, groups: _Groups, first: bool, sync: bool) -> Pass:
-    """One micro-batch. Without sync, gradients stay whole on every rank until the step's last."""
-    version2, shards = setup.fsdp_version == 2, setup.shards
-    width, reduce_width = _gradient_width(setup), setup.reduce_width
-    gathered, trained = groups.gathered, groups.trained
-    units, resharded = len(gathered), setup.strategy != "fsdp-grad-op"
-    trained_width = setup.recipe.widths.trained
-    shard_width = 0 if setup.offload_params else trained_width
-    sharded = [size * shard_width // shards for size in trained]
-    whole = [size * (reduce_width if version2 else width) for size in trained]
-    was_whole = not first and not setup.sync_each_batch
-    before = [0] * units if first else whole if was_whole else sharded
-    after = sharded if sync else whole
-    changes = finished_after([new - old for new, old in zip(after, before, strict=True)])
-    resident = sum(before)
-    head_waits = groups.head_gradient * (not was_whole or not version2 or reduce_width != width)
-    gradients = [resident + change + head_waits for change in changes[:-1]] + [resident]
-
-    # FSDP2 gathers into one buffer and copies each weight out of it; FSDP1 uses the buffer itself.
-    staged = version2 and shards > 1
-    entering, forward, backward, gather, reduce = [], [], [], [], []
-    last_reduce_input = 0
-    for unit in range(units - 1, -1, -1):
-        own, held, size = gathered[unit], groups.held[unit], trained[unit]
-        previous = gathered[unit - 1] if unit else 0
-        # A gather's buffer is freed only once the next unit has been copied out of its own.
-        last_buffer = (previous or groups.root * (unit == 1)) * staged
-        own_buffer = (own or groups.root * (unit == 0)) * staged
-        forward.append(held + own + (own_buffer or last_buffer))
-        entering.append(held + own + own_buffer + last_buffer)
-        prefetched = previous * (resharded and (shards > 1 or not version2))
-        # The loss runs before the head's prefetch, unless the head is in the root. Under FSDP1 each
-        # adapter is a unit, and the next block is fetched only after the last of them.
-        early = not (version2 and setup.splits_root) if unit == units - 1 else version2 or setup.recipe.full
-        backward.append(held + own + prefetched * early + last_reduce_input)
-        gather.append(held + own * (1 + (staged and resharded and unit < units - 1)) + last_reduce_input)
-        if version2:
-            own_gradient = size * width * (not was_whole) - head_waits * (unit == 0)
-            copying = own_gradient + size * reduce_width * (sync or (first and reduce_width != width))
-            if sync and staged:
-                # Then come the reduced shard and its cast. The last gradient is still held: for these, all of it.
-                shard = size * (reduce_width + trained_width * (trained_width != reduce_width)) // shards
-                copying += shard if unit in (0, units - 1) else max(shard - own_gradient, 0)
-            # A tied root has been counted whole up to here, and is resharded before it is reduced.
-            reduce.append(held * (unit > 0) + prefetched + copying)
-            last_reduce_input = size * reduce_width * sync if size else last_reduce_input * (own == 0)
-        else:  # the gradients of a unit's weights are joined into one flat tensor
-            reduce.append(held + own + prefetched + 2 * size * width - head_waits * (unit == 0))
-    fresh = not was_whole or not version2 or reduce_width != width
-    return Pass(
-        Held([resident] * units, forward[::-1]),
-        Held(gradients, backward[::-1]),
-        fresh,
-        Held([*gradients[:-1], resident + head_waits], reduce[::-1]),
-        Held([resident] * units, entering[::-1]),
-        Held(gradients, gather[::-1]),
-    )
-
-
-def footprint(setup: Setup, weights: Weights) -> Footprint:
-    widths, shards, groups = setup.recipe.widths, setup.shards, _groups(setup, weights)
-    if setup.passes == 1 or setup.sync_each_batch:
-        passes = [_pass(setup, groups, setup.passes == 1, True)]
+    if settings.strategy.keeps_gathered_weights:  # each unit stays whole from its forward until its backward
+        kept_gathered = list(accumulate(gathered[:-1], initial=root))
     else:
-        passes = [_pass(setup, groups, True, False), _pass(setup, groups, False, True)]
-        passes += [_pass(setup, groups, False, False)] * (setup.passes > 2)
-    stored = weights.stored_bytes(widths.frozen, widths.trained)
-    shard, gradients = stored // shards, weights.trained * widths.trained // shards
-    state, host_state = state_bytes(setup, weights, widths.trained)
-    temporaries = step_temporaries(setup.optimizer, weights, widths.trained, shards)
-    on_gpu = not setup.offload_params
-    largest_unit = (
-        max(groups.root, *groups.gathered)
-        * max(widths.frozen, widths.trained * setup.recipe.full)
-        // widths.weights
+        kept_gathered = [root] * len(gathered)
+    return Wrapping(
+        gathered=gathered,
+        trained=trained,
+        root=root,
+        head_gradient_in_root=head_gradient,
+        kept_gathered=kept_gathered,
     )
-    resident = shard * on_gpu + weights.scales
+
+
+def _gathered_bytes(settings: StrategySettings, units: Sequence[UnitWeights]) -> list[int]:
+    """Each unit's whole weights, in the widths that forward sees."""
+    frozen_width = settings.recipe.widths.weights
+    trained_width = settings.recipe.gradient_width
+    return [unit.frozen * frozen_width + unit.trained * trained_width + unit.packed for unit in units]
+
+
+class Accumulation(NamedTuple):
+    """A pass's place in its step. Without sync, gradients stay whole on every rank until the step's last."""
+
+    finds: Literal["nothing", "shards", "whole gradients"]  # left by the step's earlier passes
+    syncs: bool  # it reduces each unit's gradients, and keeps this rank's shard of them
+
+
+def accumulations(settings: StrategySettings) -> list[Accumulation]:
+    """The passes of a step that can be its fullest."""
+    if settings.passes == 1:
+        return [Accumulation(finds="nothing", syncs=True)]
+    if settings.sync_each_batch:
+        return [Accumulation(finds="shards", syncs=True)]
+    first = Accumulation(finds="nothing", syncs=False)
+    between = Accumulation(finds="whole gradients", syncs=False)
+    last = Accumulation(finds="whole gradients", syncs=True)
+    return [first, last] if settings.passes == 2 else [first, last, between]
+
+
+class UnitBuffers(NamedTuple):
+    """The buffers at each moment of one unit's turns, beside the weights that are kept gathered."""
+
+    before_forward: int
+    forward: int
+    before_backward: int
+    backward: int
+    after_backward: int
+
+
+def pass_footprint(
+    settings: StrategySettings,
+    wrapping: Wrapping,
+    accumulation: Accumulation,
+    buffers: Sequence[UnitBuffers],
+    *,
+    whole_width: int,
+    keeps_gradients: bool,
+) -> PassFootprint:
+    """Puts each unit's buffers together with the gradients that the pass holds by then.
+
+    `whole_width` is that of gradients which wait, whole, for a later pass to reduce them.
+    """
+    units = len(buffers)
+    shard_width = 0 if settings.weights_on_host else settings.recipe.widths.trained
+    shards = [size * shard_width // settings.shards for size in wrapping.trained]
+    whole = [size * whole_width for size in wrapping.trained]
+    found = {"nothing": [0] * units, "shards": shards, "whole gradients": whole}[accumulation.finds]
+    left_behind = shards if accumulation.syncs else whole
+
+    # As backward leaves each unit, that unit's gradients go from what the pass found to what it leaves behind.
+    at_start = sum(found)
+    waiting_head = wrapping.head_gradient_in_root if keeps_gradients else 0
+    grown = sums_of_later_units(list(map(sub, left_behind, found)))
+    after_head = [at_start + waiting_head + growth for growth in grown]
+    in_backward = [*after_head[:-1], at_start]
+    in_forward = [at_start] * units
+
+    def held(gradients: list[int], own_buffers: Sequence[int]) -> HeldPerUnit:
+        return HeldPerUnit(gradients=gradients, buffers=list(map(add, wrapping.kept_gathered, own_buffers)))
+
+    return PassFootprint(
+        before_forward=held(in_forward, [unit.before_forward for unit in buffers]),
+        forward=held(in_forward, [unit.forward for unit in buffers]),
+        before_backward=held(in_backward, [unit.before_backward for unit in buffers]),
+        backward=held(in_backward, [unit.backward for unit in buffers]),
+        after_backward=held(after_head, [unit.after_backward for unit in buffers]),
+        keeps_gradients=keeps_gradients,
+    )
+
+
+def footprint(
+    settings: StrategySettings, weights: Weights, wrapping: Wrapping, passes: Sequence[PassFootprint]
+) -> Footprint:
+    recipe = settings.recipe
+    widths = recipe.widths
+    stored = stored_bytes(recipe, weights)
+    weight_shard = stored // settings.shards
+    gradient_shard = weights.trained * widths.trained // settings.shards
+    state = optimizer_state(settings, weights, widths.trained)
+
+    if settings.weights_on_host:  # the gradients and the optimizer's step are there too
+        resident = weights.scales
+        on_host = state.on_host + weight_shard + gradient_shard
+        step_gradients = temporaries = 0
+    else:
+        resident = weights.scales + weight_shard
+        on_host = state.on_host
+        step_gradients = gradient_shard
+        temporaries = step_temporaries(settings, weights)
+
+    # To be loaded or saved, a unit is whole on the GPU twice, in its width at rest.
+    width_at_rest = max(widths.frozen, widths.trained) if recipe.full else widths.frozen
+    whole_unit_twice = 2 * (max(wrapping.root, *wrapping.gathered) * width_at_rest // widths.weights)
+    load = resident + whole_unit_twice
+    if (
+        recipe.quant and not settings.loads_on_host
+    ):  # it is quantised on the GPU, whole, and only then sharded
+        load = max(load, whole_load_peak(recipe, weights, settings.loaded_width))
+
+    gathering = passes[0].before_forward
+    assert gathering is not None
     return Footprint(
         weights=resident,
-        optimizer=state,
+        optimizer=state.on_gpu,
         passes=tuple(passes),
-        step_gradients=gradients * on_gpu,
+        step_gradients=step_gradients,
         step_buffers=0,
-        step_temporaries=temporaries * on_gpu,
+        step_temporaries=temporaries,
         idle=0,
-        inference_buffers=max((passes[0].before_forward or passes[0].forward).buffers),
-        # A unit is whole on the GPU, twice, while it is broadcast and cut into shards.
-        load=max(resident + 2 * largest_unit, quantising_peak(setup, weights) * _loads_on_gpu(setup)),
-        save_buffers=2 * largest_unit,
-        host_resident=setup.local_ranks * (host_state + (shard + gradients) * setup.offload_params),
-        host_load=_host_load(setup, weights, stored),
+        inference_buffers=max(gathering.buffers),
+        save_buffers=whole_unit_twice,
+        load=load,
+        host_resident=settings.local_ranks * on_host,
+        host_load=_host_load(settings, weights),
         # A full state dict is gathered on rank 0: first the weights, then for a checkpoint the moments.
-        host_save=max(stored, weights.optimizer_bytes(setup.optimizer, widths.trained)),
+        host_save=max(stored, weights.optimizer_bytes(settings.optimizer, widths.trained)),
     )
 
 
-def _loads_on_gpu(setup: Setup) -> bool:
-    return setup.recipe.quant is not None and not setup.loads_on_host
+def _host_load(settings: StrategySettings, weights: Weights) -> int:
+    recipe = settings.recipe
+    first_rank = stored_bytes(recipe, weights)
+    if settings.loads_on_host:
+        return settings.local_ranks * whole_load_peak(recipe, weights, settings.loaded_width)
+    if recipe.quant:
+        return first_rank
+    as_loaded = weights.stored_bytes(settings.loaded_width, settings.loaded_width)
+    other_ranks = 0 if settings.loads_on_one_rank else (settings.local_ranks - 1) * as_loaded
+    offloaded_shards = settings.local_ranks * first_rank // settings.shards if settings.weights_on_host else 0
+    return first_rank + other_ranks + offloaded_shards
 
 
-def _host_load(setup: Setup, weights: Weights, stored: int) -> int:
-    if setup.recipe.quant is not None:
-        return setup.local_ranks * quantising_peak(setup, weights) if setup.loads_on_host else stored
-    others = 0 if setup.loads_on_one_rank else setup.local_ranks - 1
-    offloaded = setup.local_ranks * stored // setup.shards * setup.offload_params
-    return stored + others * weights.stored_bytes(setup.loaded_width, setup.loaded_width) + offloaded
-
-
-def traffic(setup: Setup, weights: Weights, passes: int) -> Traffic:
-    model = sum(_gathered_bytes(setup, unit) for unit in weights.units)
-    gathers = passes * (1 if setup.strategy == "fsdp-grad-op" else 2)
-    syncs = passes if setup.sync_each_batch else 1
-    reduced = syncs * weights.trained * setup.reduce_width
-    widths = setup.recipe.widths
-    shard = weights.stored_bytes(widths.frozen, widths.trained) / setup.shards
-    # Under FSDP1 each adapter matrix is a unit of its own.
-    adapters = sum(len(unit.trainable) for unit in weights.units) * (
-        setup.fsdp_version == 1 and not setup.recipe.full
+def reference_footprint(settings: StrategySettings, weights: Weights, *, gathered: int) -> FrozenFootprint:
+    """A reference, which TRL shards over the same ranks as the trained model. It gathers so much as it runs."""
+    model = replicated.frozen_bytes(settings, weights)
+    # Without resharding after forward it stays gathered, as no backward comes to release it.
+    stays_gathered = whole_bytes(settings, weights) if settings.strategy.keeps_gathered_weights else 0
+    return FrozenFootprint(
+        weights=model // settings.shards + stays_gathered,
+        gathered=max(gathered - stays_gathered, 0),
+        host_load=settings.local_ranks * model,
     )
-    units = len(weights.units) + adapters
+
+
+def whole_bytes(settings: StrategySettings, weights: Weights) -> int:
+    """All of a model's weights, gathered."""
+    return weights.stored_bytes(settings.recipe.widths.weights, settings.recipe.gradient_width)
+
+
+def traffic(settings: StrategySettings, weights: Weights, passes: int, *, wrapped_units: int) -> Traffic:
+    gathers = passes if settings.strategy.keeps_gathered_weights else 2 * passes
+    syncs = passes if settings.sync_each_batch else 1
+    gathered = gathers * whole_bytes(settings, weights)
+    reduced = syncs * weights.trained * settings.reduce_width
+
+    host = 0.0
+    if settings.weights_on_host:
+        weight_shard = stored_bytes(settings.recipe, weights) / settings.shards
+        gradient_shards = syncs * weights.trained * settings.recipe.widths.trained / settings.shards
+        host = gathers * weight_shard + gradient_shards
     return Traffic(
-        overlapped=gathers * model + reduced,
-        copied=gathers * model + reduced,
-        between_nodes=2 * reduced / setup.shards * (setup.shards < setup.ranks),
-        host=(gathers * shard + syncs * weights.trained * widths.trained / setup.shards)
-        * setup.offload_params,
-        collectives=(gathers + syncs) * units,
-        hooks=passes * 4 * units,
+        overlapped=gathered + reduced,
+        copied=gathered + reduced,
+        between_nodes=2 * reduced / settings.shards if settings.replicas > 1 else 0,
+        host=host,
+        collectives=(gathers + syncs) * wrapped_units,
+        hooks=passes * _HOOKS_PER_UNIT * wrapped_units,
     )

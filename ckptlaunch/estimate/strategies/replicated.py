@@ -2,64 +2,95 @@
 
 from operator import add
 
+from ckptlaunch.common.units import MIB
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
-    Held,
-    Pass,
-    Setup,
+    FrozenFootprint,
+    HeldPerUnit,
+    PassFootprint,
     Traffic,
-    finished_after,
-    quantising_peak,
-    state_bytes,
+    sums_of_later_units,
+)
+from ckptlaunch.estimate.strategies.strategy_settings import (
+    StrategySettings,
+    optimizer_state,
     step_temporaries,
+    stored_bytes,
+    whole_load_peak,
 )
 from ckptlaunch.estimate.weights import Weights
 
-_BROADCAST_BUFFERS = 2 * 250 * 2**20  # DDP copies rank 0's weights out through two buckets of 250 MiB
-_BUCKET = 25 * 2**20
+_BROADCAST_BUFFERS = 2 * 250 * MIB  # DDP copies rank 0's weights out through two buckets
+_BUCKET = 25 * MIB
 
 
-def footprint(setup: Setup, weights: Weights) -> Footprint:
-    widths, units = setup.recipe.widths, len(weights.units)
-    sizes = [unit.trained * widths.trained for unit in weights.units]
-    total, ddp = sum(sizes), setup.strategy == "ddp"
-    # DDP's buckets are a second copy of the gradients, unless the gradients are views into them.
-    # Only a synced backward makes them views, so accumulation without sync keeps both.
-    in_buckets = ddp and setup.bucket_view and (setup.passes == 1 or setup.sync_each_batch)
-    buckets = total * (ddp and not in_buckets)
-    buffers = [buckets] * units
-    if in_buckets or setup.passes > 1:
-        resident = Held([total] * units, buffers)
-        one_pass = Pass(resident, resident, False, resident)
-    else:
-        finished = finished_after(sizes)
-        reduced = list(map(add, finished, sizes))
-        one_pass = Pass(Held([0] * units, buffers), Held(finished, buffers), True, Held(reduced, buffers))
-    stored = weights.stored_bytes(widths.frozen, widths.trained) + weights.scales
-    state, paged = state_bytes(setup, weights, widths.trained)
-    broadcast = min(stored, max(_BROADCAST_BUFFERS, weights.largest * widths.frozen))
+def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
+    recipe = settings.recipe
+    model = stored_bytes(recipe, weights) + weights.scales
+    gradients = weights.trained * recipe.widths.trained
+    state = optimizer_state(settings, weights, recipe.widths.trained)
+
+    buckets = 0  # DDP's, which are as large as the gradients
+    wrapping = 0  # what DDP holds as it wraps the model
+    if settings.strategy.uses_ddp:
+        buckets = gradients
+        broadcast = min(model, max(_BROADCAST_BUFFERS, weights.largest * recipe.widths.frozen))
+        wrapping = max(buckets, broadcast)
+
     return Footprint(
-        weights=stored,
-        optimizer=state,
-        passes=(one_pass,),
-        step_gradients=total,
-        step_buffers=total * (ddp and not setup.bucket_view),
-        step_temporaries=step_temporaries(setup.optimizer, weights, widths.trained, 1),
-        idle=total * ddp,
+        weights=model,
+        optimizer=state.on_gpu,
+        passes=(_fullest_pass(settings, weights, buckets),),
+        step_gradients=gradients,
+        step_buffers=0 if settings.ddp_bucket_view else buckets,
+        step_temporaries=step_temporaries(settings, weights),
+        idle=buckets,
         inference_buffers=0,
-        load=max(quantising_peak(setup, weights), stored + ddp * max(total, broadcast)),
         save_buffers=0,
-        host_resident=setup.local_ranks * paged,
-        host_load=setup.local_ranks * stored,
-        host_save=total,  # rank 0 copies what it writes
+        load=max(whole_load_peak(recipe, weights, settings.loaded_width), model + wrapping),
+        host_resident=settings.local_ranks * state.on_host,
+        host_load=settings.local_ranks * model,
+        host_save=gradients,  # rank 0 copies the trained weights, which are as large, to write them
     )
 
 
-def traffic(setup: Setup, weights: Weights, passes: int) -> Traffic:
-    if setup.ranks == 1:
+def _fullest_pass(settings: StrategySettings, weights: Weights, buckets: int) -> PassFootprint:
+    units = len(weights.units)
+    gradients = [unit.trained * settings.recipe.widths.trained for unit in weights.units]
+    # The buckets are a second copy of the gradients, unless the gradients are views into them.
+    # Only a synced backward makes them views, so accumulation without sync keeps both.
+    always_syncs = settings.passes == 1 or settings.sync_each_batch
+    are_views = settings.strategy.uses_ddp and settings.ddp_bucket_view and always_syncs
+    buffers = [0 if are_views else buckets] * units
+
+    if are_views or settings.passes > 1:  # all the gradients exist already, and backward adds into them
+        held = HeldPerUnit(gradients=[sum(gradients)] * units, buffers=buffers)
+        return PassFootprint(forward=held, backward=held, after_backward=held, keeps_gradients=False)
+    finished = sums_of_later_units(gradients)
+    return PassFootprint(
+        forward=HeldPerUnit(gradients=[0] * units, buffers=buffers),
+        backward=HeldPerUnit(gradients=finished, buffers=buffers),
+        after_backward=HeldPerUnit(gradients=list(map(add, finished, gradients)), buffers=buffers),
+        keeps_gradients=True,
+    )
+
+
+def frozen_footprint(settings: StrategySettings, weights: Weights, *, is_reference: bool) -> FrozenFootprint:
+    """Every rank loads and holds the whole model."""
+    model = frozen_bytes(settings, weights)
+    return FrozenFootprint(weights=model, host_load=settings.local_ranks * model)
+
+
+def frozen_bytes(settings: StrategySettings, weights: Weights) -> int:
+    """A whole frozen model at rest."""
+    return stored_bytes(settings.recipe, weights) + weights.scales
+
+
+def traffic(settings: StrategySettings, weights: Weights, passes: int) -> Traffic:
+    if settings.replicas == 1:
         return Traffic()
-    gradients = weights.trained * setup.recipe.widths.trained
-    syncs = passes if setup.sync_each_batch else 1
+    gradients = weights.trained * settings.recipe.widths.trained
+    syncs = passes if settings.sync_each_batch else 1
     all_reduce = 2 * gradients
     return Traffic(
         overlapped=all_reduce * (syncs - 1),

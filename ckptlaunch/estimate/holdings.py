@@ -1,0 +1,80 @@
+"""Gather all that one rank holds: the ingredients from which each phase's peak is put together."""
+
+from typing import NamedTuple
+
+from ckptlaunch.estimate import margin
+from ckptlaunch.estimate.activations import Activations, activations_of, inference_peak, offloaded_checkpoints
+from ckptlaunch.estimate.frozen_models import FrozenModel, frozen_models
+from ckptlaunch.estimate.strategies import footprint_of, frozen_footprint_of
+from ckptlaunch.estimate.strategies.footprint import Footprint, FrozenFootprint
+from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings, settings_for
+from ckptlaunch.estimate.workload import Workload, workload_for
+from ckptlaunch.models.resolve import Shapes
+from ckptlaunch.spec import Spec
+from ckptlaunch.spec.widths import SINGLE
+
+
+class FrozenHoldings(NamedTuple):
+    model: FrozenModel
+    footprint: FrozenFootprint
+    pass_peak: int  # the most that its pass holds, with its gathered weights and any logits that wait for it
+
+
+class Holdings(NamedTuple):
+    spec: Spec
+    workload: Workload
+    settings: StrategySettings
+    checkpointed: int  # layers
+    offloaded: int  # checkpoints
+
+    activations: Activations
+    footprint: Footprint
+    frozen: list[FrozenHoldings]
+
+    frozen_weights: int
+    workspace: int
+    resident: int  # all that stays from one step to the next: weights, optimizer state and workspaces
+
+
+def holdings_of(spec: Spec, shapes: Shapes, *, kernel_scratch: bool) -> Holdings:
+    layout = spec.layout
+    workload = workload_for(spec, shapes.trained, kernel_scratch=kernel_scratch)
+    checkpointed = layout.checkpointed_layers(shapes.trained.layers)
+    offloaded = offloaded_checkpoints(workload, checkpointed) if layout.offload.activations else 0
+    settings = settings_for(spec, workload.recipe)
+    footprint = footprint_of(settings)
+    frozen = [
+        _frozen_holdings(model, settings, workload)
+        for model in frozen_models(spec.training, workload, shapes)
+    ]
+    frozen_weights = sum(each.footprint.weights for each in frozen)
+    workspace = margin.blas_workspace(spec.machine.gpu) if kernel_scratch else 0
+    return Holdings(
+        spec=spec,
+        workload=workload,
+        settings=settings,
+        checkpointed=checkpointed,
+        offloaded=offloaded,
+        activations=activations_of(
+            workload, checkpointed, offloaded=offloaded, under_fsdp1=layout.uses_fsdp1
+        ),
+        footprint=footprint,
+        frozen=frozen,
+        frozen_weights=frozen_weights,
+        workspace=workspace,
+        resident=footprint.weights
+        + footprint.optimizer
+        + frozen_weights
+        + workspace
+        + spec.training.extra_resident,
+    )
+
+
+def _frozen_holdings(model: FrozenModel, settings: StrategySettings, trained: Workload) -> FrozenHoldings:
+    footprint = FrozenFootprint()
+    if model.has_own_weights:
+        own_settings = settings._replace(recipe=model.workload.recipe)
+        footprint = frozen_footprint_of(own_settings, is_reference=model.is_reference)
+    waiting_logits = 0 if model.is_reference else trained.tokens * trained.recipe.shape.vocab * SINGLE
+    pass_peak = inference_peak(model.workload) + footprint.gathered + waiting_logits
+    return FrozenHoldings(model=model, footprint=footprint, pass_peak=pass_peak)

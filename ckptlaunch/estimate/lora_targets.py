@@ -1,0 +1,83 @@
+"""Which layers `lora_targets` names, by PEFT's rules."""
+
+import re
+from functools import lru_cache
+
+from ckptlaunch.job.choices import ALL_LINEAR, PEFT_DEFAULT_TARGETS
+
+HEAD = "lm_head"
+
+# What PEFT adapts when it is given no targets, and the model types for which it does so.
+_DEFAULTS_AND_THEIR_MODELS = {
+    "q_proj v_proj": (
+        "bart gemma gemma2 gemma3_text gpt_neo gptj llama llama4 mistral mixtral opt qwen2 qwen3 stablelm"
+    ),
+    "q_proj v_proj fc1 fc2": "phi",
+    "q_proj k_proj v_proj o_proj": "nemotron_h",
+    r".*language_model\..*\.(q_proj|v_proj)": "gemma4",
+    "query_key_value": "bloom chatglm falcon gpt_neox RefinedWeb RefinedWebModel",
+    "c_attn": "gpt2 gpt_bigcode",
+    "c_attn c_proj": "btlm",
+    "qkv_proj": "codegen",
+    "Wqkv": "mpt",
+    "q v": "mt5 t5",
+    "q v q_proj v_proj": "blip-2",
+    "query value": "bert electra layoutlm roberta xlm-roberta",
+    "query_proj value_proj": "deberta-v2",
+    "in_proj": "deberta",
+    "key value receptance output": "rwkv",
+    "r_proj k_proj v_proj o_proj key value": "rwkv7",
+}
+PEFT_DEFAULTS = {
+    model_type: tuple(targets.split())
+    for targets, model_types in _DEFAULTS_AND_THEIR_MODELS.items()
+    for model_type in model_types.split()
+}
+# For any other model type the tested PEFT asks for targets. A release that knows the type most likely
+# takes its queries and values, under one of these names.
+_QUERIES_AND_VALUES = (
+    "q_proj",
+    "v_proj",
+    "c_attn",
+    "query_key_value",
+    "qkv_proj",
+    "q",
+    "v",
+    "query",
+    "value",
+)
+
+# Where models keep their blocks, for a pattern to be matched against.
+_STACKS = (
+    "model.layers",
+    "model.language_model.layers",
+    "model.decoder.layers",
+    "transformer.h",
+    "gpt_neox.layers",
+)
+_INDICES_TRIED = 128
+
+
+@lru_cache(maxsize=4096)
+def is_target(targets: tuple[str, ...], model_type: str, name: str) -> bool:
+    """Whether the linear layer with this path in its block gets an adapter."""
+    if targets == ALL_LINEAR:
+        return name != HEAD
+    if targets == PEFT_DEFAULT_TARGETS:
+        targets = PEFT_DEFAULTS.get(model_type, _QUERIES_AND_VALUES)
+    is_pattern = len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0])
+    if is_pattern:
+        return _matches(targets[0], name)
+    path = name if name == HEAD else f"model.layers.0.{name}"
+    return any(f".{path}".endswith(f".{target}") for target in targets)
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """Whether a pattern takes the layer in any block. It is then counted as taking it in all."""
+    try:
+        matches = re.compile(pattern).fullmatch
+    except re.error:
+        return False
+    if name == HEAD:
+        return matches(name) is not None
+    return any(matches(f"{stack}.{index}.{name}") for stack in _STACKS for index in range(_INDICES_TRIED))

@@ -1,0 +1,174 @@
+"""The phases of a run, and the fullest moment of each on one GPU.
+
+To add a phase, write a function from `Holdings` to its fullest `Moment`, and give it an entry in `PHASES`.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import add
+from typing import NamedTuple
+
+from ckptlaunch.estimate.activations import inference_peak
+from ckptlaunch.estimate.holdings import Holdings
+from ckptlaunch.estimate.strategies.footprint import HeldPerUnit, PassFootprint
+from ckptlaunch.job.tasks import Task
+
+_NO_UNIT = -1
+
+
+class Moment(NamedTuple):
+    """The bytes that are allocated at one moment. Moments compare by their totals."""
+
+    total: int
+    unit: int = _NO_UNIT  # the one that is running
+    # What makes up the total, beside the resident bytes.
+    gradients: int = 0
+    buffers: int = 0  # gathered weights, buckets and reduction buffers
+    activations: int = 0  # of the units that are not running
+    working: int = 0  # the running unit's own tensors, or the optimizer's
+    extra: int = 0  # the job's `extra_memory`
+
+
+def _moment(
+    rank: Holdings,
+    *,
+    unit: int = _NO_UNIT,
+    gradients: int = 0,
+    buffers: int = 0,
+    activations: int = 0,
+    working: int = 0,
+) -> Moment:
+    """The moment at which a rank holds these beside what is resident."""
+    total = rank.resident + gradients + buffers + activations + working
+    return Moment(
+        total=total, unit=unit, gradients=gradients, buffers=buffers, activations=activations, working=working
+    )
+
+
+def _at_unit(rank: Holdings, unit: int, strategy: HeldPerUnit, others: Sequence[int], own: int) -> Moment:
+    """A moment in a pass: what the strategy holds, what the other units hold, and the unit's own tensors."""
+    return _moment(
+        rank,
+        unit=unit,
+        gradients=strategy.gradients[unit],
+        buffers=strategy.buffers[unit],
+        activations=others[unit],
+        working=own,
+    )
+
+
+def _fullest_unit(
+    rank: Holdings, strategy: HeldPerUnit, others: Sequence[int], own: Sequence[int], *, with_head: bool
+) -> Moment:
+    """Of one moment in each unit's turn, the fullest."""
+    totals = list(map(add, strategy.totals, map(add, others, own)))
+    if not with_head:
+        totals.pop()
+    unit = totals.index(max(totals))
+    return _at_unit(rank, unit, strategy, others, own[unit])
+
+
+def _own_in_backward(rank: Holdings, one_pass: PassFootprint) -> list[int]:
+    return rank.activations.backward_with_gradients if one_pass.keeps_gradients else rank.activations.backward
+
+
+def _load(rank: Holdings) -> Moment:
+    return Moment(total=rank.footprint.load + rank.frozen_weights)
+
+
+def _forward(rank: Holdings) -> Moment:
+    """Forward up to the head, whose own forward belongs to the loss."""
+    activations = rank.activations
+    others = activations.others_in_forward
+    moments = []
+    for one_pass in rank.footprint.passes:
+        if gathering := one_pass.before_forward:
+            moments.append(_fullest_unit(rank, gathering, others, activations.before_forward, with_head=True))
+        moments.append(_fullest_unit(rank, one_pass.forward, others, activations.forward, with_head=False))
+    return max(moments)
+
+
+def _loss(rank: Holdings) -> Moment:
+    """The head's forward and backward, and the frozen models' passes, which come between the two."""
+    activations = rank.activations
+    head = len(activations.forward) - 1
+    in_forward = activations.forward[head]
+    for frozen in rank.frozen:
+        waiting = activations.kept_by_head if frozen.model.is_reference else 0
+        in_forward = max(in_forward, frozen.pass_peak + waiting)
+
+    moments = []
+    for one_pass in rank.footprint.passes:
+        in_backward = _own_in_backward(rank, one_pass)[head]
+        moments.append(_at_unit(rank, head, one_pass.forward, activations.others_in_forward, in_forward))
+        moments.append(_at_unit(rank, head, one_pass.backward, activations.others_in_backward, in_backward))
+    fullest = max(moments)
+    extra = rank.spec.training.extra_memory * rank.workload.tokens
+    return fullest._replace(total=fullest.total + extra, extra=extra) if extra else fullest
+
+
+def _backward(rank: Holdings) -> Moment:
+    """Backward from the end of the head's, whose gradients are then reduced."""
+    activations = rank.activations
+    others = activations.others_in_backward
+    moments = []
+    for one_pass in rank.footprint.passes:
+        if gathering := one_pass.before_backward:
+            moments.append(
+                _fullest_unit(rank, gathering, others, activations.before_backward, with_head=False)
+            )
+        own = _own_in_backward(rank, one_pass)
+        moments.append(_fullest_unit(rank, one_pass.backward, others, own, with_head=False))
+        reducing = one_pass.after_backward
+        moments.append(_fullest_unit(rank, reducing, others, activations.after_backward, with_head=True))
+    return max(moments)
+
+
+def _optimizer(rank: Holdings) -> Moment:
+    return _moment(
+        rank,
+        gradients=rank.footprint.step_gradients,
+        buffers=rank.footprint.step_buffers,
+        activations=rank.activations.kept_output,
+        working=rank.footprint.step_temporaries,
+    )
+
+
+def _evaluation(rank: Holdings) -> Moment:
+    spec = rank.spec
+    if spec.eval_batch == 0:
+        return Moment(total=0)
+    evaluated = rank.workload._replace(
+        batch=spec.eval_batch * spec.training.task.sequences_per_sample,
+        padded=spec.padded or spec.eval_batch > spec.layout.micro_batch,
+        keep_logits=False,
+    )
+    working = inference_peak(evaluated)
+    for frozen in rank.frozen:
+        working = max(working, frozen.pass_peak * evaluated.batch // rank.workload.batch)
+    return _moment(rank, buffers=rank.footprint.idle + rank.footprint.inference_buffers, working=working)
+
+
+def _save(rank: Holdings) -> Moment:
+    return _moment(rank, buffers=rank.footprint.idle + rank.footprint.save_buffers)
+
+
+class Phase(NamedTuple):
+    name: str  # its key in a plan's `phases`
+    fullest: Callable[[Holdings], Moment]
+    in_step: bool  # it is part of every optimizer step, so it can be the plan's `peak_phase`
+    only_for: Callable[[Task], bool] | None = None  # the tasks that have it, if not all do
+
+
+PHASES = (
+    Phase("load", _load, in_step=False),
+    Phase("forward", _forward, in_step=True),
+    Phase("loss", _loss, in_step=True),
+    Phase("backward", _backward, in_step=True),
+    Phase("optimizer", _optimizer, in_step=True),
+    Phase("evaluation", _evaluation, in_step=False),
+    Phase("save", _save, in_step=False),
+)
+
+
+def phases_of(task: Task) -> list[Phase]:
+    return [phase for phase in PHASES if phase.only_for is None or phase.only_for(task)]

@@ -1,0 +1,121 @@
+"""The part of a Spec that a strategy's formula reads, and the sizes that all formulas work out from it."""
+
+from typing import NamedTuple
+
+from ckptlaunch.estimate import margin
+from ckptlaunch.estimate.recipe import Recipe
+from ckptlaunch.estimate.weights import Weights, weights_of
+from ckptlaunch.job.strategies import Strategy
+from ckptlaunch.libraries.optimizers import Optimizer, find_optimizer
+from ckptlaunch.libraries.zero_settings import ZeroSettings, zero_settings
+from ckptlaunch.spec import Spec
+from ckptlaunch.spec.widths import SINGLE, WIDTHS
+
+_UNLIKE_PASSES = 3  # a step's first, its last, and any between them
+
+
+class StrategySettings(NamedTuple):
+    """The batch's size and checkpointing are left out, so one footprint serves much of a search."""
+
+    recipe: Recipe
+    strategy: Strategy
+    shards: int  # ranks that one copy of the model is divided over
+    replicas: int  # such copies
+    local_ranks: int  # on one node
+
+    optimizer: Optimizer
+    passes: int  # of a step: 1, 2, or 3 for any more
+    sync_each_batch: bool
+    reduce_width: int  # that gradients travel in
+    optimizer_on_host: bool
+    weights_on_host: bool
+
+    loaded_width: int
+    loads_on_one_rank: bool  # and the others get their weights from it
+    loads_on_host: bool  # a quantised model that one card cannot hold whole
+
+    ddp_bucket_view: bool
+    fsdp_version: int
+    fsdp2_splits_root: bool  # accelerate makes the embeddings and the head units of their own
+    zero: ZeroSettings | None
+
+
+def settings_for(spec: Spec, recipe: Recipe) -> StrategySettings:
+    training = spec.training
+    layout = spec.layout
+    zero = None
+    if layout.strategy.uses_deepspeed:
+        zero = zero_settings(spec.overrides.deepspeed, recipe.shape.hidden)
+    return StrategySettings(
+        recipe=recipe,
+        strategy=layout.strategy,
+        shards=spec.mesh.ranks_per_copy,
+        replicas=spec.mesh.replicate,
+        local_ranks=spec.machine.gpus_per_node,
+        optimizer=find_optimizer(training.optimizer),
+        passes=min(spec.grad_accum, _UNLIKE_PASSES),
+        sync_each_batch=layout.sync_each_batch,
+        reduce_width=_reduce_width(spec, recipe),
+        optimizer_on_host=layout.optimizer_on_host,
+        weights_on_host=layout.weights_on_host,
+        loaded_width=WIDTHS[layout.dtype],
+        loads_on_one_rank=training.has("other_ranks_load_on_meta"),
+        loads_on_host=_loads_on_host(spec, recipe),
+        ddp_bucket_view=layout.ddp_bucket_view,
+        fsdp_version=layout.fsdp_version,
+        fsdp2_splits_root=training.has("fsdp2_splits_root"),
+        zero=zero,
+    )
+
+
+def _reduce_width(spec: Spec, recipe: Recipe) -> int:
+    dtype = spec.layout.reduce_dtype
+    if spec.layout.strategy.uses_deepspeed:
+        dtype = spec.overrides.deepspeed.get("communication_data_type")
+    if isinstance(dtype, str) and dtype in WIDTHS:
+        return WIDTHS[dtype]
+    return recipe.gradient_width
+
+
+def _loads_on_host(spec: Spec, recipe: Recipe) -> bool:
+    """Whether a quantised model is too large for one card, where it would be whole before it is sharded."""
+    if recipe.quant is None or not spec.layout.strategy.shards_weights:
+        return False
+    whole = whole_load_peak(recipe, weights_of(recipe), WIDTHS[spec.layout.dtype])
+    return margin.required(whole, spec.machine) > spec.machine.gpu_memory
+
+
+def stored_bytes(recipe: Recipe, weights: Weights) -> int:
+    """The whole model at rest, but for its scales."""
+    return weights.stored_bytes(recipe.widths.frozen, recipe.widths.trained)
+
+
+def whole_load_peak(recipe: Recipe, weights: Weights, loaded_width: int) -> int:
+    """The most that an unsharded model holds as it loads. A weight that is to be packed arrives unquantised."""
+    arriving = weights.largest * loaded_width if recipe.quant else 0
+    return stored_bytes(recipe, weights) + weights.scales + arriving
+
+
+class OptimizerState(NamedTuple):
+    on_gpu: int = 0
+    on_host: int = 0
+
+
+def optimizer_state(settings: StrategySettings, weights: Weights, width: int) -> OptimizerState:
+    """One rank's share of the moments of an optimizer that steps weights of this width."""
+    share = weights.optimizer_bytes(settings.optimizer, width) // settings.shards
+    if settings.optimizer_on_host or settings.optimizer.paged:
+        return OptimizerState(on_host=share)
+    return OptimizerState(on_gpu=share)
+
+
+def step_temporaries(settings: StrategySettings, weights: Weights) -> int:
+    """What one rank's optimizer allocates while it steps the model's own trained weights."""
+    optimizer = settings.optimizer
+    width = settings.recipe.widths.trained
+    of_all_tensors = optimizer.foreach_temporaries * weights.trained * width
+    copies_of_one = optimizer.tensor_temporaries
+    if optimizer.factored and width < SINGLE:
+        copies_of_one += 2  # Adafactor makes fp32 copies of a 16-bit weight and of its gradient
+    of_one_tensor = copies_of_one * weights.largest_trained * SINGLE
+    return (of_all_tensors + of_one_tensor) // settings.shards

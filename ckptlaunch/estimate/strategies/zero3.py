@@ -1,0 +1,165 @@
+"""ZeRO stage 3. Weights, gradients and optimizer state are all sharded, and weights are gathered by module."""
+
+from ckptlaunch.estimate.strategies import replicated, zero
+from ckptlaunch.estimate.strategies.footprint import (
+    Footprint,
+    FrozenFootprint,
+    HeldPerUnit,
+    PassFootprint,
+    Traffic,
+)
+from ckptlaunch.estimate.strategies.strategy_settings import (
+    StrategySettings,
+    optimizer_state,
+    stored_bytes,
+    whole_load_peak,
+)
+from ckptlaunch.estimate.weights import Weights
+from ckptlaunch.spec.widths import SINGLE
+
+_CHECKPOINT_FILE = 5 * 10**9  # what each rank reads at a time under zero.Init
+_OTHER_MODULES_PER_BLOCK = 4  # beside its linear layers
+_HOOKS_PER_MODULE = 4  # before and after its forward and its backward
+
+
+def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
+    recipe = settings.recipe
+    width = recipe.widths.trained
+    options = zero.options(settings)
+    stored = stored_bytes(recipe, weights)
+    shard = stored // settings.shards
+    shard_on_host = shard if settings.weights_on_host else 0
+    resident = shard - shard_on_host + weights.scales
+    state = optimizer_state(settings, weights, SINGLE)
+
+    stepped_on_gpu = 0 if settings.optimizer_on_host else zero.partition(settings, weights)  # elements
+    master_weights = stepped_on_gpu * SINGLE if width < SINGLE else 0  # fp32 shards are stepped in place
+    gradient_partition = stepped_on_gpu * width  # allocated once, and kept
+    bucket_buffer = options.reduce_bucket_size * settings.reduce_width if options.contiguous_gradients else 0
+
+    # The step takes one sub-group at a time: its fp32 gradient, beside a copy of it or the optimizer's temporaries.
+    sub_group = min(stepped_on_gpu, options.sub_group_size + weights.largest_trained // settings.shards)
+    step_temporaries = sub_group * (SINGLE + max(zero.step_temporary_width(settings), width))
+
+    load = resident + 2 * weights.largest * settings.loaded_width  # one weight is whole while it is cut up
+    host_load = min(stored, _CHECKPOINT_FILE) + shard_on_host
+    if recipe.quant:  # zero.Init does not apply, so the model is whole until the engine starts
+        host_load = whole_load_peak(recipe, weights, settings.loaded_width)
+        if not settings.loads_on_host:
+            load = host_load
+
+    one_pass = _pass(settings, weights, gradient_partition, bucket_buffer)
+    on_host = state.on_host + zero.offloaded_partition_bytes(settings, weights) + shard_on_host
+    return Footprint(
+        weights=resident,
+        optimizer=state.on_gpu + master_weights,
+        passes=(one_pass,),
+        step_gradients=gradient_partition,
+        step_buffers=bucket_buffer,
+        step_temporaries=step_temporaries,
+        idle=gradient_partition + bucket_buffer,
+        inference_buffers=max(one_pass.forward.buffers) - bucket_buffer,
+        save_buffers=weights.largest * recipe.widths.weights,
+        load=load,
+        host_resident=settings.local_ranks * on_host,
+        host_load=settings.local_ranks * host_load,
+        host_save=stored,  # rank 0 collects the 16-bit weights
+    )
+
+
+def _pass(
+    settings: StrategySettings, weights: Weights, gradient_partition: int, bucket_buffer: int
+) -> PassFootprint:
+    capacity = zero.options(settings).reduce_bucket_size
+    gathered_in_forward, gathered_in_backward = _gathered_weights(settings, weights)
+    backward = [bucket_buffer + gathered for gathered in gathered_in_backward]
+    after_backward = [
+        held + max([_reduction_bytes(settings, bucket, capacity) for bucket in buckets], default=0)
+        for held, buckets in zip(backward, zero.reduced_buckets(settings.recipe, capacity), strict=True)
+    ]
+    gradients = [gradient_partition] * len(weights.units)
+    return PassFootprint(
+        forward=HeldPerUnit(
+            gradients=gradients, buffers=[bucket_buffer + size for size in gathered_in_forward]
+        ),
+        backward=HeldPerUnit(gradients=gradients, buffers=backward),
+        after_backward=HeldPerUnit(gradients=gradients, buffers=after_backward),
+        keeps_gradients=False,
+    )
+
+
+def _gathered_weights(settings: StrategySettings, weights: Weights) -> tuple[list[int], list[int]]:
+    """The bytes that are gathered during each unit's forward, and during its backward."""
+    recipe = settings.recipe
+    options = zero.options(settings)
+    if settings.shards == 1 and not settings.weights_on_host:  # the shard is the whole weight
+        return [0] * len(weights.units), [0] * len(weights.units)
+
+    # Every module that runs prefetches a little more, so the prefetch runs ahead until it meets its limit.
+    prefetched = options.stage3_max_live_parameters if options.stage3_prefetch_bucket_size > 0 else 0
+    # Weights that backward will need within the reuse distance are not released at all.
+    not_released = options.stage3_max_reuse_distance // 2
+    beside_running_module = max(prefetched, not_released)
+    # bitsandbytes keeps a view of each gathered 4-bit weight for backward, which releasing cannot free.
+    never_freed = weights.packed
+
+    elements = [unit.frozen + unit.trained for unit in weights.units]
+    if not recipe.tied and not recipe.trains_embedding:
+        elements[0] = 0  # backward never needs the embeddings
+    whole_model = sum(elements)
+
+    width = recipe.widths.weights
+    in_forward = []
+    in_backward = []
+    backward_still_needs = 0  # this unit, and those before it
+    for unit, size in zip(weights.units, elements, strict=True):
+        backward_still_needs += size
+        limit = beside_running_module + unit.largest
+        in_forward.append(min(whole_model, limit) * width + never_freed)
+        in_backward.append(min(backward_still_needs, limit) * width + never_freed)
+    return in_forward, in_backward
+
+
+def _reduction_bytes(settings: StrategySettings, bucket: zero.Bucket, capacity: int) -> int:
+    """What reducing one bucket takes beside the bucket buffer."""
+    width = settings.recipe.widths.trained
+    in_reduce_width = bucket.elements * settings.reduce_width
+    if bucket.tensors > 1:
+        return in_reduce_width  # their copy, ordered by rank for the reduce-scatter
+    if bucket.elements <= capacity:
+        return 0
+    oversized_gradient = bucket.elements * width  # it is reduced where it is
+    cast = in_reduce_width if settings.reduce_width != width else 0
+    return oversized_gradient + cast
+
+
+def frozen_footprint(settings: StrategySettings, weights: Weights, *, is_reference: bool) -> FrozenFootprint:
+    """TRL gives every frozen model an engine of its own, which shards and offloads as the trained one's does."""
+    model = replicated.frozen_bytes(settings, weights)
+    shard = model // settings.shards
+    running_and_prefetched = 2 * weights.largest * settings.recipe.widths.weights
+    return FrozenFootprint(
+        weights=0 if settings.weights_on_host else shard,
+        gathered=running_and_prefetched,
+        host_resident=settings.local_ranks * shard if settings.weights_on_host else 0,
+        host_load=model,
+    )
+
+
+def traffic(settings: StrategySettings, weights: Weights, passes: int) -> Traffic:
+    recipe = settings.recipe
+    gathered = 2 * stored_bytes(recipe, weights)  # for forward, and again for backward
+    gradients = weights.trained * settings.reduce_width
+    modules = sum(
+        (len(run.block.linears) + _OTHER_MODULES_PER_BLOCK) * run.layers for run in recipe.shape.runs
+    )
+    if not recipe.full:
+        modules += weights.trainable_tensors  # each adapter matrix is a module
+    fetched_shards = passes * gathered / settings.shards if settings.weights_on_host else 0
+    return Traffic(
+        overlapped=passes * (gathered + gradients),
+        copied=passes * (gathered + 2 * gradients),
+        host=zero.optimizer_host_traffic(settings, weights, passes) + fetched_shards,
+        collectives=passes * (2 * modules + zero.buckets_per_pass(settings, weights)),
+        hooks=passes * (_HOOKS_PER_MODULE * modules + weights.trainable_tensors),
+    )

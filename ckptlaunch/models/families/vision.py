@@ -1,0 +1,46 @@
+"""The families that put a vision tower beside a known decoder. Only the tower's weights are counted."""
+
+from dataclasses import replace
+
+from ckptlaunch.models.block_parts import Linear, OpaqueBlock
+from ckptlaunch.models.config import ModelConfig
+from ckptlaunch.models.families.family import Family, plain_mlp
+from ckptlaunch.models.families.llama_variants import LLAMA_FAMILIES
+from ckptlaunch.models.shape import ModelShape
+
+_COLOURS = 3
+
+
+def _gemma3(config: ModelConfig) -> ModelShape | None:
+    text = config.get("text_config")
+    vision = config.get("vision_config")
+    if not isinstance(text, dict) or not isinstance(vision, dict) or vision.get("vision_use_head", True):
+        return None
+    decoder = LLAMA_FAMILIES["gemma3_text"].shape(config.name, text)
+    if decoder is None:
+        return None
+    tower = _siglip(ModelConfig(config.name, vision, defaults={}), decoder.hidden)
+    return replace(decoder, model_type=config.get("model_type"), tower=tower)
+
+
+def _siglip(config: ModelConfig, text_hidden: int) -> OpaqueBlock:
+    """A SigLIP encoder, and the projector from it to the decoder."""
+    hidden = config.size("hidden_size")
+    patch = config.size("patch_size", 16)
+    layers = config.layers()
+    attention = tuple(
+        Linear(f"self_attn.{name}_proj", hidden, hidden, bias=True) for name in ("q", "k", "v", "out")
+    )
+    mlp = plain_mlp(config, "mlp.fc1", "mlp.fc2", hidden=hidden, width=config.size("intermediate_size"))
+
+    patch_convolution = (_COLOURS * patch**2 + 1) * hidden
+    positions = (config.size("image_size", 224) // patch) ** 2 * hidden
+    norms = (2 * layers + 1) * 2 * hidden
+    projector_and_its_norm = hidden * text_hidden + hidden
+    return OpaqueBlock(
+        linears=attention * layers + mlp.linears * layers,
+        other_parameters=patch_convolution + positions + norms + projector_and_its_norm,
+    )
+
+
+VISION_FAMILIES = {"gemma3": Family(_gemma3)}
