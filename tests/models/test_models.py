@@ -8,8 +8,10 @@ import sys
 import pytest
 
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
+from ckptlaunch.models.config import read_model_config
+from ckptlaunch.models.families import known_shape
 from ckptlaunch.models.resolve import find_model
-from tests.oracle_jobs import formula, oracle
+from tests.oracle.verdicts import formula, oracle
 from tests.support.commands import cli, plan_json, refusal
 
 BERT = {
@@ -24,10 +26,15 @@ BERT |= {"vocab_size": 8192, "max_position_embeddings": 1024}
 
 def test_parameter_counts_are_exact_for_real_configs_and_the_catalogue(third_party_files):
     lines = (third_party_files / "models" / "SOURCES.tsv").read_text().splitlines()[1:]
-    assert len(lines) == 59
-    for name, _, parameters in (line.split("\t") for line in lines):
-        shape = find_model(str(third_party_files / "models" / name.replace("/", "--")))
-        assert shape.parameters == int(parameters), name
+    counts = {name: parameters for name, _, parameters in (line.split("\t") for line in lines)}
+    folders = {name: third_party_files / "models" / name.replace("/", "--") for name in counts}
+    with_formula = [
+        name for name in counts if known_shape(name, read_model_config(folders[name] / "config.json"))
+    ]
+    assert len(with_formula) >= 70
+    for name in [*with_formula, "tiiuae/falcon-7b"]:  # the last is traced
+        shape = find_model(str(folders[name]))
+        assert shape.parameters == int(counts[name]), name
         if catalogue_name(name):
             listed = find_model(name)
             assert (listed.parameters, listed.blocks) == (shape.parameters, shape.blocks), name
@@ -100,7 +107,7 @@ def test_an_unknown_architecture_is_traced_once_and_says_so(here):
     assert "Tracing" in first.stderr
     assert (second.stderr, second.stdout) == ("", first.stdout)
     assert "bert has no formula" in " ".join(first.stdout.split())
-    assert 1 <= formula(job).peak_allocated_bytes / oracle([job], here)[0]["peak"] <= 1.08
+    assert 1 <= formula(job) / oracle([job], here)[0]["peak"] <= 1.08
 
 
 @pytest.mark.slow

@@ -1,15 +1,9 @@
-"""Seeded draws of small models and pinned jobs, and the oracle's verdict on them."""
+"""Seeded draws of small models and pinned jobs."""
 
 import json
 import random
-import subprocess
-import sys
 
-from ckptlaunch import Job, make_plan
-from ckptlaunch.estimate.legacy import estimate_memory
-from ckptlaunch.hardware.machine import machine_for
-from tests.support.launching import torchrun_environment
-
+_WINDOW = {"sliding_window": 96}
 _EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 8}
 _DEEPSEEK = {
     "n_routed_experts": 8,
@@ -18,25 +12,25 @@ _DEEPSEEK = {
     "n_group": 2,
     "topk_group": 1,
 }
+# What each family's config needs beside the usual keys.
 FAMILIES = {
-    **{
-        family: {}
-        for family in (
-            "llama",
-            "qwen2",
-            "qwen3",
-            "gemma",
-            "phi",
-            "phi3",
-            "granite",
-            "olmo",
-            "olmo2",
-            "gpt_neox",
-            "opt",
-        )
-    },
-    **{family: {"sliding_window": 96} for family in ("mistral", "gemma2", "gemma3_text", "olmo3")},
-    **{family: {} for family in ("gpt2", "gpt_bigcode")},
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "gemma": {},
+    "phi": {},
+    "phi3": {},
+    "granite": {},
+    "olmo": {},
+    "olmo2": {},
+    "gpt_neox": {},
+    "opt": {},
+    "mistral": _WINDOW,
+    "gemma2": _WINDOW,
+    "gemma3_text": _WINDOW,
+    "olmo3": _WINDOW,
+    "gpt2": {},
+    "gpt_bigcode": {},
     "mixtral": _EXPERTS,
     "qwen3_moe": _EXPERTS,
     "gpt_oss": _EXPERTS,
@@ -46,7 +40,7 @@ FAMILIES = {
 
 
 def draw_config(rng, family, scale):
-    """`scale` 1 is small enough for real CPU tensors."""
+    """Draws a small config of a family. `scale` 1 is small enough for real CPU tensors."""
     heads, head_dim = rng.choice([4, 8]), 32 * min(scale, 4)
     hidden, layers, vocab = heads * head_dim, rng.choice([3, 4]), rng.choice([512, 2048, 8192]) * scale
     width = hidden * rng.choice([3, 4])
@@ -88,11 +82,12 @@ def draw_job(rng, folder, family, strategy, real, **pins):
     path = folder / f"{family}-{rng.getrandbits(32):08x}.json"
     path.write_text(json.dumps(draw_config(rng, family, 1 if real else 4)))
     dtype, mixed = rng.choice([("bf16", "no"), ("bf16", "bf16"), ("fp32", "bf16"), ("fp32", "no")])
+    ranks = 2 if real else 4
     job = {
         "model": str(path),
         "mode": rng.choice(["full", "lora"]),
         "gpu_type": "a100-80gb",
-        "gpus": 1 if strategy == "single" else 2 if real else 4,
+        "gpus": 1 if strategy == "single" else ranks,
         "strategy": strategy,
         "seq_len": rng.choice([64, 128] if real else [64, 512, 1024]),
         "micro_batch": rng.choice([1, 2] if real else [1, 2, 4]),
@@ -111,9 +106,8 @@ def draw_job(rng, folder, family, strategy, real, **pins):
     if family.startswith(("mixtral", "qwen3_moe", "deepseek")):
         job["lora_dropout"] = 0  # PEFT has none for fused experts
     if strategy.startswith("zero") and job["dtype"] == "bf16":
-        job["mixed_precision"] = (
-            "bf16"  # the planner never pairs ZeRO with 16-bit weights and no mixed precision
-        )
+        # The planner never pairs ZeRO with 16-bit weights and no mixed precision.
+        job["mixed_precision"] = "bf16"
     if job["attention"] == "flash" and (job["dtype"], job["mixed_precision"]) == ("fp32", "no"):
         job["attention"] = "sdpa"  # flash has no fp32 kernel
     return job
@@ -125,41 +119,3 @@ def draw_jobs(seed, folder, families, strategies, real=False, **pins):
         draw_job(rng, folder, family, strategies[n % len(strategies)], real, **pins)
         for n, family in enumerate(families)
     ]
-
-
-def formula(job):
-    """The estimate, less the temporaries inside kernels, which no trace can see."""
-    plan = make_plan(Job(**job))
-    teacher = make_plan(Job(**job | {"model": job["teacher"]})).shape if job.get("teacher") else None
-    return estimate_memory(plan.job, plan.shape, machine_for(plan.job), teacher, kernel_scratch=False)
-
-
-def oracle(jobs, folder, real=False):
-    """For each job, the result of its fullest rank."""
-    (folder / "jobs.json").write_text(json.dumps(jobs))
-    ranks = [
-        "torch.distributed.run",
-        "--nproc-per-node",
-        "2",
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-        "-m",
-    ]
-    command = [
-        sys.executable,
-        "-m",
-        *(ranks if real else []),
-        "ckptlaunch.weightless.oracle",
-        folder / "jobs.json",
-    ]
-    done = subprocess.run(command, env=torchrun_environment(), capture_output=True, text=True)
-    results = sorted(
-        (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"job"')),
-        key=lambda result: result["peak"],
-    )
-    fullest = {result["job"]: result for result in results}
-    return [fullest.get(index, {"error": done.stderr[-30000:]}) for index in range(len(jobs))]
