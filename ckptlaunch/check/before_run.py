@@ -3,28 +3,35 @@
 from dataclasses import replace
 
 from ckptlaunch.check.apply import faults, finding, in_order
-from ckptlaunch.check.findings import Config, Finding
-from ckptlaunch.check.launch import Estimate, Launch
+from ckptlaunch.check.findings import Finding
+from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules import RULES
 from ckptlaunch.common.documents import parse_document, read_document
-from ckptlaunch.libraries.arguments import arguments_file, parse_flags
+from ckptlaunch.libraries.configs.settings import Config
 from ckptlaunch.libraries.script import Script
+from ckptlaunch.libraries.script_arguments import arguments_file, parse_flags
+from ckptlaunch.libraries.trainer_table import CHECKPOINTING_SWITCHES
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.plan_files import render_files
 from ckptlaunch.render.training_args import training_arguments
 
-_SCRIPT, _PLAN = "the script's arguments", "the plan"
+_SCRIPT = "the script's arguments"
+_PLAN = "the plan"
 _OVERRIDES = {"accelerate": "the job's accelerate key", "deepspeed": "the job's deepspeed key"}
 # The ranks replace these, whatever the script says.
 _REPLACED = (
-    *("fsdp", "fsdp_config", "deepspeed", "gradient_checkpointing", "gradient_checkpointing_kwargs"),
-    *("activation_checkpointing", "activation_checkpointing_kwargs"),
+    "fsdp",
+    "fsdp_config",
+    "deepspeed",
+    *CHECKPOINTING_SWITCHES,
+    *(f"{name}_kwargs" for name in CHECKPOINTING_SWITCHES),
 )
 
 
 def run_findings(plan: Plan, script: Script | None) -> list[Finding]:
-    """Faults that `ckptlaunch run` repairs, or has already reported with the plan, are left out."""
-    job, files = plan.job, render_files(plan)
+    """Checks a plan before its run, leaving out the faults that `run` repairs or the plan has reported."""
+    overrides = plan.spec.overrides
+    files = render_files(plan)
     configs = {
         key: Config(_OVERRIDES[key], parse_document(files[name], name).data)
         for key, name in (("accelerate", "accelerate.yaml"), ("deepspeed", "deepspeed.json"))
@@ -32,20 +39,20 @@ def run_findings(plan: Plan, script: Script | None) -> list[Finding]:
     }
     own = _script_layers(script) if script else []
     planned = {argument.name: argument.value for argument in training_arguments(plan)}
-    if job.accelerate.get("fsdp_config") and not job.reentrant:
+    if overrides.accelerate.get("fsdp_config") and not plan.spec.layout.reentrant:
         planned["activation_checkpointing"] = False  # the ranks checkpoint the blocks themselves
     launch = Launch(
         accelerate=configs["accelerate"],
         deepspeed_file=configs.get("deepspeed"),
         argument_layers=(*own, Config(_PLAN, planned)),
-        described=job.given(),
+        job_file=plan.job.given(),
         own_arguments=frozenset(script.flag_defaults.keys() - script.literals.keys() if script else ()),
-        estimate=Estimate(plan),
+        plan=plan,
     )
     overridden = {
         (name, setting.path[:size])
         for key, name in _OVERRIDES.items()
-        for setting in Config(name, getattr(job, key)).leaves()
+        for setting in Config(name, getattr(overrides, key)).leaves()
         for size in range(1, len(setting.path) + 1)
     }
     return in_order(
@@ -56,9 +63,9 @@ def run_findings(plan: Plan, script: Script | None) -> list[Finding]:
 
 
 def _script_layers(script: Script) -> list[Config]:
-    """Flags count only where a library parses them: a parser of the script's own may take any name."""
+    """The script's arguments. Its flags count only where a library parses them, as its own may have any name."""
     layers = [Config(_SCRIPT, script.literals)]
-    if not script.names.isdisjoint(("HfArgumentParser", "TrlParser")):
+    if script.uses_library_parser:
         if file := arguments_file(script.arguments):
             layers.append(Config.of(read_document(file)))
         layers.append(Config(_SCRIPT, parse_flags(script.arguments)))

@@ -1,22 +1,23 @@
 """Check files, and the arguments given beside them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from os.path import isdir, realpath
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptlaunch.check.apply import faults, finding, in_order
 from ckptlaunch.check.before_run import run_findings
-from ckptlaunch.check.config_files import Kind, NotAConfigError, Source, read_source
-from ckptlaunch.check.findings import Config, Finding
+from ckptlaunch.check.config_files import ConfigFile, Kind, NotAConfigError, read_config_file
+from ckptlaunch.check.findings import Finding
 from ckptlaunch.check.grouping import groups, launches
 from ckptlaunch.check.launch import COMMAND_LINE, Launch
-from ckptlaunch.check.pinned_job import estimate
+from ckptlaunch.check.launch_plans import with_plan
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.hardware.gpus import find_gpu
-from ckptlaunch.libraries.arguments import parse_flags
-from ckptlaunch.planning.request import FLAG, Request
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.libraries.configs.settings import Config
+from ckptlaunch.libraries.script_arguments import parse_flags
+from ckptlaunch.planning.request import Request
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".conf", ".sh")
 
@@ -30,15 +31,24 @@ class Report(NamedTuple):
 def check_files(
     paths: Sequence[Path], arguments: Sequence[str], asked: Request, each: bool = False
 ) -> Report:
-    """`asked` holds the job options. With `each`, files stand alone, and those of other kinds are passed over."""
-    if asked.job.gpu_type:
-        find_gpu(asked.job.gpu_type, asked.job.gpu_memory)
-    flags = {key: value for key, value in asked.job.given().items() if asked.sources[key] == FLAG}
-    base = Launch(flags=flags, described={k: v for k, v in asked.job.given().items() if k not in flags})
+    """Checks files, given the job options in `asked`.
+
+    With `each`, every file stands alone, and those that are no configs are passed over.
+    """
+    if "gpu_type" in asked.values:
+        find_gpu(asked.values["gpu_type"], asked.values.get("gpu_memory"))
+    flags = {key: value for key, value in asked.values.items() if asked.origins[key] is Origin.FLAG}
+    base = Launch(
+        flags=flags, job_file={key: value for key, value in asked.values.items() if key not in flags}
+    )
     command_line = Config(COMMAND_LINE, parse_flags(arguments)) if arguments else None
-    report = Report([], [], [])
-    sources = list({realpath(s.path): s for s in _read(paths, each, report.unreadable)}.values())
-    for group in [[source] for source in sources] if each or (paths and not sources) else groups(sources):
+    report = Report(findings=[], launches=[], unreadable=[])
+    config_files = list({realpath(s.path): s for s in _read(paths, each, report.unreadable)}.values())
+    for group in (
+        [[config_file] for config_file in config_files]
+        if each or (paths and not config_files)
+        else groups(config_files)
+    ):
         try:
             found = list(launches(group, command_line, base))
         except InputError as error:
@@ -48,19 +58,19 @@ def check_files(
             if any(_reads_the_same(launch, other) for other in report.launches):
                 continue
             if "model" in flags or not each:  # a hook must not wait for the hub
-                launch = replace(launch, estimate=estimate(launch))
+                launch = with_plan(launch)
             report.launches.append(launch)
             report.findings.extend(_findings(launch))
     return report._replace(findings=in_order(report.findings))
 
 
-def _read(paths: Sequence[Path], skip_others: bool, unreadable: list[str]) -> Iterator[Source]:
+def _read(paths: Sequence[Path], skip_others: bool, unreadable: list[str]) -> Iterator[ConfigFile]:
     for path in paths:
         is_folder, count = isdir(path), 0  # noqa: PTH112  Path.is_dir raises on an overlong name
         inside = (file for file in path.glob("*") if file.suffix in _CONFIG_SUFFIXES and file.is_file())
         for file in sorted(inside) if is_folder else [path]:
             try:
-                yield read_source(file)
+                yield read_config_file(file)
                 count += 1
             except InputError as error:
                 if not (isinstance(error, NotAConfigError) and (skip_others or is_folder)):
@@ -71,14 +81,12 @@ def _read(paths: Sequence[Path], skip_others: bool, unreadable: list[str]) -> It
 
 
 def _reads_the_same(launch: Launch, other: Launch) -> bool:
-    return {realpath(s.path) for s in launch.sources} == {realpath(s.path) for s in other.sources}
+    return {realpath(s.path) for s in launch.files} == {realpath(s.path) for s in other.files}
 
 
 def _findings(launch: Launch) -> Iterator[Finding]:
     yield from (finding(rule, fault) for rule, fault in faults(launch))
-    plan = launch.estimate.plan
-    if plan and [source.kind for source in launch.sources] == [Kind.JOB]:
+    plan = launch.plan
+    if plan and [config_file.kind for config_file in launch.files] == [Kind.JOB]:
         # A job's overrides are checked as they would be rendered.
-        yield from (
-            found._replace(file=launch.sources[0].document.name) for found in run_findings(plan, None)
-        )
+        yield from (found._replace(file=launch.files[0].document.name) for found in run_findings(plan, None))

@@ -12,7 +12,7 @@ from ckptlaunch.common.documents import Document, KeyPath, parse_document, read_
 from ckptlaunch.common.errors import InputError, nearest
 from ckptlaunch.job.schema import KEYS
 from ckptlaunch.libraries import accelerate_keys, deepspeed_keys, trainer_keys
-from ckptlaunch.libraries.arguments import parse_flags
+from ckptlaunch.libraries.script_arguments import parse_flags
 
 LAUNCH_ARGUMENTS = "accelerate_launch_args"
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|(?<!:)//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
@@ -28,7 +28,7 @@ class Kind(Enum):
     LAUNCH_SCRIPT = auto()  # our own launch.sh
 
 
-class Source(NamedTuple):
+class ConfigFile(NamedTuple):
     path: Path
     kind: Kind
     document: Document
@@ -38,7 +38,7 @@ class NotAConfigError(InputError):
     """The file is of no kind that `check` reads."""
 
 
-def read_source(path: Path, kind: Kind | None = None) -> Source:
+def read_config_file(path: Path, kind: Kind | None = None) -> ConfigFile:
     """`kind` is for a file that another names, and so says what it is."""
     text = read_text(path)
     if text.startswith("#!"):
@@ -46,14 +46,14 @@ def read_source(path: Path, kind: Kind | None = None) -> Source:
             raise NotAConfigError(
                 f"{path} is a script. Name its config files, and put its arguments after --."
             )
-        return Source(path, Kind.LAUNCH_SCRIPT, _launch_script(text, path))
+        return ConfigFile(path, Kind.LAUNCH_SCRIPT, _launch_script(text, path))
     document = _parse(_without_comments(text), str(path))
     document.source = text
     kind = kind or _kind(document)
     if kind is None:
         what = "holds no accelerate, DeepSpeed or training settings" if document.data else "is empty"
         raise NotAConfigError(f"{path} {what}. Is it the right file?")
-    return Source(path, kind, document)
+    return ConfigFile(path, kind, document)
 
 
 def _parse(text: str, name: str) -> Document:
@@ -149,14 +149,14 @@ def json_fault(document: Document) -> json.JSONDecodeError | None:
     return None
 
 
-def saving_faults(source: Source) -> Iterator[str]:
+def saving_faults(config_file: ConfigFile) -> Iterator[str]:
     """Ways of saving that change no finding here, but that the libraries' own readers refuse."""
-    text = source.document.source
+    text = config_file.document.source
     is_json = text.lstrip().startswith("{")
-    if source.kind in (Kind.JOB, Kind.LAUNCH_SCRIPT) or not source.path.is_file():
+    if config_file.kind in (Kind.JOB, Kind.LAUNCH_SCRIPT) or not config_file.path.is_file():
         return
     try:
-        plain = source.path.read_bytes().decode()
+        plain = config_file.path.read_bytes().decode()
     except (UnicodeDecodeError, OSError):
         plain = "\0"
     if "\0" in plain or (is_json and plain.startswith("\ufeff")):

@@ -6,96 +6,93 @@ from os.path import isfile, normpath, realpath
 from pathlib import Path
 from typing import Any
 
-from ckptlaunch.check.arguments import json_mapping
-from ckptlaunch.check.config_files import LAUNCH_ARGUMENTS, Kind, Source, read_source
-from ckptlaunch.check.findings import Config, Setting
+from ckptlaunch.check.config_files import LAUNCH_ARGUMENTS, ConfigFile, Kind, read_config_file
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.common.documents import read_text
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.mappings import json_mapping
 from ckptlaunch.job.job_files import read_job_file
 from ckptlaunch.libraries.accelerate_keys import INLINE_DEEPSPEED
-from ckptlaunch.libraries.zero_settings import section
-from ckptlaunch.planning.request import PLANNER
+from ckptlaunch.libraries.configs.settings import Config, Setting
 from ckptlaunch.render.checksums import is_as_written, listed
+from ckptlaunch.spec.job_keys import without_derived
 
 _PARENTS_SEARCHED = 4
 # What fms-hf-tuning launches with when a job names no config file and several processes.
 _FMS_DEFAULTS = {"use_fsdp": True, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
 
 
-def groups(sources: Sequence[Source]) -> list[list[Source]]:
+def groups(config_files: Sequence[ConfigFile]) -> list[list[ConfigFile]]:
     """Files of different kinds go together: all of them, else those in one folder. Any others stand alone."""
-    if _kinds_differ(sources):
-        return [list(sources)]
-    folders: dict[str, list[Source]] = {}
-    for source in sources:
-        folders.setdefault(realpath(source.path.parent), []).append(source)
+    if _kinds_differ(config_files):
+        return [list(config_files)]
+    folders: dict[str, list[ConfigFile]] = {}
+    for config_file in config_files:
+        folders.setdefault(realpath(config_file.path.parent), []).append(config_file)
     return [
         group
         for folder in folders.values()
-        for group in ([folder] if _kinds_differ(folder) else [[source] for source in folder])
+        for group in ([folder] if _kinds_differ(folder) else [[config_file] for config_file in folder])
     ]
 
 
-def _kinds_differ(sources: Sequence[Source]) -> bool:
+def _kinds_differ(config_files: Sequence[ConfigFile]) -> bool:
     # A preset's folder holds both its job file and the plan made from it.
-    kinds = [(source.kind, _is_plan(source)) for source in sources]
+    kinds = [(config_file.kind, _is_plan(config_file)) for config_file in config_files]
     return len(set(kinds)) == len(kinds)
 
 
-def _is_plan(source: Source) -> bool:
-    return source.kind is Kind.JOB and "job" in source.document.data
+def _is_plan(config_file: ConfigFile) -> bool:
+    return config_file.kind is Kind.JOB and "job" in config_file.document.data
 
 
-def launches(group: Sequence[Source], command_line: Config | None, base: Launch) -> Iterator[Launch]:
+def launches(group: Sequence[ConfigFile], command_line: Config | None, base: Launch) -> Iterator[Launch]:
     """The group's launch, and after it a DeepSpeed file that it would not read. `base` holds the job options."""
-    files = {source.kind: source for source in sorted(group, key=_is_plan)}
-    launch = _with_our_own_files(replace(base, sources=tuple(group)), files)
+    files = {config_file.kind: config_file for config_file in sorted(group, key=_is_plan)}
+    launch = _with_our_own_files(replace(base, files=tuple(group)), files)
     launch = _with_arguments(launch, files, command_line)
     launch = _with_deepspeed(_with_accelerate(launch, files.get(Kind.ACCELERATE)), files.get(Kind.DEEPSPEED))
     yield launch
     if launch.unused_deepspeed:
-        yield replace(base, sources=(files[Kind.DEEPSPEED],), deepspeed_file=launch.unused_deepspeed)
+        yield replace(base, files=(files[Kind.DEEPSPEED],), deepspeed_file=launch.unused_deepspeed)
 
 
-def _with_our_own_files(launch: Launch, files: dict[Kind, Source]) -> Launch:
+def _with_our_own_files(launch: Launch, files: dict[Kind, ConfigFile]) -> Launch:
     """Rendered files are read with their whole folder: launch.sh and plan.json say what the others cannot."""
-    if not launch.sources:
+    if not launch.files:
         return launch
-    folder = launch.sources[0].path.parent
+    folder = launch.files[0].path.parent
     script = read_text(folder / "launch.sh") if isfile(folder / "launch.sh") else ""  # noqa: PTH113
     written = {realpath(folder / name): name for name in listed(script) if (folder / name).is_file()}
-    if any(realpath(source.path) in written for source in launch.sources):
-        given = {realpath(source.path) for source in launch.sources}
-        for source in (read_source(folder / name) for path, name in written.items() if path not in given):
-            if files.setdefault(source.kind, source) is source:
-                launch = replace(launch, sources=(*launch.sources, source))
+    if any(realpath(config_file.path) in written for config_file in launch.files):
+        given = {realpath(config_file.path) for config_file in launch.files}
+        for config_file in (
+            read_config_file(folder / name) for path, name in written.items() if path not in given
+        ):
+            if files.setdefault(config_file.kind, config_file) is config_file:
+                launch = replace(launch, files=(*launch.files, config_file))
         unedited = (
-            realpath(source.path) in written
-            and is_as_written(source.path.name, source.document.source, script)
-            for source in files.values()
+            realpath(config_file.path) in written
+            and is_as_written(config_file.path.name, config_file.document.source, script)
+            for config_file in files.values()
         )
         launch = replace(launch, as_planned=all(unedited))
     if Kind.JOB in files:
-        launch = replace(launch, described={**launch.described, **_job(files[Kind.JOB])})
+        launch = replace(launch, job_file={**launch.job_file, **_job(files[Kind.JOB])})
     return launch
 
 
-def _job(source: Source) -> dict[str, Any]:
-    job = read_job_file(source.path)
-    if not _is_plan(source):
-        return job
-    # These follow from the other keys, which the files may have changed.
-    origins = section(source.document.data, "sources")
-    derived = {
-        "global_batch",
-        "backend",
-        *(k for k in ("padded", "master_weights") if origins.get(k) == PLANNER),
-    }
-    return {key: value for key, value in job.items() if key not in derived}
+def _job(config_file: ConfigFile) -> dict[str, Any]:
+    """A job file's values. Of a plan's, those are left out that follow from what the other files may have changed."""
+    stored = read_job_file(config_file.path)
+    values = without_derived(stored.values, stored.origins)
+    if _is_plan(config_file):
+        values.pop("global_batch", None)
+        values.pop("backend", None)
+    return values
 
 
-def _with_arguments(launch: Launch, files: Mapping[Kind, Source], command_line: Config | None) -> Launch:
+def _with_arguments(launch: Launch, files: Mapping[Kind, ConfigFile], command_line: Config | None) -> Launch:
     order = [Kind.LAUNCH_SCRIPT, Kind.ARGUMENTS]
     if script := files.get(Kind.LAUNCH_SCRIPT):
         # Both hold the same arguments until one is edited, and the edit is what the user means.
@@ -118,7 +115,7 @@ def _with_arguments(launch: Launch, files: Mapping[Kind, Source], command_line: 
     return launch
 
 
-def _with_accelerate(launch: Launch, given: Source | None) -> Launch:
+def _with_accelerate(launch: Launch, given: ConfigFile | None) -> Launch:
     if given:
         return replace(launch, accelerate=Config.of(given.document))
     pointer = launch.option("config_file")
@@ -131,7 +128,7 @@ def _with_accelerate(launch: Launch, given: Source | None) -> Launch:
     return replace(launch, accelerate=config)
 
 
-def _with_deepspeed(launch: Launch, given: Source | None) -> Launch:
+def _with_deepspeed(launch: Launch, given: ConfigFile | None) -> Launch:
     pointer = launch.argument("deepspeed")
     if json_mapping(pointer.value) is not None:
         return replace(launch, deepspeed_file=launch.nested("deepspeed"))
@@ -159,10 +156,10 @@ def _follow(launch: Launch, pointer: Setting, kind: Kind) -> tuple[Launch, Confi
     if path is None:
         return replace(launch, missing_files=(*launch.missing_files, pointer)), None
     try:
-        source = read_source(path, kind)
+        config_file = read_config_file(path, kind)
     except InputError as error:
         raise InputError(f"{error} ({pointer.key} in {pointer.file} names it.)") from None
-    return replace(launch, sources=(*launch.sources, source)), Config.of(source.document)
+    return replace(launch, files=(*launch.files, config_file)), Config.of(config_file.document)
 
 
 def _candidates(pointer: Setting) -> Iterator[Path]:

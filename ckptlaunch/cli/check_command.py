@@ -12,22 +12,24 @@ from ckptlaunch.check.checker import Report, check_files
 from ckptlaunch.check.config_files import saving_faults
 from ckptlaunch.check.findings import SEVERITIES, Finding
 from ckptlaunch.check.launch import Launch
-from ckptlaunch.check.pinned_job import better_plan
+from ckptlaunch.check.launch_plans import assumed_flags, better_plan
 from ckptlaunch.cli.job_request import read_request
 from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.cli.report import change_flags
 from ckptlaunch.cli.screen import NO_BREAK, Screen
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import gib
+from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.launch.folder import write_folder
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.search import TIE_MARGIN
 from ckptlaunch.render.plan_files import render_files
+from ckptlaunch.spec.job_keys import keys_of
+from ckptlaunch.spec.layout import SEARCHED_KEYS
 
 _FORMAT = 1
 _STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
-_CHOICES = ("strategy", "micro_batch", "grad_accum", "activation_checkpointing", "offload", "sync_each_batch")
 
 
 class _CheckCommand(JobCommand):
@@ -71,7 +73,7 @@ def check(
     report = check_files(files, arguments, read_request(options), each)
     if report.unreadable and not report.launches:
         raise InputError("\n".join(report.unreadable))
-    estimated = [(launch, launch.estimate.plan) for launch in report.launches if launch.estimate.plan]
+    estimated = [(launch, launch.plan) for launch in report.launches if launch.plan]
     # Among many launches each gets its verdict, and only a single one is planned afresh.
     better = better_plan(*estimated[0]) if len(estimated) == 1 or (estimated and len(files) <= 2) else None
     if out is not None:
@@ -106,14 +108,12 @@ def show_findings(screen: Screen, findings: Sequence[Finding]) -> None:
 
 def _write(report: Report, better: Plan | None, out: Path, overwrite: bool) -> None:
     if better is None:
-        failure = next(
-            (launch.estimate.failure for launch in report.launches if launch.estimate.failure), None
-        )
+        failure = next((launch.why_no_plan for launch in report.launches if launch.why_no_plan), None)
         raise InputError(
             f"--out has no plan to write. {failure or 'Give --model, and the files of one launch.'}"
         )
     files = render_files(better)
-    read = {realpath(source.path) for launch in report.launches for source in launch.sources}
+    read = {realpath(config_file.path) for launch in report.launches for config_file in launch.files}
     if any(realpath(out / name) in read for name in (*files, "deepspeed.json")):
         raise InputError(f"--out {out} would replace files that were checked. Choose another folder.")
     write_folder(out, files, overwrite)
@@ -122,11 +122,11 @@ def _write(report: Report, better: Plan | None, out: Path, overwrite: bool) -> N
 def _remark(report: Report) -> None:
     for problem in report.unreadable:
         click.echo(f"Error: {problem}", err=True)
-    for source in {source.path: source for launch in report.launches for source in launch.sources}.values():
-        for fault in saving_faults(source):
-            remark = (
-                f"{source.path} {fault}. It was checked as you meant it, but the libraries cannot read it so."
-            )
+    for config_file in {
+        config_file.path: config_file for launch in report.launches for config_file in launch.files
+    }.values():
+        for fault in saving_faults(config_file):
+            remark = f"{config_file.path} {fault}. It was checked as you meant it, but the libraries cannot read it so."
             Screen(stderr=True).line(remark, hang=2)
 
 
@@ -158,25 +158,25 @@ def _show(
     said = (
         ", ".join(_counted(count, severity) for severity, count in counts.items() if count) or "No findings"
     )
-    files = len({realpath(source.path) for launch in report.launches for source in launch.sources})
+    files = len({realpath(config_file.path) for launch in report.launches for config_file in launch.files})
     screen.line((said, "bold"), f" in {_counted(files, 'file')}." if files else ".")
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _setup(plan: Plan) -> str:
-    return ", ".join(
-        f"{key.replace('activation_', '').replace('_', ' ')} {spelled(value)}".replace(" ", NO_BREAK)
-        for key in _CHOICES
-        if (value := getattr(plan.job, key))
+    values = keys_of(plan.spec)
+    choices = (
+        f"{key.replace('activation_', '').replace('_', ' ')} {spelled(values[key])}"
+        for key in SEARCHED_KEYS
+        if values[key] and key != "dtype"
     )
+    return ", ".join(choice.replace(" ", NO_BREAK) for choice in choices)
 
 
-def _need(plan: Plan) -> str:
-    assert plan.memory is not None
-    memory = plan.memory
+def _need(memory: Memory) -> str:
     if memory.fits_gpu and not memory.fits_host:
         return f"{gib(memory.host_bytes)} of {gib(memory.host_capacity_bytes or 0)} of host memory"
     return f"{gib(memory.required_bytes)} of {gib(memory.capacity_bytes)}"
@@ -185,24 +185,27 @@ def _need(plan: Plan) -> str:
 def _show_estimate(screen: Screen, launch: Launch, plan: Plan, named: bool) -> None:
     job = plan.job
     if named:
-        screen.line((launch.sources[0].document.name, "bold"))
+        screen.line((launch.files[0].document.name, "bold"))
     verdict = ("Fits", "bold green") if plan.fits else ("Does not fit", "bold red")
-    screen.line(verdict, f": {_need(plan)} with {job.gpus} × {job.gpu_type}", hang=2)
+    screen.line(verdict, f": {_need(plan.estimated().memory)} with {job.gpus} × {job.gpu_type}", hang=2)
     screen.line(
         f"{job.model} · {job.mode} · {job.seq_len:,} tokens · global batch {job.global_batch}", indent=2
     )
     screen.line(_setup(plan), indent=2)
-    if assumed := launch.estimate.assumed:
+    if assumed := assumed_flags(plan):
         screen.line(
             "Not stated, so taken as: ", " ".join(a.replace(" ", NO_BREAK) for a in assumed), indent=2, hang=4
         )
 
 
 def _show_better(screen: Screen, pinned: Plan, better: Plan) -> None:
-    assert pinned.speed is not None and better.speed is not None
-    gain = pinned.speed.step_seconds / better.speed.step_seconds
+    gain = pinned.estimated().speed.step_seconds / better.estimated().speed.step_seconds
     if not better.fits:
-        screen.line(("No other setup fits", "bold"), f": the nearest needs {_need(better)}.", hang=2)
+        screen.line(
+            ("No other setup fits", "bold"),
+            f": the nearest needs {_need(better.estimated().memory)}.",
+            hang=2,
+        )
         for suggestion in better.suggestions[:3]:
             screen.line(
                 f"{' '.join(change_flags(suggestion.change))} would: {suggestion.why}", indent=2, hang=4
@@ -211,5 +214,9 @@ def _show_better(screen: Screen, pinned: Plan, better: Plan) -> None:
         screen.line("`ckptlaunch plan` finds nothing faster.")
     else:
         outcome = f"about {gain:.2f}× the speed" if pinned.fits else "it fits"
-        screen.line(("`ckptlaunch plan` would choose", "bold"), f": {outcome}, in {_need(better)}", hang=2)
+        screen.line(
+            ("`ckptlaunch plan` would choose", "bold"),
+            f": {outcome}, in {_need(better.estimated().memory)}",
+            hang=2,
+        )
         screen.line(_setup(better), indent=2)

@@ -14,7 +14,8 @@ from ckptlaunch.cli.screen import Screen
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import GIB, gib
 from ckptlaunch.planning.plan import Plan
-from ckptlaunch.planning.planner import qlora_saving
+from ckptlaunch.planning.qlora import qlora_saving
+from ckptlaunch.spec import Layout
 
 _LISTS = ("gpu_type", "gpus", "mode")
 _MOST_PLANS = 256
@@ -47,43 +48,16 @@ def compare(as_json: bool, **options: Any) -> None:
         click.echo(json.dumps([plan.to_dict() for plan in plans], indent=2))
     else:
         _show(plans)
-    raise SystemExit(int(not any(plan.fits for plan in plans)))
+    raise SystemExit(0 if any(plan.fits for plan in plans) else 1)
 
 
 def _show(plans: list[Plan]) -> None:
-    screen, first, rows = Screen(), plans[0], []
-    for plan in plans:
-        job, memory = plan.job, plan.memory
-        assert memory is not None and plan.speed is not None
-        weights = min(memory.parts.get("weights", 0), memory.required_bytes)
-        bar = memory_bar(
-            {"weights": weights, "rest": memory.required_bytes - weights}, memory.capacity_bytes, _BAR
-        )
-        checkpointing = {"none": "", "full": " +ckpt"}.get(
-            str(job.activation_checkpointing), f" +ckpt{job.activation_checkpointing}"
-        )
-        setup = (
-            f"{job.strategy} b{job.micro_batch}{checkpointing}{' +off' * bool(job.offload)}"
-            if plan.fits
-            else "does not fit"
-        )
-        speed = f"{plan.speed.tokens_per_second_per_gpu:,.0f}" if plan.fits else ""
-        rows.append(
-            (
-                f"{job.gpus}×{job.gpu_type}",
-                job.mode,
-                f"{memory.required_bytes / GIB:,.1f}",
-                Text.assemble(*bar),
-                speed,
-                setup,
-            )
-        )
-    screen.line(
-        f"{first.job.model} at {first.job.seq_len:,} tokens; {first.shape.origin if first.shape else ''}",
-        hang=2,
-    )
+    screen = Screen()
+    training, shape = plans[0].spec.training, plans[0].estimated().shapes.trained
+    screen.line(f"{training.model} at {training.seq_len:,} tokens; {shape.origin}", hang=2)
     screen.line()
-    screen.table(("GPUs", "mode", "GiB", "of the card", "tokens/s", "setup"), rows, right=(2, 4))
+    headings = ("GPUs", "mode", "GiB", "of the card", "tokens/s", "setup")
+    screen.table(headings, [_row(plan) for plan in plans], right=(2, 4))
     screen.line()
     screen.line(
         "Figures are for one GPU. W is weights and # the rest; b is the micro-batch, +ckpt "
@@ -96,17 +70,45 @@ def _show(plans: list[Plan]) -> None:
         screen.line(("Warning: ", "yellow"), warning, hang=9)
 
 
+def _row(plan: Plan) -> tuple[str | Text, ...]:
+    _, memory, speed = plan.estimated()
+    weights = min(memory.parts.get("weights", 0), memory.required_bytes)
+    bar = memory_bar(
+        {"weights": weights, "rest": memory.required_bytes - weights}, memory.capacity_bytes, _BAR
+    )
+    return (
+        _cards(plan),
+        plan.spec.training.mode,
+        f"{memory.required_bytes / GIB:,.1f}",
+        Text.assemble(*bar),
+        f"{speed.tokens_per_second_per_gpu:,.0f}" if memory.fits else "",
+        _short_layout(plan.spec.layout) if memory.fits else "does not fit",
+    )
+
+
+def _cards(plan: Plan) -> str:
+    return f"{plan.spec.machine.gpus}×{plan.spec.machine.gpu.name}"
+
+
+def _short_layout(layout: Layout) -> str:
+    words = [layout.strategy.name, f"b{layout.micro_batch}"]
+    if layout.activation_checkpointing == "full":
+        words.append("+ckpt")
+    elif layout.checkpoints:
+        words.append(f"+ckpt{layout.activation_checkpointing}")
+    if layout.offload:
+        words.append("+off")
+    return " ".join(words)
+
+
 def _savings(screen: Screen, plans: list[Plan]) -> None:
-    """QLoRA beside LoRA under one setup, so that the difference is the quantisation's alone."""
+    """Shows QLoRA beside LoRA under one setup, so that the difference is the quantisation's alone."""
+    cards_with_lora = {_cards(plan) for plan in plans if plan.spec.training.mode == "lora"}
     lines = []
-    for lora, qlora in product(plans, plans):
-        if (
-            (lora.job.mode, qlora.job.mode) == ("lora", "qlora")
-            and all(getattr(lora.job, key) == getattr(qlora.job, key) for key in _LISTS[:2])
-            and qlora.shape
-        ):
-            saved, share = qlora_saving(qlora.job, qlora.shape)
-            lines.append(f"{lora.job.gpus}×{lora.job.gpu_type}: {gib(saved)} ({share:.0%})")
+    for plan in plans:
+        if plan.spec.training.is_quantised and _cards(plan) in cards_with_lora:
+            saving = qlora_saving(plan.spec, plan.estimated().shapes)
+            lines.append(f"{_cards(plan)}: {gib(saving.bytes)} ({saving.share:.0%})")
     if lines:
         screen.line()
         screen.line(("QLoRA's saving over LoRA", "bold"), " on a GPU, with the same setup")

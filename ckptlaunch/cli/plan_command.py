@@ -9,7 +9,9 @@ import click
 from ckptlaunch.cli.job_request import plan_for, read_request
 from ckptlaunch.cli.slurm_options import SlurmCommand, for_slurm, slurm_words, wants_slurm
 from ckptlaunch.common.secrets import hide, secret_arguments
+from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import flag
+from ckptlaunch.models.resolve import loadable_name
 from ckptlaunch.planning.plan import Plan
 
 
@@ -28,7 +30,8 @@ def plan(out: Path | None, overwrite: bool, as_json: bool, script: tuple[str, ..
       ckptlaunch plan --model Qwen/Qwen3-8B --gpu-type rtx-4090 --out configs
       ckptlaunch plan train.py --model_name_or_path Qwen/Qwen3-8B --use_peft
     """
-    request, to_slurm = read_request(options, script), wants_slurm(options)
+    request = read_request(options, script)
+    to_slurm = wants_slurm(options)
     result = plan_for(for_slurm(request, options) if to_slurm else request)
     if out is not None:
         from ckptlaunch.launch.folder import write_folder
@@ -42,13 +45,12 @@ def plan(out: Path | None, overwrite: bool, as_json: bool, script: tuple[str, ..
         click.echo(json.dumps(result.to_dict(), indent=2))
     else:
         _show(result, options, script, out)
-    raise SystemExit(int(result.fits is False))
+    raise SystemExit(1 if result.fits is False else 0)
 
 
 def _show(result: Plan, options: dict[str, Any], script: tuple[str, ...], out: Path | None) -> None:
-    from ckptlaunch.cli.report import change_flags, show_plan
+    from ckptlaunch.cli.report import show_plan
     from ckptlaunch.cli.screen import Screen
-    from ckptlaunch.models.resolve import loadable_name
 
     screen = Screen()
     show_plan(screen, result)
@@ -56,36 +58,42 @@ def _show(result: Plan, options: dict[str, Any], script: tuple[str, ...], out: P
     if out is not None:
         scripts = ", launch.sh and job.sbatch" if wants_slurm(options) else " and launch.sh"
         screen.line(f"Wrote the configs{scripts} to {out}.")
-    change = result.suggestions[0].change if result.suggestions else {}
-    if result.fits is False and not change:
+    if result.fits is False and not result.suggestions:
         return
-    given = {
-        name: value
-        for name, value in options.items()
-        if value not in (None, False) and name not in change and "slurm" not in name
-    }
-    if result.fits is not False and not script:
-        given.setdefault("mode", result.job.mode if result.sources["mode"] == "default" else None)
-        given.setdefault("seq_len", result.job.seq_len if result.sources["seq_len"] == "default" else None)
-        if "model" in given and loadable_name(result.job.model) is None:
-            given["model"] = "MODEL"
-    words = [
-        word
-        for name, value in given.items()
-        if value is not None
-        for word in (flag(name), str(value))[: 1 if value is True else 2]
-    ]
-    words += slurm_words(options)
-    if change:
-        words = ["ckptlaunch", "plan", *words, *change_flags(change), *script]
-    elif out is not None and result.fits and loadable_name(result.job.model):
-        start = (
-            ["sbatch", str(out / "job.sbatch")]
-            if wants_slurm(options)
-            else ["ckptlaunch", "run", "--plan", str(out)]
-        )
-        words = [*start, *(script or ["train.py"])]
-    else:
-        words = ["ckptlaunch", "run", *words, *(script or ["train.py"])]
+    words = _next_command(result, options, script, out)
     screen.line("Next:")
     screen.command([hide(word, secret_arguments(words)) for word in words])
+
+
+def _next_command(
+    result: Plan, options: dict[str, Any], script: tuple[str, ...], out: Path | None
+) -> list[str]:
+    from ckptlaunch.cli.report import change_flags
+
+    given = {
+        name: value for name, value in options.items() if value not in (None, False) and "slurm" not in name
+    }
+    if result.suggestions:
+        change = result.suggestions[0].change
+        kept = {name: value for name, value in given.items() if name not in change}
+        return ["ckptlaunch", "plan", *_typed(kept), *slurm_words(options), *change_flags(change), *script]
+    model = result.spec.training.model
+    is_loadable = model is not None and loadable_name(model) is not None
+    script_words = script or ("train.py",)
+    if out is not None and result.fits and is_loadable:
+        if wants_slurm(options):
+            return ["sbatch", str(out / "job.sbatch"), *script_words]
+        return ["ckptlaunch", "run", "--plan", str(out), *script_words]
+    if not script:  # `run` assumes nothing about a script, so it is told what this plan assumed
+        assumed = (key for key in ("mode", "seq_len") if result.origins[key] is Origin.DEFAULT)
+        given |= {key: getattr(result.spec.training, key) for key in assumed}
+        if "model" in given and not is_loadable:
+            given["model"] = "MODEL"
+    return ["ckptlaunch", "run", *_typed(given), *slurm_words(options), *script_words]
+
+
+def _typed(options: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in options.items():
+        words += [flag(name)] if value is True else [flag(name), str(value)]
+    return words

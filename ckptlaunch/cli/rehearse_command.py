@@ -7,7 +7,7 @@ from typing import Any
 import click
 import yaml
 
-from ckptlaunch.cli.job_request import Asked, described, plan_described, progress, read_request
+from ckptlaunch.cli.job_request import progress, read_request
 from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.cli.report import show_plan
 from ckptlaunch.cli.screen import Screen
@@ -16,15 +16,16 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.secrets import public_variables
 from ckptlaunch.common.writing import write_atomically
 from ckptlaunch.job.job_files import DEFAULT_JOB_FILE
-from ckptlaunch.job.schema import changed
-from ckptlaunch.launch.script_flags import script_words
-from ckptlaunch.planning.defaults import ASSUMED_GPU
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.schema import KEYS, json_values
+from ckptlaunch.libraries.script import Script, read_script
+from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
-from ckptlaunch.planning.request import ASKED_FOR, SCRIPT
-from ckptlaunch.rehearsal.child_process import Limits, Rehearsed, read_limits, rehearse_script
-from ckptlaunch.rehearsal.comparison import NO_EXTRAS, SCRIPTS_OWN, Comparison, compare, traceable
-
-_CHOICES = ("strategy", "micro_batch", "activation_checkpointing", "offload", "sync_each_batch")
+from ckptlaunch.planning.request import Request
+from ckptlaunch.rehearsal.child_process import read_limits
+from ckptlaunch.rehearsal.comparison import NO_EXTRAS, SCRIPTS_OWN
+from ckptlaunch.rehearsal.discovery import discovered
+from ckptlaunch.rehearsal.tracing import TracedPlan, plan_and_trace
 
 
 @click.command(cls=JobCommand, short_help="Run your script without weights or GPUs, and trace its memory.")
@@ -61,87 +62,63 @@ def rehearse(
         )
     if save and DEFAULT_JOB_FILE.exists() and not overwrite:
         raise InputError(f"{DEFAULT_JOB_FILE} exists already. Pass --overwrite, or leave out --save.")
-    limits, request = read_limits(memory_limit, time_limit), read_request(options, script)
-    assert request.script is not None
-    if not request.script.shows_training:
+    limits = read_limits(memory_limit, time_limit)
+    request = read_request(options)
+    own_script = read_script(script)
+    if not own_script.shows_training:
         raise InputError(
-            f"{' '.join(request.script.command)} shows no Trainer, Accelerator or from_pretrained, so there is "
+            f"{' '.join(own_script.command)} shows no Trainer, Accelerator or from_pretrained, so there is "
             "nothing to rehearse. Name the script that trains."
         )
-    if save or request.undescribed():
-        request = described(request, ASSUMED_GPU, limits=limits, trace=False)
+    request = replace(request, script=own_script)
+    if save or request.undescribed:
+        request = discovered(request, own_script, ASSUMED_GPU, limits, progress, trace=False)
 
-    plan = plan_described(request, ASSUMED_GPU)
-    rehearsed, result = _traced(request, plan, limits)
-    if result.extras != {key: getattr(plan.job, key) for key in NO_EXTRAS}:
-        sources = {**request.sources, **dict.fromkeys(result.extras, SCRIPT)}
-        request = replace(request, job=changed(request.job, **result.extras), sources=sources)
-        first, plan = plan.job, plan_described(request, ASSUMED_GPU)
-        if any(getattr(first, key) != getattr(plan.job, key) for key in _CHOICES):
-            progress("the script holds more than the formula knew, which changes the plan")
-            rehearsed, result = _traced(request, plan, limits)
-        else:
-            result = compare(plan, rehearsed)
-
-    assert rehearsed.trace is not None
+    traced = plan_and_trace(request, own_script, limits, progress)
+    plan = traced.comparison.plan
     if as_json:
-        click.echo(
-            json.dumps(result.plan.to_dict() | {"rehearsal": _as_json(rehearsed.trace, result)}, indent=2)
-        )
+        click.echo(json.dumps(plan.to_dict() | {"rehearsal": _rehearsal_json(traced)}, indent=2))
     else:
-        show_plan(screen := Screen(), result.plan)
-        show_trace(screen, rehearsed.trace, result)
+        screen = Screen()
+        show_plan(screen, plan)
+        show_trace(screen, traced.trace, traced.comparison)
     if save:
-        _save(request, plan)
-    raise SystemExit(int(result.plan.fits is False))
+        _save(traced.request, own_script, traced.plan)
+    raise SystemExit(1 if plan.fits is False else 0)
 
 
-def _traced(request: Asked, plan: Plan, limits: Limits) -> tuple[Rehearsed, Comparison]:
-    assert request.script is not None
-    nearest = traceable(plan)
-    progress(f"rehearsing as rank 0 of {plan.job.gpus}, under {nearest.job.strategy}")
-    steps = 3 if nearest.job.strategy == "ddp" else 2  # DDP rebuilds its buckets in the second
-    words = script_words(request.script, nearest)
-    rehearsed = rehearse_script(nearest, words, planned=True, steps=steps, limits=limits, say=progress)
-    if rehearsed.failure or rehearsed.trace is None:
-        job = plan.job
-        way_on = (
-            "\n\n`ckptlaunch run` needs no rehearsal when the job is described. Give it\n"
-            f"  --model {job.model} --mode {job.mode} --seq-len {job.seq_len}"
-        )
-        if rehearsed.failure in ("script", "exit", "library"):  # a real run may well fail the same way
-            way_on = ""
-        raise InputError(rehearsed.why_not() + way_on)
-    return rehearsed, compare(plan, rehearsed)
-
-
-def _as_json(trace: dict[str, Any], result: Comparison) -> dict[str, Any]:
+def _rehearsal_json(traced: TracedPlan) -> dict[str, Any]:
+    trace, comparison = traced.trace, traced.comparison
     return {
         "traced_bytes": trace["peak"],
-        "formula_bytes": result.formula_bytes,
-        "stand_ins": {key: {"traced": traced, "job": own} for key, (traced, own) in result.stand_ins.items()},
+        "formula_bytes": comparison.formula_bytes,
+        "stand_ins": {key: stand_in._asdict() for key, stand_in in comparison.stand_ins.items()},
         "timeline": [{"bytes": size, "phase": phase} for size, phase in trace["timeline"]],
         "largest_tensors": trace["largest"],
     }
 
 
-def _save(request: Asked, plan: Plan) -> None:
-    """What was asked for and what the script showed. The planner's choices stay open."""
-    kept = {key for key, source in request.sources.items() if source in (*ASKED_FOR, SCRIPT)}
-    job = {
-        key: value for key, value in request.job.to_dict().items() if key in kept and value not in (None, [])
-    }
-    job = {key: value for key, value in job.items() if value or key not in NO_EXTRAS}
-    if request.sources.get("offload") in ASKED_FOR:
-        job["offload"] = list(request.job.offload)
+def _is_worth_saving(key: str, value: Any, origin: Origin) -> bool:
+    if key == "offload" and origin.is_demand:
+        return True  # an empty one forbids it
+    says_nothing = value == () or (key in NO_EXTRAS and value == 0)
+    return (origin.is_demand or origin is Origin.SCRIPT) and not says_nothing
+
+
+def _save(request: Request, script: Script, plan: Plan) -> None:
+    """Writes what was asked for and what the script showed. The planner's choices stay open."""
+    values = {key: request.values[key] for key in KEYS if key in request.values}
+    job = json_values(
+        {key: value for key, value in values.items() if _is_worth_saving(key, value, request.origins[key])}
+    )
     if request.shape is not None and request.shape.origin.startswith(SCRIPTS_OWN):
         del job["model"]
         progress("no name describes the script's model, so later runs will still discover it")
     if "env" in job:
         job["env"] = public_variables(job["env"])
-    assert request.script is not None
-    if request.script.computes_batch and "grad_accum" not in job:
-        job["global_batch"] = plan.job.global_batch  # otherwise it follows from the script, for any GPUs
+    if script.computes_batch and "grad_accum" not in job:
+        # Otherwise it follows from the script, for any number of GPUs.
+        job["global_batch"] = plan.spec.training.global_batch
     heading = (
         "# Written by `ckptlaunch rehearse --save`. Save it again when the script or its arguments change.\n"
     )

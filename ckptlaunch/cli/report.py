@@ -34,7 +34,7 @@ def show_plan(screen: Screen, plan: Plan) -> None:
     for key, why in plan.reasons.items():
         value = spelled(getattr(plan.job, key)).replace(",", ", ")
         if key == "activation_checkpointing" and value.isdigit() and plan.shape:
-            value += f" of {len(plan.shape.blocks)}"
+            value += f" of {plan.shape.layers}"
         label = _LABELS.get(key, key.replace("_", " "))
         value = f"{value:<13} " if len(value) < 14 else f"{value}: "
         screen.line(f"{label:<15}", (value, "bold"), why, indent=2, hang=31)
@@ -53,11 +53,14 @@ def show_plan(screen: Screen, plan: Plan) -> None:
 
 
 def _verdict(screen: Screen, plan: Plan) -> None:
-    job, shape, memory = plan.job, plan.shape, plan.memory
-    where = f"{job.gpus} × {job.gpu_type}" + (f" on {job.nodes} nodes" if job.nodes > 1 else "")
-    if memory is None:
+    job, machine = plan.job, plan.spec.machine
+    where = f"{machine.gpus} × {machine.gpu.name}"
+    if machine.nodes > 1:
+        where += f" on {machine.nodes} nodes"
+    if plan.estimate is None:
         screen.line(("Not estimated", "bold yellow"), f": {where}, global batch {job.global_batch}")
         return
+    shape, memory = plan.estimate.shapes.trained, plan.estimate.memory
     verdict = ("Fits", "bold green") if memory.fits else ("Does not fit", "bold red")
     need = f"{gib(memory.required_bytes)} of {gib(memory.capacity_bytes)} on each of {where}"
     if memory.fits_gpu and not memory.fits_host:
@@ -65,7 +68,6 @@ def _verdict(screen: Screen, plan: Plan) -> None:
             f"{gib(memory.host_bytes)} of {gib(memory.host_capacity_bytes or 0)} of host memory, for {where}"
         )
     screen.line(verdict, f": {need}")
-    assert shape is not None
     mode = f"{job.mode} ({job.quant})" if job.quant else job.mode
     sizes = f"{count_text(shape.parameters)} parameters, {count_text(plan.trainable_parameters or 0)} trained"
     screen.line(f"{job.model}: {sizes}; {shape.origin}", hang=2)
@@ -78,7 +80,8 @@ def _verdict(screen: Screen, plan: Plan) -> None:
 def _memory(screen: Screen, plan: Plan, memory: Memory) -> None:
     parts = {name: memory.parts[name] for name in _PARTS if name in memory.parts}
     parts["margin"] = memory.required_bytes - sum(parts.values())
-    phase, worst = memory.peak_phase, max(memory.phases, key=memory.phases.__getitem__)
+    phase = memory.peak_phase
+    worst = max(memory.phases, key=memory.phases.__getitem__)
     screen.line(
         ("Memory of a GPU", "bold"),
         f" at its peak, in {_PHASES.get(phase, phase)}: {gib(memory.peak_allocated_bytes)} allocated",
@@ -99,7 +102,7 @@ def _memory(screen: Screen, plan: Plan, memory: Memory) -> None:
         )
     limit = f" of {gib(memory.host_capacity_bytes)}" if memory.host_capacity_bytes else ""
     screen.line(("Host memory", "bold"), f": {gib(memory.host_bytes)}{limit} a node")
-    if plan.speed and memory.fits and plan.job.gpu_type != "cpu":
+    if plan.speed and memory.fits and not plan.spec.machine.on_cpu:
         speed = (
             f": about {plan.speed.tokens_per_second_per_gpu:,.0f} tokens/s a GPU, "
             f"{duration_text(plan.speed.step_seconds)} a step"
@@ -110,7 +113,7 @@ def _memory(screen: Screen, plan: Plan, memory: Memory) -> None:
 
 
 def memory_bar(parts: Mapping[str, int], capacity: int, width: int) -> list[tuple[str, str]]:
-    """`|` marks the card's size. What does not fit runs on past it."""
+    """Draws the parts to scale. `|` marks the card's size. What does not fit runs on past it."""
     scale = (width - 2) / max(capacity, sum(parts.values()))
     cells: list[tuple[str, str]] = []
     total = 0
@@ -141,7 +144,7 @@ def _alternatives(screen: Screen, plan: Plan) -> None:
 
 def _short(key: str, value: Any) -> str:
     if key == "activation_checkpointing":
-        return "no checkpointing" if value == "none" else f"checkpoint {'all' if value == 'full' else value}"
+        return {"none": "no checkpointing", "full": "checkpoint all"}.get(value, f"checkpoint {value}")
     return value if key == "strategy" else f"{key.replace('_', '-')} {spelled(value)}"
 
 
@@ -163,7 +166,8 @@ def _suggestions(screen: Screen, plan: Plan) -> None:
         return
     screen.line(("Any one of these would fit", "bold"), " (* changes what is trained)")
     for suggestion in plan.suggestions:
-        mark, flags = "* " if suggestion.changes_training else "  ", " ".join(change_flags(suggestion.change))
+        mark = "* " if suggestion.changes_training else "  "
+        flags = " ".join(change_flags(suggestion.change))
         screen.line(
             mark, (f"{flags:<27} ", "bold"), f"{suggestion.why} ({gib(suggestion.required_bytes)})", hang=30
         )

@@ -17,11 +17,12 @@ from ckptlaunch.cli.report import show_plan
 from ckptlaunch.cli.screen import Screen
 from ckptlaunch.cli.slurm_options import SlurmCommand, for_slurm, wants_slurm
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.run_folder import read_json, run_secrets
+from ckptlaunch.common.run_folder import run_secrets
 from ckptlaunch.common.secrets import hide
-from ckptlaunch.job import Job
 from ckptlaunch.job.job_files import read_plan
-from ckptlaunch.job.schema import KEYS, changed, flag
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.schema import KEYS, flag
+from ckptlaunch.job.strategies import Backend
 from ckptlaunch.launch.command import assignment, launch_variables
 from ckptlaunch.launch.folder import edited_files, new_run_folder, write_folder
 from ckptlaunch.launch.nodes import JOIN_SECONDS, find_node
@@ -33,9 +34,9 @@ from ckptlaunch.launch.submit import sbatch_command, submit
 from ckptlaunch.libraries.script import Script, read_script
 from ckptlaunch.libraries.versions import installed
 from ckptlaunch.planning.plan import Plan
-from ckptlaunch.planning.request import JOB_FILE, MACHINE, Request
+from ckptlaunch.planning.request import Request
 from ckptlaunch.render.sbatch import render_slurm_files
-from ckptlaunch.render.training_args import loop_must_set
+from ckptlaunch.render.script_duties import loop_must_set
 
 
 @click.command(cls=SlurmCommand, short_help="Plan, then launch your script through accelerate.")
@@ -87,43 +88,33 @@ def run(script: tuple[str, ...], **options: Any) -> None:
       ckptlaunch run --preset llama-3.1-8b-qlora-1x24gb -m trl.scripts.sft ...
       ckptlaunch run --slurm --gpu-type h100-80gb --gpus 16 --retries 2 train.py
     """
-    request = _request(options, script)
-    assert request.script is not None
-    plan, screen = plan_for(request, without_gpus="cpu"), Screen(stderr=not options["dry_run"])
-    start = _submit if wants_slurm(options) else _launch
-    raise SystemExit(start(screen, plan, request.script, options))
-
-
-def _request(options: Mapping[str, Any], script: Sequence[str]) -> Request:
     if not script:
         raise InputError("No script is named. Add it after the options, as in `ckptlaunch run train.py`.")
+    request = _request(options)
+    own_script = read_script(script)
+    plan = plan_for(_for_script(request, own_script, options), without_gpus="cpu")
+    start = _submit if wants_slurm(options) else _launch
+    raise SystemExit(start(Screen(stderr=not options["dry_run"]), plan, own_script, options))
+
+
+def _request(options: Mapping[str, Any]) -> Request:
     if options["resume"] and not options["out"]:
         raise InputError("--resume goes on with the run in a folder. Name it with --out.")
     if options["resume"] and wants_slurm(options):
         raise InputError("A submitted job resumes by itself when it is requeued. Drop --resume.")
     if options["as_planned"] and options["plan"] and all(options[key] is None for key in KEYS):
-        request = _as_planned(options["plan"], script)
-    else:
-        request = read_request(options, script)
-    # A stored plan or a preset may name other library versions than the ones that will run.
-    excluded = (
-        {} if "deepspeed" in installed() else {"deepspeed": "it is not installed (`pip install deepspeed`)"}
-    )
-    request = replace(
-        request,
-        job=changed(request.job, versions={}),
-        sources={**request.sources, "versions": MACHINE},
-        excluded=excluded,
-    )
+        return Request(stored=read_plan(options["plan"]), stored_is_final=True)
+    return read_request(options)
+
+
+def _for_script(request: Request, script: Script, options: Mapping[str, Any]) -> Request:
+    """The request for this script, and for the libraries that are installed to run it."""
+    excluded = {}
+    if "deepspeed" not in installed():
+        excluded[Backend.DEEPSPEED] = "it is not installed (`pip install deepspeed`)"
+    request = replace(request, script=script, excluded=excluded)
+    request = request.with_values({"versions": {}}, Origin.MACHINE)  # a plan or a preset may name others
     return for_slurm(request, options) if wants_slurm(options) else request
-
-
-def _as_planned(folder: Path, script: Sequence[str]) -> Request:
-    """A stored job with its stored sources, so that the script is treated just as it would have been then."""
-    job, _ = read_plan(folder)
-    stored = (read_json(folder / "plan.json") or {}).get("sources", {})
-    sources = {key: stored.get(key, JOB_FILE) for key in job} | {"slurm": JOB_FILE}
-    return Request(Job(**job), sources, read_script(script))
 
 
 def _present(
@@ -131,8 +122,8 @@ def _present(
 ) -> None:
     """Shows the plan, and exits if it is not to be launched."""
     show_plan(screen, plan)
-    if plan.job.trainer == "custom":
-        screen.line(("Your loop must set: ", "cyan"), "; ".join(loop_must_set(plan)) + ".", hang=2)
+    if plan.spec.training.is_own_loop:
+        screen.line(("Your loop must set: ", "cyan"), "; ".join(loop_must_set(plan.spec)) + ".", hang=2)
     edited = edited_files(options["plan"]) if options["plan"] else []
     if unused := [name for name in edited if name not in ("plan.json", "job.sbatch")]:
         warnings = [
@@ -154,9 +145,10 @@ def _present(
 
 
 def _launch(screen: Screen, plan: Plan, script: Script, options: Mapping[str, Any]) -> int:
-    words, dry_run = script_words(script, plan), options["dry_run"]
+    words = script_words(script, plan.spec, plan.origins, plan.shape)
+    dry_run = options["dry_run"]
     node = find_node(
-        plan.job.nodes,
+        plan.spec.machine.nodes,
         *(options[name] for name in ("node_rank", "main_address", "main_port", "join_timeout")),
     )
     _present(
@@ -174,7 +166,7 @@ def _launch(screen: Screen, plan: Plan, script: Script, options: Mapping[str, An
         out=options["out"] or new_run_folder(),
         **{name: options[name] for name in ("overwrite", "ignore_fit", "resume", "retries")},
     )
-    for name, (value, reason) in launch_variables(plan.job, node).items():
+    for name, (value, reason) in launch_variables(plan.spec, node).items():
         screen.line(f"{assignment(name, value)}  ", (f"# {reason}", "dim"), hang=4)
     if dry_run:
         launch.write_files()
@@ -188,10 +180,10 @@ def _launch(screen: Screen, plan: Plan, script: Script, options: Mapping[str, An
 
 
 def _submit(screen: Screen, plan: Plan, script: Script, options: Mapping[str, Any]) -> int:
-    """The machine is checked when the job starts. Its set-up lines may bring other libraries than these."""
-    words = script_words(script, plan)
-    if not (options["dry_run"] or plan.job.slurm["setup"]) and (
-        missing := list(missing_libraries(plan.job, script))
+    """Submits the job. Its machine is checked when it starts, and its set-up lines may bring other libraries."""
+    words = script_words(script, plan.spec, plan.origins, plan.shape)
+    if not (options["dry_run"] or plan.spec.overrides.slurm["setup"]) and (
+        missing := list(missing_libraries(plan.spec, script))
     ):
         raise InputError("\n".join(missing))
     files = render_slurm_files(plan, for_a_script=True)
@@ -201,9 +193,11 @@ def _submit(screen: Screen, plan: Plan, script: Script, options: Mapping[str, An
     passed_on = [flag(name) for name in ("ignore_fit", "ignore_check") if options[name]]
     passed_on += [f"--retries={options['retries']}"] if options["retries"] else []
     command = sbatch_command(folder, [*passed_on, *words])
-    click.echo(hide(shlex.join(command), run_secrets(words, plan.job.env)), err=not options["dry_run"])
+    click.echo(
+        hide(shlex.join(command), run_secrets(words, plan.spec.overrides.env)), err=not options["dry_run"]
+    )
     if not options["dry_run"]:
-        job_id = submit(command, dict(plan.job.env))
+        job_id = submit(command, dict(plan.spec.overrides.env))
         click.echo(f"Submitted batch job {job_id}")
         screen.line(f"Its log and record.json will be in {folder / f'job-{job_id}'}.")
     return 0

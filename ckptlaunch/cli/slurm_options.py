@@ -8,8 +8,9 @@ import click
 
 from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.job.schema import changed, parse_value
-from ckptlaunch.planning.request import FLAG, Request
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.schema import parse_value
+from ckptlaunch.planning.request import Request
 
 
 class SlurmCommand(JobCommand):
@@ -46,17 +47,17 @@ def wants_slurm(options: Mapping[str, Any]) -> bool:
 
 
 def for_slurm(request: Request, options: Mapping[str, Any]) -> Request:
-    """With `slurm` set by a flag, the planner does not look at this machine, which is only the login node."""
-    if request.job.gpu_type is None:
+    """The request for a cluster's nodes, with the SLURM options added to the job's own."""
+    if "gpu_type" not in request.values:
         raise InputError(
             "--slurm plans for the cluster's nodes, not this one. Add --gpu-type, and --gpus; `ckptlaunch gpus` "
             "lists the types."
         )
-    own = request.job.slurm or {"setup": [], "options": {}}
+    own = request.values.get("slurm", {"setup": [], "options": {}})
     pairs = dict(option.partition("=")[::2] for option in options["slurm_option"])
     added = parse_value("slurm", {"setup": list(options["slurm_setup"]), "options": pairs})
     slurm = {"setup": [*own["setup"], *added["setup"]], "options": {**own["options"], **added["options"]}}
-    return replace(request, job=changed(request.job, slurm=slurm), sources={**request.sources, "slurm": FLAG})
+    return replace(request, for_cluster=True).with_values({"slurm": slurm}, Origin.FLAG)
 
 
 def slurm_words(options: Mapping[str, Any]) -> Sequence[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from ckptlaunch.cli.screen import Screen
 from ckptlaunch.common.units import GIB
 from ckptlaunch.job.schema import spelled
-from ckptlaunch.libraries.arguments import SHORT_DTYPES
+from ckptlaunch.libraries.trainer_table import SHORT_DTYPES
 from ckptlaunch.rehearsal.comparison import Comparison
 
 _ROWS = 6

@@ -37,6 +37,10 @@ class Device(NamedTuple):
         return gpu.name if gpu else self.name.lower()
 
     @property
+    def has_bf16(self) -> bool:
+        return self.capability >= 8  # Ampere
+
+    @property
     def usable(self) -> int:
         """The memory that torch would report."""
         gpu = lookup(self.name)

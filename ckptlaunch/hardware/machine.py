@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from ckptlaunch.hardware.gpus import Gpu, find_gpu
-from ckptlaunch.job import Job
+from ckptlaunch.hardware.gpus import Gpu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +26,3 @@ class Machine:
     def on_cpu(self) -> bool:
         """Whether the ranks are CPU processes, which stand in for GPUs to try a job out."""
         return self.gpu.is_cpu
-
-
-def machine_for(job: Job) -> Machine:
-    """The machine of a job whose hardware keys are filled in."""
-    names = ("gpus", "nodes", "gpu_memory", "host_memory", "gpu_link", "node_link", "host_link")
-    return Machine(gpu=find_gpu(job.gpu_type, job.gpu_memory), **{name: getattr(job, name) for name in names})

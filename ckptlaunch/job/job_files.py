@@ -1,10 +1,12 @@
 """Job files, stored plans and presets, each read into clean values."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptlaunch.common.documents import Document, read_document
 from ckptlaunch.common.errors import InputError, did_you_mean, shown
+from ckptlaunch.common.mappings import section
+from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import key_named, parse_value
 
 DEFAULT_JOB_FILE = Path("ckptlaunch.yaml")
@@ -18,7 +20,15 @@ def data_folder(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
-def read_job_file(path: Path) -> dict[str, Any]:
+class StoredJob(NamedTuple):
+    """The job in a job file or in a plan.json."""
+
+    values: dict[str, Any]
+    origins: dict[str, Origin]  # as a plan recorded them; a job file has none
+
+
+def read_job_file(path: Path) -> StoredJob:
+    """Reads a job file, or a plan.json that is given as one."""
     document = read_document(path)
     if "format" in document.data and "job" in document.data:
         return _plan_job(document)
@@ -30,20 +40,18 @@ def read_job_file(path: Path) -> dict[str, Any]:
         # A folder beside the job file is found from any working directory.
         if name in job and (path.parent / job[name]).exists() and not Path(job[name]).exists():
             job[name] = str(path.parent / job[name])
-    return job
+    return StoredJob(job, {})
 
 
-def read_plan(folder: Path) -> tuple[dict[str, Any], list[str]]:
-    """A stored plan's job, and those of its keys that were only our defaults."""
+def read_plan(folder: Path) -> StoredJob:
+    """Reads the job of the plan in a folder."""
     path = folder if folder.is_file() else folder / "plan.json"
     if not path.exists():
         raise InputError(f"{folder} holds no plan.json. Write one with `ckptlaunch plan --out {folder}`.")
-    document = read_document(path)
-    job, sources = _plan_job(document), document.data.get("sources")
-    return job, [key for key in job if isinstance(sources, dict) and sources.get(key) == "default"]
+    return _plan_job(read_document(path))
 
 
-def _plan_job(document: Document) -> dict[str, Any]:
+def _plan_job(document: Document) -> StoredJob:
     if not isinstance(document.data.get("job"), dict):
         raise InputError(f"{document.name} is not a plan: it has no job. Write it again with --out.")
     if (found := document.data.get("format")) != PLAN_FORMAT:
@@ -51,12 +59,20 @@ def _plan_job(document: Document) -> dict[str, Any]:
             f"{document.name} has format {shown(found)}, and this release reads format {PLAN_FORMAT}. "
             "Upgrade ckptlaunch."
         )
-    return _clean(document, ("job",))
+    values = _clean(document, ("job",))
+    sources = section(document.data, "sources")
+    return StoredJob(values, {key: _origin_named(sources.get(key)) for key in values})
+
+
+def _origin_named(source: object) -> Origin:
+    """A source that is missing or unknown was written by hand, so its value is the user's own."""
+    return next((origin for origin in Origin if origin == source), Origin.JOB_FILE)
 
 
 def _clean(document: Document, within: tuple[str, ...]) -> dict[str, Any]:
-    """Every problem in the file is reported at once."""
-    texts, data = (tree[within[0]] if within else tree for tree in (document.texts, document.data))
+    """Parses the job keys of a document, and reports every problem at once."""
+    texts = section(document.texts, *within)
+    data = section(document.data, *within)
     job: dict[str, Any] = {}
     problems = []
     for spelling, value in texts.items():
@@ -83,4 +99,4 @@ def read_preset(name: str) -> dict[str, Any]:
         raise InputError(
             f"No preset {shown(name)}.{did_you_mean(name, names)} `ckptlaunch presets` lists them."
         )
-    return read_job_file(data_folder("presets") / name.lower() / "job.yaml")
+    return read_job_file(data_folder("presets") / name.lower() / "job.yaml").values

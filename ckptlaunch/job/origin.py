@@ -33,8 +33,7 @@ class Origin(StrEnum):
     @property
     def is_demand(self) -> bool:
         """Whether `run` must bring the value about. Any other only describes what is expected of the script."""
-        asked_for = (Origin.JOB_FILE, Origin.PRESET, Origin.PYTHON, Origin.PLAN_DEFAULT)
-        return self.overrules_script or self in asked_for
+        return self in (Origin.FLAG, Origin.JOB_FILE, Origin.PRESET, Origin.PYTHON, Origin.PLAN_DEFAULT)
 
     @property
     def is_scripts_own(self) -> bool:
@@ -44,6 +43,11 @@ class Origin(StrEnum):
     def is_assumed(self) -> bool:
         """Whether nobody has stated the value."""
         return self in (Origin.DEFAULT, Origin.SCRIPT_DEFAULT)
+
+    @property
+    def yields_to_script(self) -> bool:
+        """Whether it is asked for, but gives way without an error to a value that the script sets."""
+        return self in (Origin.PRESET, Origin.PLAN_DEFAULT)
 
     @property
     def is_ours(self) -> bool:

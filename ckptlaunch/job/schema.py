@@ -1,26 +1,37 @@
 """The Job: every key, with its parser, its help text and the libraries' own spellings of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from ckptlaunch.common.errors import InputError, nearest, shown
 from ckptlaunch.job import values
+from ckptlaunch.job.choices import Attention, Checkpointing, Dtype, Loss, Mode, Precision, Quant, TrainerKind
+from ckptlaunch.job.strategies import STRATEGIES, Backend
+from ckptlaunch.job.tasks import TASKS
 from ckptlaunch.job.values import Parser, boolean, choice, count
 
 MAX_TOKENS = 2**24
 MAX_GPUS = 2**17
 MAX_BATCH = 2**24
 
-STRATEGIES = ("single", "ddp", "fsdp", "fsdp-grad-op", "fsdp-hybrid", "zero1", "zero2", "zero3")
 _FLOATS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
-_dtype = choice("bf16", "fp16", "fp32", float32="fp32", **_FLOATS)
-_precision = choice("bf16", "fp16", "no", false="no", none="no", off="no", fp32="no", **_FLOATS)
-_attention = choice(
-    "sdpa", "flash", "eager", flash_attention_2="flash", flash_attention_3="flash", flash_attention="flash"
-)
-_strategy = choice(*STRATEGIES, full_shard="fsdp", shard_grad_op="fsdp-grad-op", hybrid_shard="fsdp-hybrid")
+_NO_PRECISION = dict.fromkeys(("false", "none", "off", "fp32"), "no")
+_FLASH = dict.fromkeys(("flash_attention", "flash_attention_2", "flash_attention_3"), "flash")
+_STRATEGY_ALIASES = {alias: name for name, strategy in STRATEGIES.items() for alias in strategy.aliases}
+
+_dtype = choice(*get_args(Dtype), float32="fp32", **_FLOATS)
+_precision = choice(*get_args(Precision), **_NO_PRECISION, **_FLOATS)
+_attention = choice(*get_args(Attention), **_FLASH)
+_loss = choice(*get_args(Loss), liger="fused", chunked="fused")
+_strategy = choice(*STRATEGIES, **_STRATEGY_ALIASES)
+_backend = choice(*(backend.value for backend in Backend))
+
+
+def _one_of(names: Iterable[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} or {last}."
 
 
 class Key(NamedTuple):
@@ -37,93 +48,110 @@ def _key(parse: Parser, help: str, *aliases: str) -> Any:
 class Job:
     """A fine-tune to plan. Values are parsed as in a job file, so `seq_len="8k"` works.
 
-    A key that is left out is open, and holds None. The annotations describe a plan's job, in which
-    planning has filled in every key that applies.
+    A key that is left out is open, and holds None. In a plan's job, every key that applies is filled in.
+    This is the public form of a job. Inside ckptlaunch it is resolved once, into a `spec.Spec`.
     """
 
     # What to train
-    model: str = _key(values.text, "A size (7b), catalogue name, hub id or folder.", "model_name_or_path")
-    mode: str = _key(choice("full", "lora", "qlora"), "full, lora or qlora. [lora]")
-    revision: str = _key(values.text, "The hub branch or commit. [main]", "model_revision")
-    task: str = _key(
-        choice("sft", "dpo", "reward", "distill", "other"), "sft, dpo, reward, distill or other."
+    model: str | None = _key(
+        values.text, "A size (7b), catalogue name, hub id or folder.", "model_name_or_path"
     )
-    seq_len: int = _key(
+    mode: Mode | None = _key(choice(*get_args(Mode)), "full, lora or qlora. [lora]")
+    revision: str | None = _key(values.text, "The hub branch or commit. [main]", "model_revision")
+    task: str | None = _key(choice(*TASKS), _one_of(TASKS))
+    seq_len: int | None = _key(
         count(1, MAX_TOKENS), "Tokens in the longest sample. [2048]", "max_length", "max_seq_length"
     )
-    global_batch: int = _key(count(1, MAX_BATCH), "Samples an optimizer step, over all GPUs. [32 or more]")
-    eval_batch: int = _key(
+    global_batch: int | None = _key(
+        count(1, MAX_BATCH), "Samples an optimizer step, over all GPUs. [32 or more]"
+    )
+    eval_batch: int | None = _key(
         count(0, MAX_BATCH), "Samples a GPU in evaluation; 0 for none.", "per_device_eval_batch_size"
     )
-    dtype: str = _key(_dtype, "What the weights are loaded in: bf16, fp16 or fp32.", "torch_dtype")
-    master_weights: bool = _key(boolean, "Keep trainable weights and optimizer state in fp32. [true]")
-    mixed_precision: str = _key(_precision, "bf16, fp16 or no. [the GPU's best]")
-    optimizer: str = _key(values.lower_case_text, "A name from TrainingArguments.optim.", "optim")
-    attention: str = _key(_attention, "sdpa, flash or eager. [sdpa]", "attn_implementation")
-    padded: bool = _key(boolean, "Batches may hold padding. [true above a micro-batch of 1]")
-    trainer: str = _key(
-        choice("transformers", "trl", "custom"), "transformers, trl or custom (your own loop)."
+    dtype: Dtype | None = _key(_dtype, "What the weights are loaded in: bf16, fp16 or fp32.", "torch_dtype")
+    master_weights: bool | None = _key(boolean, "Keep trainable weights and optimizer state in fp32. [true]")
+    mixed_precision: Precision | None = _key(_precision, "bf16, fp16 or no. [the GPU's best]")
+    optimizer: str | None = _key(values.lower_case_text, "A name from TrainingArguments.optim.", "optim")
+    attention: Attention | None = _key(_attention, "sdpa, flash or eager. [sdpa]", "attn_implementation")
+    padded: bool | None = _key(boolean, "Batches may hold padding. [true above a micro-batch of 1]")
+    trainer: TrainerKind | None = _key(
+        choice(*get_args(TrainerKind)), "transformers, trl or custom (your own loop)."
     )
-    loss: str = _key(
-        choice("plain", "fused", liger="fused", chunked="fused"), "plain or fused. [the trainer's]"
-    )
-    keep_logits: bool = _key(boolean, "The loop holds the model's output through backward.")
-    lora_rank: int = _key(count(1, 2**16), "The adapters' rank. [16]", "lora_r")
-    lora_alpha: float = _key(values.positive, "The adapters' scale. [32]")
-    lora_targets: tuple[str, ...] = _key(
+    loss: Loss | None = _key(_loss, "plain or fused. [the trainer's]")
+    keep_logits: bool | None = _key(boolean, "The loop holds the model's output through backward.")
+    lora_rank: int | None = _key(count(1, 2**16), "The adapters' rank. [16]", "lora_r")
+    lora_alpha: float | None = _key(values.positive, "The adapters' scale. [32]")
+    lora_targets: tuple[str, ...] | None = _key(
         values.targets, "Layers to adapt. [all-linear]", "lora_target_modules"
     )
-    lora_dropout: float = _key(values.probability, "The adapters' dropout. [0.05]")
-    lora_modules_to_save: tuple[str, ...] = _key(values.names, "Modules trained whole, such as lm_head.")
-    quant: str | None = _key(
-        choice("nf4", "fp4", "int8", "gptq", "awq"), "nf4, fp4, int8, gptq or awq.", "bnb_4bit_quant_type"
+    lora_dropout: float | None = _key(values.probability, "The adapters' dropout. [0.05]")
+    lora_modules_to_save: tuple[str, ...] | None = _key(
+        values.names, "Modules trained whole, such as lm_head."
     )
-    double_quant: bool = _key(boolean, "Quantise the 4-bit scales too. [true]", "bnb_4bit_use_double_quant")
-    kbit_upcast: bool = _key(boolean, "The script calls prepare_model_for_kbit_training.")
+    quant: Quant | None = _key(choice(*get_args(Quant)), _one_of(get_args(Quant)), "bnb_4bit_quant_type")
+    double_quant: bool | None = _key(
+        boolean, "Quantise the 4-bit scales too. [true]", "bnb_4bit_use_double_quant"
+    )
+    kbit_upcast: bool | None = _key(boolean, "The script calls prepare_model_for_kbit_training.")
     teacher: str | None = _key(values.text, "A second, frozen model: a teacher or DPO's reference.")
-    extra_memory: int = _key(
+    extra_memory: int | None = _key(
         count(0, 2**40), "Bytes a token that the script's loss holds beyond the formula."
     )
-    extra_resident: int = _key(count(0, 2**50), "Bytes that the script always holds beyond the formula.")
+    extra_resident: int | None = _key(
+        count(0, 2**50), "Bytes that the script always holds beyond the formula."
+    )
     tokens: int | None = _key(values.token_total, "Tokens to train on (500M), for the time to train.")
-    trust_remote_code: bool = _key(boolean, "Let the model's own code run when it must be traced.")
-    versions: Mapping[str, str] = _key(values.versions, "Library versions, as transformers=4.48.1.")
+    trust_remote_code: bool | None = _key(boolean, "Let the model's own code run when it must be traced.")
+    versions: Mapping[str, str] | None = _key(values.versions, "Library versions, as transformers=4.48.1.")
 
     # On what
-    gpus: int = _key(count(1, MAX_GPUS), "GPUs in all. [this machine's, else 1]", "num_processes")
-    nodes: int = _key(count(1, MAX_GPUS), "Nodes. [8 GPUs a node]", "num_machines")
-    gpu_type: str = _key(values.lower_case_text, "A name from `ckptlaunch gpus`, or cpu. [this machine's]")
-    gpu_memory: int = _key(values.memory, "Memory of one GPU, as 24GiB. [the table's]")
+    gpus: int | None = _key(count(1, MAX_GPUS), "GPUs in all. [this machine's, else 1]", "num_processes")
+    nodes: int | None = _key(count(1, MAX_GPUS), "Nodes. [8 GPUs a node]", "num_machines")
+    gpu_type: str | None = _key(
+        values.lower_case_text, "A name from `ckptlaunch gpus`, or cpu. [this machine's]"
+    )
+    gpu_memory: int | None = _key(values.memory, "Memory of one GPU, as 24GiB. [the table's]")
     host_memory: int | None = _key(values.memory, "RAM of one node, as 512GiB.")
-    gpu_link: float = _key(values.bandwidth, "GB/s that collectives reach inside a node.")
-    node_link: float = _key(values.bandwidth, "GB/s of one node's network, or 400Gbps.")
-    host_link: float = _key(values.bandwidth, "GB/s between a GPU and host memory.")
+    gpu_link: float | None = _key(values.bandwidth, "GB/s that collectives reach inside a node.")
+    node_link: float | None = _key(values.bandwidth, "GB/s of one node's network, or 400Gbps.")
+    host_link: float | None = _key(values.bandwidth, "GB/s between a GPU and host memory.")
 
     # How: each one given is a pin
-    strategy: str = _key(_strategy, "single, ddp, fsdp, fsdp-grad-op, fsdp-hybrid, zero1, zero2 or zero3.")
-    backend: str | None = _key(choice("fsdp", "deepspeed"), "Search one family only: fsdp or deepspeed.")
-    fsdp_version: int = _key(count(1, 2), "2, or 1. [2]")
-    micro_batch: int = _key(count(1, MAX_BATCH), "Samples a GPU a pass.", "per_device_train_batch_size")
-    grad_accum: int = _key(count(1, MAX_BATCH), "Passes a step.", "gradient_accumulation_steps")
-    activation_checkpointing: str | int = _key(
+    strategy: str | None = _key(_strategy, _one_of(STRATEGIES))
+    backend: str | None = _key(_backend, f"Search one family only: {_one_of(Backend)}")
+    fsdp_version: int | None = _key(count(1, 2), "2, or 1. [2]")
+    micro_batch: int | None = _key(
+        count(1, MAX_BATCH), "Samples a GPU a pass.", "per_device_train_batch_size"
+    )
+    grad_accum: int | None = _key(count(1, MAX_BATCH), "Passes a step.", "gradient_accumulation_steps")
+    activation_checkpointing: Checkpointing | None = _key(
         values.checkpointing, "none, full or a number of layers.", "gradient_checkpointing"
     )
-    reentrant: bool = _key(boolean, "The script checkpoints the old way. Never chosen.", "use_reentrant")
-    offload: tuple[str, ...] = _key(values.offloads, "Any of activations, optimizer, params; or none.")
-    offload_overlap: bool = _key(boolean, "Copy offloaded activations under compute. [true]")
-    sync_each_batch: bool = _key(boolean, "Reduce gradients on every pass, not once a step.")
-    ddp_bucket_view: bool = _key(
+    reentrant: bool | None = _key(
+        boolean, "The script checkpoints the old way. Never chosen.", "use_reentrant"
+    )
+    offload: tuple[str, ...] | None = _key(values.offloads, "Any of activations, optimizer, params; or none.")
+    offload_overlap: bool | None = _key(boolean, "Copy offloaded activations under compute. [true]")
+    sync_each_batch: bool | None = _key(boolean, "Reduce gradients on every pass, not once a step.")
+    ddp_bucket_view: bool | None = _key(
         boolean, "Keep DDP's gradients inside its buckets.", "gradient_as_bucket_view"
     )
-    reduce_dtype: str | None = _key(_dtype, "What FSDP reduces gradients in.")
-    accelerate: Mapping[str, Any] = _key(values.mapping, "Keys merged last into accelerate.yaml.")
-    deepspeed: Mapping[str, Any] = _key(values.mapping, "Keys merged last into deepspeed.json.")
-    env: Mapping[str, str] = _key(values.environment, "Variables for the ranks, as NAME=value.")
-    slurm: Mapping[str, Any] = _key(values.slurm, "{setup: [shell lines], options: {partition: ...}}")
+    reduce_dtype: Dtype | None = _key(_dtype, "What FSDP reduces gradients in.")
+    accelerate: Mapping[str, Any] | None = _key(values.mapping, "Keys merged last into accelerate.yaml.")
+    deepspeed: Mapping[str, Any] | None = _key(values.mapping, "Keys merged last into deepspeed.json.")
+    env: Mapping[str, str] | None = _key(values.environment, "Variables for the ranks, as NAME=value.")
+    slurm: Mapping[str, Any] | None = _key(values.slurm, "{setup: [shell lines], options: {partition: ...}}")
+
+    if TYPE_CHECKING:  # each key takes whatever a job file may hold for it
+
+        def __init__(self, **keys: object) -> None: ...
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
             self.__dict__[name] = parse_value(name, value)
+
+    def __hash__(self) -> int:
+        return hash(tuple(value for value in self.__dict__.values() if not isinstance(value, Mapping)))
 
     def __repr__(self) -> str:
         return f"Job({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
@@ -134,20 +162,18 @@ class Job:
 
     def to_dict(self) -> dict[str, Any]:
         """Every key, as JSON holds it. `Job(**job.to_dict()) == job`."""
-        return {
-            name: list(value) if isinstance(value, tuple) else value for name, value in self.__dict__.items()
-        }
+        return json_values(self.__dict__)
 
 
 KEYS: dict[str, Key] = {entry.name: entry.metadata["key"] for entry in fields(Job)}
 _SPELLINGS = {spelling: name for name, key in KEYS.items() for spelling in (name, *key.aliases)}
 
 
-def changed(job: Job, **clean_values: Any) -> Job:
-    """A copy with some values replaced. They are not parsed again: the search makes thousands."""
-    copy = object.__new__(Job)
-    copy.__dict__.update(job.__dict__, **clean_values)
-    return copy
+def json_values(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Clean job values as JSON holds them. The result shares no mapping with them."""
+    return {
+        name: list(value) if isinstance(value, tuple) else deepcopy(value) for name, value in keys.items()
+    }
 
 
 def job_of_clean_values(clean_values: Mapping[str, Any]) -> Job:
@@ -174,6 +200,11 @@ def parse_value(name: str, value: Any) -> Any:
         return KEYS[name].parse(value)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
+
+
+def parse_values(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Clean values for job keys that came back from JSON. None stays None."""
+    return {name: None if value is None else parse_value(name, value) for name, value in keys.items()}
 
 
 def flag(name: str) -> str:

@@ -174,8 +174,10 @@ def fsdp2_strategy(*, reshards_after_forward: bool, has_replicas: bool) -> Strat
     return next((row for row in alike if row.shards_within_node == has_replicas), alike[0])
 
 
-def fsdp1_strategy(fsdp1_name: str) -> Strategy | None:
-    return next((row for row in _TABLE if row.fsdp1_name == fsdp1_name), None)
+def fsdp1_strategy(fsdp1_name: str) -> Strategy:
+    """The strategy that FSDP1 has this name for. HYBRID_SHARD_ZERO2 has none of its own, and gets the nearest."""
+    nearest = fsdp2_strategy(reshards_after_forward=False, has_replicas=True)
+    return next((row for row in _TABLE if row.fsdp1_name == fsdp1_name), nearest)
 
 
 def zero_strategy(stage: int) -> Strategy | None:

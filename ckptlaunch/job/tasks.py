@@ -23,7 +23,7 @@ class Task:
     split_is_free: bool = False  # the result is known not to depend on how the batch is split into passes
     has_fused_loss: bool = False
     has_reference: bool = False  # each batch also goes through the model as it was before training
-    caveat: str | None = None  # what the estimate leaves out
+    caveat: str | None = None  # what the estimate leaves out, with no last full stop
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         return task_named, (self.name,)  # a copy must be the table's own row, as rows compare by identity
@@ -55,7 +55,7 @@ UNMODELLED_TASK = Task(
         "OnlineDPOTrainer",
         "PPOTrainer",
     ),
-    caveat="This trainer is estimated as supervised fine-tuning. Generation and extra models are not counted.",
+    caveat="This trainer is estimated as supervised fine-tuning. Generation and extra models are not counted",
 )
 _TABLE = (
     SUPERVISED,

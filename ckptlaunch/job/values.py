@@ -3,10 +3,13 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from ckptlaunch.common.documents import parse_document
 from ckptlaunch.common.errors import InputError, did_you_mean, shown
+from ckptlaunch.job.choices import ALL_LINEAR, OFFLOAD_NAMES
 
 Parser = Callable[[Any], Any]
 
@@ -128,16 +131,15 @@ def targets(value: Any) -> tuple[str, ...]:
     if not found:
         raise InputError("expected all-linear or layer names such as q_proj,v_proj, got none.")
     every = any(word(name).replace("_", "-") in ("all-linear", "all") for name in found)
-    return ("all-linear",) if every else found
+    return ALL_LINEAR if every else found
 
 
-_OFFLOADS = ("activations", "optimizer", "params")
-_offload_name = choice(*_OFFLOADS, activation="activations", param="params", parameters="params")
+_offload_name = choice(*OFFLOAD_NAMES, activation="activations", param="params", parameters="params")
 
 
 def offloads(value: Any) -> tuple[str, ...]:
     chosen = {_offload_name(name) for name in names(value) if word(name) not in _NOTHING}
-    return tuple(name for name in _OFFLOADS if name in chosen)
+    return tuple(name for name in OFFLOAD_NAMES if name in chosen)
 
 
 def checkpointing(value: Any) -> str | int:
@@ -157,7 +159,7 @@ def mapping(value: Any) -> dict[str, Any]:
         return parse_document(value, "the value").data
     if not isinstance(value, Mapping):
         raise InputError(f"expected a mapping such as '{{key: value}}', got {shown(value)}.")
-    return dict(value)
+    return deepcopy(dict(value))
 
 
 def _text_pairs(value: Any) -> dict[str, str]:
@@ -202,3 +204,12 @@ def slurm(value: Any) -> dict[str, Any]:
         if not re.fullmatch(r"[a-z][a-z-]+", name):
             raise InputError(f"{shown(name)} is not an sbatch option. Use its long name, such as partition.")
     return {"setup": [text(line) for line in lines if str(line).strip()], "options": options}
+
+
+def same_value(key: str, one: Any, other: Any) -> bool:
+    """Whether two clean values of a key mean the same."""
+    if one is None or other is None:
+        return one is other
+    if key in ("model", "teacher"):
+        return Path(one).resolve() == Path(other).resolve()
+    return sorted(one) == sorted(other) if isinstance(one, tuple) else bool(one == other)

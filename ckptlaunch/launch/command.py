@@ -7,62 +7,64 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ckptlaunch.common.secrets import HIDDEN, hide, is_secret
-from ckptlaunch.estimate.legacy import offloads_state
-from ckptlaunch.job import Job
 from ckptlaunch.launch.nodes import Node, is_loopback
-from ckptlaunch.render.environment import GLOO_ON_LOOPBACK, assumed_variables
+from ckptlaunch.render.environment import GLOO_ON_LOOPBACK, Variable, assumed_variables
+from ckptlaunch.spec import Spec
 
 # torch reads either name.
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def launch_arguments(
-    job: Job, folder: Path, node: Node, script_words: Sequence[str], ignore_fit: bool
+    spec: Spec, folder: Path, node: Node, script_words: Sequence[str], ignore_fit: bool
 ) -> list[str]:
     """What follows `accelerate launch`. The ranks start in `ckptlaunch.runtime`, which applies the plan."""
     words = ["--config_file", str(folder / "accelerate.yaml")]
-    if job.backend == "deepspeed":
+    if spec.layout.strategy.uses_deepspeed:
         words += ["--deepspeed_config_file", str(folder / "deepspeed.json")]
     if node.total > 1:
         words += ["--machine_rank", str(node.rank)]
         words += ["--main_process_ip", node.address, "--main_process_port", str(node.port)]
-    return [*words, "-m", "ckptlaunch.runtime", str(folder), *["--ignore-fit"] * ignore_fit, *script_words]
+    words += ["-m", "ckptlaunch.runtime", str(folder)]
+    if ignore_fit:
+        words.append("--ignore-fit")
+    return [*words, *script_words]
 
 
 def agent_command(folder: Path, arguments: Sequence[str]) -> list[str]:
     return [sys.executable, "-m", "ckptlaunch.launch.agent", str(folder), *arguments]
 
 
-def launch_variables(job: Job, node: Node) -> dict[str, tuple[str, str]]:
-    """Name → (value, reason), to add to this process's environment. Our defaults never replace the user's own."""
-    own = {**os.environ, **job.env}
-    ours = assumed_variables(job) | {"PYTHONUNBUFFERED": ("1", "output shows as it is written")}
-    if job.gpu_type == "cpu" or offloads_state(job):
-        threads = max(_cores() * job.nodes // job.gpus, 1)
-        ours["OMP_NUM_THREADS"] = (
-            str(threads),
-            "each rank's share of the cores; accelerate would give it one",
-        )
-        ours["OMP_WAIT_POLICY"] = ("PASSIVE", "spinning threads crawl on a busy machine")
-    if job.gpu_type != "cpu":
-        ours["CUDA_DEVICE_ORDER"] = (
-            "PCI_BUS_ID",
-            "CUDA numbers the cards as nvidia-smi does, so those checked are those used",
-        )
-    if job.gpu_type == "cpu" and is_loopback(node.address):
-        ours |= GLOO_ON_LOOPBACK
+def launch_variables(spec: Spec, node: Node) -> dict[str, Variable]:
+    """The variables to add to this process's environment. Our defaults never replace the user's own."""
+    own = {**os.environ, **spec.overrides.env}
+    ours = assumed_variables(spec) | _for_this_node(spec, node)
     if not own.keys().isdisjoint(ALLOCATOR_VARIABLES):
         ours.pop(ALLOCATOR_VARIABLES[0], None)
-    variables = {name: setting for name, setting in ours.items() if name not in own}
-    variables |= {name: (value, "the job's env") for name, value in job.env.items()}
-    if job.gpu_type == "cpu":
-        variables["CUDA_VISIBLE_DEVICES"] = ("", "the ranks run on the CPU")
-    elif job.strategy == "single":
+    variables = {name: variable for name, variable in ours.items() if name not in own}
+    variables |= {name: Variable(value, "the job's env") for name, value in spec.overrides.env.items()}
+    if spec.machine.on_cpu:
+        variables["CUDA_VISIBLE_DEVICES"] = Variable("", "the ranks run on the CPU")
+    elif spec.layout.strategy.one_process:
         first = own.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-        variables["CUDA_VISIBLE_DEVICES"] = (
-            first,
-            "a process that sees several GPUs turns on nn.DataParallel",
-        )
+        why = "a process that sees several GPUs turns on nn.DataParallel"
+        variables["CUDA_VISIBLE_DEVICES"] = Variable(first, why)
+    return variables
+
+
+def _for_this_node(spec: Spec, node: Node) -> dict[str, Variable]:
+    machine = spec.machine
+    variables = {"PYTHONUNBUFFERED": Variable("1", "output shows as it is written")}
+    if machine.on_cpu or spec.layout.offload.moves_state:
+        threads = max(_cores() // machine.gpus_per_node, 1)
+        why = "each rank's share of the cores; accelerate would give it one"
+        variables["OMP_NUM_THREADS"] = Variable(str(threads), why)
+        variables["OMP_WAIT_POLICY"] = Variable("PASSIVE", "spinning threads crawl on a busy machine")
+    if not machine.on_cpu:
+        why = "CUDA numbers the cards as nvidia-smi does, so those checked are those used"
+        variables["CUDA_DEVICE_ORDER"] = Variable("PCI_BUS_ID", why)
+    elif is_loopback(node.address):
+        variables |= GLOO_ON_LOOPBACK
     return variables
 
 

@@ -130,10 +130,10 @@ def port_is_taken(port: int) -> bool:
 def shared_settings(plan: Plan, script: Script) -> dict[str, Any]:
     """What must be the same on every node. A model's folder may differ, so its size stands for it."""
     job = plan.job.to_dict()
-    settings = script.settings()
+    settings = script.settings
     return (
         {key: value for key, value in job.items() if key not in _OWN_TO_A_NODE}
         | {"the model's size": plan.shape and plan.shape.parameters}
-        | dict(plan.job.versions)
+        | dict(plan.spec.training.versions)
         | {f"--{name}": str(settings[name]) for name in _SHARED_ARGUMENTS if name in settings}
     )

@@ -11,17 +11,17 @@ import psutil
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import MIB, gib
 from ckptlaunch.hardware import detect
-from ckptlaunch.hardware.gpus import find_gpu
+from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.launch.command import ALLOCATOR_VARIABLES
 from ckptlaunch.launch.nodes import Node, port_is_taken
 from ckptlaunch.launch.requirements import missing_compilers, missing_libraries
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.planning.plan import Plan
+from ckptlaunch.spec.widths import HALF, SINGLE
 
 _IDLE_BYTES = 256 * MIB  # what a driver or a display holds on a card that is not in use
 _SHARED_MEMORY_A_RANK = 256 * MIB
-_FIRST_WITH_BF16 = 8.0
 
 
 class Problem(NamedTuple):
@@ -31,16 +31,13 @@ class Problem(NamedTuple):
 
 def check_machine(plan: Plan, script: Script, node: Node, ignore_fit: bool = False) -> list[str]:
     """Returns the warnings. Raises InputError, with every problem at once, if the launch would fail."""
-    job = plan.job
+    missing = (*missing_libraries(plan.spec, script), *missing_compilers(plan.spec, script))
     problems = [
-        *(_gpus(plan) if job.gpu_type != "cpu" else ()),
+        *_gpus(plan),
         *_host_memory(plan),
-        *_shared_memory(plan, script),
+        *_shared_memory(plan.spec.machine, script),
         *_disk(plan, script),
-        *(
-            Problem("error", text)
-            for text in (*missing_libraries(job, script), *missing_compilers(job, script))
-        ),
+        *(Problem("error", text) for text in missing),
     ]
     if node.total > 1 and node.rank == 0 and port_is_taken(node.port):
         problems.append(Problem("error", f"Port {node.port} is in use. Give every node another --main-port."))
@@ -51,12 +48,16 @@ def check_machine(plan: Plan, script: Script, node: Node, ignore_fit: bool = Fal
 
 
 def _gpus(plan: Plan) -> Iterator[Problem]:
-    job, variables = plan.job, {**os.environ, **plan.job.env}
-    devices, needed = detect.visible_devices(variables), job.gpus // job.nodes
+    machine = plan.spec.machine
+    if machine.on_cpu:
+        return
+    variables = {**os.environ, **plan.spec.overrides.env}
+    devices = detect.visible_devices(variables)
+    needed = machine.gpus_per_node
     if not devices:
         yield Problem(
             "error",
-            f"The job is for a {job.gpu_type}, and this machine has no GPU. Add --gpu-type cpu to try it on CPU "
+            f"The job is for a {machine.gpu.name}, and this machine has no GPU. Add --gpu-type cpu to try it on CPU "
             "ranks, or --slurm to submit it.",
         )
         return
@@ -69,12 +70,12 @@ def _gpus(plan: Plan) -> Iterator[Problem]:
         return
     used = devices[:needed]
     oldest = min(used, key=lambda device: device.capability)
-    if job.mixed_precision == "bf16" and oldest.capability < _FIRST_WITH_BF16:
+    if plan.spec.training.mixed_precision == "bf16" and not oldest.has_bf16:
         yield Problem("error", f"A {oldest.name} has no bf16 hardware. Use --mixed-precision fp16.")
     if plan.memory and plan.fits:
-        yield from _gpu_memory(plan, plan.memory.required_bytes, used, devices)
+        yield from _gpu_memory(machine, plan.memory.required_bytes, used, devices)
     if needed > 1:
-        yield from _peer_access(plan, used, variables)
+        yield from _peer_access(machine, used, variables)
     own = next((name for name in ALLOCATOR_VARIABLES if name in variables), None)
     if own and "expandable_segments:true" not in variables[own].lower().replace(" ", ""):
         yield Problem(
@@ -84,7 +85,7 @@ def _gpus(plan: Plan) -> Iterator[Problem]:
 
 
 def _gpu_memory(
-    plan: Plan, required: int, used: list[detect.Device], devices: list[detect.Device]
+    machine: Machine, required: int, used: list[detect.Device], devices: list[detect.Device]
 ) -> Iterator[Problem]:
     def has_room(device: detect.Device) -> bool:
         return min(device.usable, device.free + _IDLE_BYTES) >= required
@@ -93,7 +94,7 @@ def _gpu_memory(
     if smallest.usable < required:
         yield Problem(
             "too small",
-            f"The plan is for a {plan.job.gpu_type} and needs {gib(required)}, but this {smallest.name} has "
+            f"The plan is for a {machine.gpu.name} and needs {gib(required)}, but this {smallest.name} has "
             f"{gib(smallest.usable)}. Add --gpu-type {smallest.gpu_type} to plan for it.",
         )
     elif busy := [device for device in used if not has_room(device)]:
@@ -111,13 +112,12 @@ def _gpu_memory(
         )
 
 
-def _peer_access(plan: Plan, used: list[detect.Device], variables: dict[str, str]) -> Iterator[Problem]:
-    job = plan.job
-    if not find_gpu(job.gpu_type, job.gpu_memory).peer_to_peer:
+def _peer_access(machine: Machine, used: list[detect.Device], variables: dict[str, str]) -> Iterator[Problem]:
+    if not machine.gpu.peer_to_peer:
         if variables.get("NCCL_P2P_DISABLE", "1") != "1":
             yield Problem(
                 "warning",
-                f"Your NCCL_P2P_DISABLE is kept, but a {job.gpu_type} usually hangs unless it is 1.",
+                f"Your NCCL_P2P_DISABLE is kept, but a {machine.gpu.name} usually hangs unless it is 1.",
             )
     elif "NCCL_P2P_DISABLE" not in variables and (pairs := detect.pairs_without_peer_access(used)):
         yield Problem(
@@ -130,7 +130,9 @@ def _peer_access(plan: Plan, used: list[detect.Device], variables: dict[str, str
 def _host_memory(plan: Plan) -> Iterator[Problem]:
     if not (plan.memory and plan.fits):
         return
-    needed, total, free = plan.memory.host_bytes, detect.host_memory(), psutil.virtual_memory().available
+    needed = plan.memory.host_bytes
+    total = detect.host_memory()
+    free = psutil.virtual_memory().available
     if needed > total:
         yield Problem(
             "too small",
@@ -145,11 +147,11 @@ def _host_memory(plan: Plan) -> Iterator[Problem]:
         )
 
 
-def _shared_memory(plan: Plan, script: Script) -> Iterator[Problem]:
-    job, folder = plan.job, Path("/dev/shm")
-    ranks = job.gpus // job.nodes
-    nccl = ranks > 1 and job.gpu_type != "cpu"
-    workers = str(script.settings().get("dataloader_num_workers", 0)) != "0"
+def _shared_memory(machine: Machine, script: Script) -> Iterator[Problem]:
+    folder = Path("/dev/shm")
+    ranks = machine.gpus_per_node
+    nccl = ranks > 1 and not machine.on_cpu
+    workers = str(script.settings.get("dataloader_num_workers", 0)) != "0"
     if not (nccl or workers) or not folder.is_dir():
         return
     if (free := shutil.disk_usage(folder).free) < ranks * _SHARED_MEMORY_A_RANK:
@@ -162,24 +164,29 @@ def _shared_memory(plan: Plan, script: Script) -> Iterator[Problem]:
 
 def checkpoint_bytes(plan: Plan, with_optimizer: bool) -> int:
     """The least that one save writes. A Trainer saves only the adapters of a model that has them."""
-    job, trained = plan.job, plan.trainable_parameters or 0
-    width = 4 if job.master_weights else 2
+    spec, strategy = plan.spec, plan.spec.layout.strategy
+    trained = plan.trainable_parameters or 0
+    width = SINGLE if spec.master_weights else HALF
     if not with_optimizer:
-        return trained * (2 if job.backend == "deepspeed" and job.mixed_precision != "no" else width)
-    optimizer = find_optimizer(job.optimizer)
-    # FSDP and DeepSpeed write the weights in their own format too.
-    weights = width * (2 if job.backend else 1)
-    return int(trained * (weights + optimizer.moments * (optimizer.moment_bytes or width)))
+        saves_its_half_copy = strategy.uses_deepspeed and spec.training.is_mixed
+        return trained * (HALF if saves_its_half_copy else width)
+    copies_of_weights = 2 if strategy.is_sharded else 1  # FSDP and DeepSpeed write their own format too
+    optimizer = find_optimizer(spec.training.optimizer)
+    moments = optimizer.moments * (optimizer.moment_bytes or width)
+    return int(trained * (copies_of_weights * width + moments))
 
 
 def _disk(plan: Plan, script: Script) -> Iterator[Problem]:
-    settings = script.settings()
+    settings = script.settings
     output_dir = settings.get("output_dir")
     folder = Path(str(output_dir or ".")).expanduser().absolute()
     free = shutil.disk_usage(
         next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     ).free
-    saves = plan.job.trainer != "custom" and str(settings.get("save_strategy")).lower() not in ("no", "false")
+    saves = not plan.spec.training.is_own_loop and str(settings.get("save_strategy")).lower() not in (
+        "no",
+        "false",
+    )
     size = checkpoint_bytes(plan, saves and str(settings.get("save_only_model")).lower() != "true")
     limit = str(settings.get("save_total_limit"))
     kept = int(limit) + 1 if limit.isdecimal() else 2  # the oldest goes only after the newest is written

@@ -6,12 +6,20 @@ from typing import Any
 
 from ckptlaunch.launch.causes import GPU_OOM
 from ckptlaunch.launch.diagnosis import Diagnosis
-from ckptlaunch.planning.plan import Plan
+from ckptlaunch.planning.plan import Plan, job_as_stored
 
 RECORD_FORMAT = 1
 _RANK_KEYS = (
-    *("rank", "strategy", "local_parameters", "micro_batch", "grad_accum"),
-    *("checkpointed_blocks", "offloaded_bytes", "peak_allocated_bytes", "steps", "tokens_per_second"),
+    "rank",
+    "strategy",
+    "local_parameters",
+    "micro_batch",
+    "grad_accum",
+    "checkpointed_blocks",
+    "offloaded_bytes",
+    "peak_allocated_bytes",
+    "steps",
+    "tokens_per_second",
 )
 
 
@@ -21,7 +29,7 @@ def make_record(
     diagnosis: Diagnosis | None,
     retries: Sequence[dict[str, Any]],
 ) -> dict[str, Any]:
-    """`plan` holds the job that was really in force."""
+    """Builds the record. `plan` holds the job that was really in force."""
 
     def observed(key: str) -> list[Any]:
         return [rank[key] for rank in ranks if rank.get(key) is not None]
@@ -30,7 +38,7 @@ def make_record(
     return {
         "format": RECORD_FORMAT,
         "exit_code": diagnosis.exit_code if diagnosis else 0,
-        "outcome": "ok" if diagnosis is None else "oom" if diagnosis.cause == GPU_OOM.name else "failed",
+        "outcome": _outcome(diagnosis),
         "diagnosis": diagnosis and diagnosis._asdict(),
         "peak_allocated_bytes": max(observed("peak_allocated_bytes"), default=None),
         "tokens_per_second_per_gpu": mean(speeds) if speeds else None,
@@ -41,5 +49,11 @@ def make_record(
         },
         "retries": list(retries),
         "ranks": [{key: rank.get(key) for key in _RANK_KEYS} for rank in ranks],
-        "job": plan.to_dict()["job"],
+        "job": job_as_stored(plan.spec),
     }
+
+
+def _outcome(diagnosis: Diagnosis | None) -> str:
+    if diagnosis is None:
+        return "ok"
+    return "oom" if diagnosis.cause == GPU_OOM.name else "failed"

@@ -8,32 +8,33 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.estimate.legacy import loss_is_liger
-from ckptlaunch.job import Job
-from ckptlaunch.libraries.arguments import switch
+from ckptlaunch.common.mappings import section
+from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.script import Script
+from ckptlaunch.libraries.trainer_table import switch
 from ckptlaunch.libraries.versions import installed, require
-from ckptlaunch.libraries.zero_settings import section
+from ckptlaunch.spec import Spec
 
 
-def missing_libraries(job: Job, script: Script) -> Iterator[str]:
+def missing_libraries(spec: Spec, script: Script) -> Iterator[str]:
+    training, strategy = spec.training, spec.layout.strategy
     needs = {"torch": "Launching", "accelerate": "Launching"}
-    if job.trainer != "custom" or "from_pretrained" in script.names:
+    if not training.is_own_loop or "from_pretrained" in script.names:
         needs["transformers"] = "The script"
-    if job.trainer == "trl":
+    if training.uses_trl:
         needs["trl"] = "The script"
-    if job.mode != "full":
-        needs["peft"] = f"mode {job.mode}"
-    if job.quant in ("nf4", "fp4", "int8"):
-        needs["bitsandbytes"] = f"quant {job.quant}"
-    if library := find_optimizer(job.optimizer).library:
-        needs[library] = f"optimizer {job.optimizer}"
-    if job.backend == "deepspeed":
-        needs["deepspeed"] = f"strategy {job.strategy}"
-    if loss_is_liger(job) and job.trainer != "custom":
+    if training.has_adapters:
+        needs["peft"] = f"mode {training.mode}"
+    if training.quant in BITSANDBYTES_QUANTS:
+        needs["bitsandbytes"] = f"quant {training.quant}"
+    if library := find_optimizer(training.optimizer).library:
+        needs[library] = f"optimizer {training.optimizer}"
+    if strategy.uses_deepspeed:
+        needs["deepspeed"] = f"strategy {strategy.name}"
+    if training.uses_liger and not training.is_own_loop:
         needs["liger_kernel"] = "A fused loss with this trainer"
-    if job.attention == "flash" and installed().keys().isdisjoint(("kernels", "flash_attn_3")):
+    if training.attention == "flash" and installed().keys().isdisjoint(("kernels", "flash_attn_3")):
         needs["flash_attn"] = "attention flash"
     for library, purpose in needs.items():
         try:
@@ -42,16 +43,18 @@ def missing_libraries(job: Job, script: Script) -> Iterator[str]:
             yield str(error)
 
 
-def missing_compilers(job: Job, script: Script) -> Iterator[str]:
-    variables = {**os.environ, **job.env}
+def missing_compilers(spec: Spec, script: Script) -> Iterator[str]:
+    variables = {**os.environ, **spec.overrides.env}
+    on_gpus = not spec.machine.on_cpu
     needs = {}
-    if op := _deepspeed_op(job):
+    if op := _deepspeed_op(spec):
         purpose = f"DeepSpeed builds its {op} op on first use"
         needs = dict.fromkeys((variables.get("CXX", "c++"), "ninja"), purpose)
-        if op != "cpu_adam" and job.gpu_type != "cpu" and not shutil.which("hipcc"):
+        if op != "cpu_adam" and on_gpus and not shutil.which("hipcc"):
             cuda = Path(variables.get("CUDA_HOME") or variables.get("CUDA_PATH") or "/usr/local/cuda")
-            needs |= {} if (cuda / "bin/nvcc").exists() else {"nvcc": purpose}
-    if job.gpu_type != "cpu" and (loss_is_liger(job) or switch(script.settings(), "torch_compile")):
+            if not (cuda / "bin/nvcc").exists():
+                needs["nvcc"] = purpose
+    if on_gpus and (spec.training.uses_liger or switch(script.settings, "torch_compile")):
         compiler = variables.get("CC") or ("clang" if shutil.which("clang") else "gcc")
         needs[compiler] = "Triton compiles its kernels on first use"
     for program, purpose in needs.items():
@@ -66,15 +69,14 @@ def missing_compilers(job: Job, script: Script) -> Iterator[str]:
             yield f"{purpose}, and needs {name}, which is not on PATH. {fix}."
 
 
-def _deepspeed_op(job: Job) -> str | None:
-    """Our own config needs none. The job's overrides can ask for DeepSpeed's optimizers."""
-    if job.backend != "deepspeed":
+def _deepspeed_op(spec: Spec) -> str | None:
+    """The op that DeepSpeed would build, if any. Our own config needs none, but overrides can ask for one."""
+    if not spec.layout.strategy.uses_deepspeed:
         return None
-    own = section(job.deepspeed, "optimizer")
-    adam = str(own.get("type", "")).lower() in ("adam", "adamw") and not section(own, "params").get(
-        "torch_adam"
-    )
-    if "optimizer" in job.offload and (adam or job.deepspeed.get("zero_force_ds_cpu_optimizer")):
+    overrides = spec.overrides.deepspeed
+    is_adam = str(section(overrides, "optimizer").get("type", "")).lower() in ("adam", "adamw")
+    adam = is_adam and not section(overrides, "optimizer", "params").get("torch_adam")
+    if spec.layout.offload.optimizer and (adam or overrides.get("zero_force_ds_cpu_optimizer")):
         op = "cpu_adam"
     elif adam:
         op = "fused_adam"

@@ -22,9 +22,8 @@ from ckptlaunch.launch.output import Log
 from ckptlaunch.launch.process import Supervisor
 from ckptlaunch.launch.record import make_record
 from ckptlaunch.libraries.script import Script
-from ckptlaunch.planning.leaner import leaner_change, made_leaner, with_values
-from ckptlaunch.planning.plan import Plan
-from ckptlaunch.planning.request import DEFAULT, SCRIPT_DEFAULT
+from ckptlaunch.planning.leaner import leaner_evaluation, leaner_training, made_leaner, with_values
+from ckptlaunch.planning.plan import Plan, job_as_stored
 from ckptlaunch.render.plan_files import render_files
 
 _STEPS_WORTH_REPEATING = 10  # a hand-written loop starts again from its beginning
@@ -47,11 +46,11 @@ class Run:
         # The nodes may or may not share a file system, so each keeps to a folder of its own.
         self.folder = RunFolder(self.out / f"node-{self.node.rank}" if self.node.rank else self.out)
         self.variables = {
-            name: value for name, (value, _) in launch_variables(self.plan.job, self.node).items()
+            name: value for name, (value, _) in launch_variables(self.plan.spec, self.node).items()
         }
         self.secrets = run_secrets(self.words, {**os.environ, **self.variables})
         self.arguments = launch_arguments(
-            self.plan.job, self.folder.path, self.node, self.words, self.ignore_fit
+            self.plan.spec, self.folder.path, self.node, self.words, self.ignore_fit
         )
         self.retried: list[dict[str, Any]] = []
 
@@ -63,7 +62,7 @@ class Run:
         write_folder(self.folder.path, render_files(self.plan), self.overwrite)
 
     def carry_out(self, say: Callable[[str], None]) -> dict[str, Any]:
-        """Returns the record."""
+        """Launches, retries as allowed, and returns the record."""
         with self._claim_folder() as log:
             self._take_up_earlier_run(say)
             supervisor = Supervisor(self.folder, log, save_on_sigterm=self.resume)
@@ -108,10 +107,10 @@ class Run:
     def _take_up_earlier_run(self, say: Callable[[str], None]) -> None:
         folder, earlier = self.folder, read_json(self.folder.path / "plan.json")
         if self.resume and earlier and read_json(folder.checkpoints):
-            now, then = self.plan.to_dict()["job"], earlier["job"]
+            now, then = job_as_stored(self.plan.spec), earlier["job"]
             for key in _FIXED_BY_A_CHECKPOINT:
                 # After a retry the stored job holds what the ranks found, where this plan may only assume.
-                assumed = folder.retries.exists() and self.plan.sources[key] in (DEFAULT, SCRIPT_DEFAULT)
+                assumed = folder.retries.exists() and self.plan.origins[key].is_assumed
                 if now[key] != then[key] and not assumed:
                     raise InputError(
                         f"The run in {self.out} has {key} {then[key]}, and this one {now[key]}, so it cannot be "
@@ -149,24 +148,28 @@ class Run:
         )
 
     def _make_leaner(self, diagnosis: Diagnosis, ending: Ending, retries_left: int) -> str | None:
-        """Returns what stands in the way, if anything does."""
-        plan, steps = self.plan, max((rank.get("steps", 0) for rank in ending.ranks), default=0)
+        """Makes the plan leaner for another attempt. Returns what stands in the way, if anything does."""
+        plan = self.plan
+        steps = max((rank.get("steps", 0) for rank in ending.ranks), default=0)
         smaller = "Use more GPUs, a shorter --seq-len, or a lower --gpu-memory so that the plan shards or offloads more"
         if not retries_left:
             return f"all {self.retries} retries are used. {smaller}"
         if ending.asked_to_save_by:
             return "the run had been asked to stop. Go on with --resume"
-        if plan.shape is None:
+        if plan.estimate is None:
             return "with no estimate of this model, no plan is known to be leaner. Lower its batch"
         if diagnosis.phase not in ("training", "evaluation"):
             return (
                 f"it happened outside training and evaluation, where a leaner step would not help. {smaller}"
             )
-        if plan.job.trainer == "custom" and steps > _STEPS_WORTH_REPEATING:
+        if plan.spec.training.is_own_loop and steps > _STEPS_WORTH_REPEATING:
             return (
                 f"a hand-written loop cannot be resumed, and this one had made {steps} steps. Lower its batch"
             )
-        change = leaner_change(plan, in_evaluation=diagnosis.phase == "evaluation")
+        if diagnosis.phase == "evaluation":
+            change = leaner_evaluation(plan.spec)
+        else:
+            change = leaner_training(plan, plan.estimate.shapes)
         if not change:
             return f"nothing leaner keeps this strategy and global batch. {smaller}"
         before = {key: plan.job.to_dict()[key] for key in change}

@@ -1,36 +1,45 @@
 """Pass what the user asked for to a script through the flags that it declares."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.estimate.legacy import PEFT_DEFAULT_TARGETS
+from ckptlaunch.job.choices import FOUR_BIT_QUANTS
+from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import spelled
-from ckptlaunch.libraries.arguments import (
-    SAME_MEANING,
-    argument_value,
-    arguments_file,
-    as_flags,
-    flag_spans,
-    job_keys,
-)
+from ckptlaunch.job.values import same_value
 from ckptlaunch.libraries.script import Script
+from ckptlaunch.libraries.script_arguments import arguments_file, as_flags, is_one_file, long_flags
+from ckptlaunch.libraries.trainer_table import (
+    ARGUMENTS,
+    adapter_switch,
+    as_arguments,
+    job_keys,
+    quant_switches,
+)
 from ckptlaunch.models.resolve import loadable_name
-from ckptlaunch.planning.plan import Plan
-from ckptlaunch.planning.request import ASKED_FOR, same_value
+from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.spec import Spec
+from ckptlaunch.spec.job_keys import keys_of
 
-_ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_modules_to_save")
+_ADAPTER_KEYS = {"lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_modules_to_save"}
+_FOUR_BIT_KEYS = {"quant", "double_quant"}
 
 
-def script_words(script: Script, plan: Plan) -> list[str]:
+def script_words(
+    script: Script, spec: Spec, origins: Mapping[str, Origin], shape: ModelShape | None
+) -> list[str]:
     """The script's own command line, with only the flags that must differ replaced."""
+    keys = {key for key, origin in origins.items() if origin.is_demand or origin.overrules_script}
+    wanted: dict[str, Any] = {}
+    if "mode" in keys and job_keys(script.settings).get("mode") != spec.training.mode:
+        wanted |= _mode_switches(script, spec, shape)
+        keys |= _ADAPTER_KEYS | _FOUR_BIT_KEYS
+    wanted |= _differing_values(script, spec, keys - _not_passed(spec))
+
     arguments = list(script.arguments)
-    for name, value in _wanted(script, plan):
-        if (
-            len(script.arguments) == 1
-            and not script.arguments[0].startswith("-")
-            and arguments_file(script.arguments)
-        ):
+    for name, value in wanted.items():
+        if is_one_file(script.arguments) and arguments_file(script.arguments):
             raise InputError(
                 f"The script takes {script.arguments[0]} and no flags. Set {name} to {spelled(value)} in that file."
             )
@@ -42,37 +51,44 @@ def script_words(script: Script, plan: Plan) -> list[str]:
     return [*script.command, *arguments]
 
 
-def _wanted(script: Script, plan: Plan) -> Iterator[tuple[str, Any]]:
-    job, stated = plan.job, job_keys(script.settings())
-    asked = {key for key, source in plan.sources.items() if source in ASKED_FOR}
-    ours_to_quantise = plan.shape is None or plan.shape.quantization is None
-    if "mode" in asked and stated.get("mode") != job.mode:
-        four_bit, eight_bit = job.quant in ("nf4", "fp4"), job.quant == "int8"
-        switches = {"use_peft": job.mode != "full", "load_in_4bit": four_bit, "load_in_8bit": eight_bit}
-        for name, on in switches.items():
-            if (
-                name in script.flags
-                and (name == "use_peft" or ours_to_quantise)
-                and (on or name in script.settings())
-            ):
-                yield name, on
-        asked |= {"quant", "double_quant", *_ADAPTER_KEYS}
-    asked -= {"micro_batch", "grad_accum"} if job.trainer != "custom" else set()  # set inside each rank
-    unused = set(_ADAPTER_KEYS if job.mode == "full" else ()) | (
-        {"quant", "double_quant"} if job.quant not in ("nf4", "fp4") else set()
-    )
-    for name, key in SAME_MEANING.items():
-        value = getattr(job, key)
-        if name not in script.flags or key not in asked - unused or value in ((), (PEFT_DEFAULT_TARGETS,)):
-            continue
-        if key in stated and same_value(key, stated[key], value):
+def _mode_switches(script: Script, spec: Spec, shape: ModelShape | None) -> dict[str, bool]:
+    switches = adapter_switch(spec.training.mode)
+    if shape is None or shape.quantization is None:  # a quantised checkpoint needs none
+        switches |= quant_switches(spec.training.quant)
+    return {
+        name: is_on
+        for name, is_on in switches.items()
+        if name in script.flags and (is_on or name in script.settings)
+    }
+
+
+def _not_passed(spec: Spec) -> set[str]:
+    """The keys that do not apply to this job, or that each rank sets by itself."""
+    training = spec.training
+    keys = set()
+    if not training.is_own_loop:
+        keys |= {"micro_batch", "grad_accum"}
+    if not training.has_adapters:
+        keys |= _ADAPTER_KEYS
+    if training.quant not in FOUR_BIT_QUANTS:
+        keys |= _FOUR_BIT_KEYS
+    return keys
+
+
+def _differing_values(script: Script, spec: Spec, keys: set[str]) -> Iterator[tuple[str, Any]]:
+    """The flag and value for each of these keys that the script declares, and does not already set so."""
+    stated, values = job_keys(script.settings), keys_of(spec)
+    for key, argument in ARGUMENTS.items():
+        name = next((name for name in argument.names if name in script.flags), None)
+        value = values[key]
+        if name is None or key not in keys or (key in stated and same_value(key, stated[key], value)):
             continue
         if key in ("model", "teacher"):
             value = _loadable(
                 key, value, stated.get(key) or script.flag_defaults.get(name), script.flags[name]
             )
-        asked.discard(key)
-        yield name, argument_value(key, value)
+        for spelling in as_arguments(**{key: value}).values():
+            yield name, spelling
 
 
 def _loadable(key: str, name: str, own: object, flag: str) -> str:
@@ -85,5 +101,5 @@ def _loadable(key: str, name: str, own: object, flag: str) -> str:
 
 
 def _without(arguments: Sequence[str], name: str) -> list[str]:
-    dropped = {position for found, _, span in flag_spans(arguments) if found == name for position in span}
+    dropped = {position for flag in long_flags(arguments) if flag.name == name for position in flag.positions}
     return [argument for position, argument in enumerate(arguments) if position not in dropped]

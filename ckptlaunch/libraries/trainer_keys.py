@@ -3,6 +3,7 @@
 from typing import Any
 
 from ckptlaunch.libraries.optimizers import OPTIMIZERS, UNMODELLED
+from ckptlaunch.libraries.trainer_table import TRAINER_DEFAULTS, as_arguments
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -109,8 +110,7 @@ CHOICES = {
 }
 # The defaults of what a DeepSpeed config must agree with.
 DEFAULTS: dict[str, Any] = {
-    "per_device_train_batch_size": 8,
-    "gradient_accumulation_steps": 1,
+    **as_arguments(micro_batch=TRAINER_DEFAULTS["micro_batch"], grad_accum=TRAINER_DEFAULTS["grad_accum"]),
     "max_grad_norm": 1.0,
     "learning_rate": 5e-5,
     "adam_beta1": 0.9,

@@ -1,9 +1,12 @@
 """The ZeRO settings that move memory: ours, DeepSpeed's defaults, and a job's overrides."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.mappings import section
+from ckptlaunch.job.strategies import Strategy
 from ckptlaunch.job.values import boolean, count
 
 _elements = count(0, 2**63)
@@ -22,10 +25,6 @@ class ZeroSettings(NamedTuple):
     stage3_max_reuse_distance: int = 1_000_000_000
 
 
-def zero_stage(strategy: str) -> int:
-    return int(strategy[-1]) if strategy.startswith("zero") else 0
-
-
 def auto_sizes(hidden: int) -> dict[str, int]:
     """What transformers puts in place of "auto"."""
     return {
@@ -36,23 +35,39 @@ def auto_sizes(hidden: int) -> dict[str, int]:
 
 
 def zero_settings(overrides: Mapping[str, Any], hidden: int) -> ZeroSettings:
-    """Buckets sized for the model, unless the job's `deepspeed` overrides set them."""
-    settings: dict[str, Any] = auto_sizes(hidden) | {
-        "overlap_comm": True,
-    }
-    for key, value in section(overrides, "zero_optimization").items():
-        if key in ZeroSettings._fields and value not in ("auto", None):
-            parse = boolean if isinstance(ZeroSettings._field_defaults[key], bool) else _elements
-            try:
-                settings[key] = parse(value)
-            except InputError as error:
-                raise InputError(f"deepspeed: zero_optimization.{key}: {error}") from None
+    """A job's settings: buckets sized for the model, unless its `deepspeed` overrides set them."""
+    settings: dict[str, Any] = auto_sizes(hidden) | {"overlap_comm": True}
+    for key, value in _written_in(overrides).items():
+        if value != "auto":
+            settings[key] = _parsed(key, value)
     return ZeroSettings(**settings)
 
 
-def section(config: Mapping[str, Any], *path: str) -> Mapping[str, Any]:
-    """A nested mapping of a config, or an empty one where it is missing or is something else."""
-    for key in path:
-        value = config.get(key)
-        config = value if isinstance(value, Mapping) else {}
-    return config
+def as_overrides(config: Mapping[str, Any], strategy: Strategy) -> dict[str, Any]:
+    """The overrides that give a job a whole config's settings. Ours are not DeepSpeed's defaults, so all are there."""
+    settings: dict[str, Any] = ZeroSettings(overlap_comm=strategy.shards_weights)._asdict()
+    for key, value in _written_in(config).items():
+        if value == "auto" and key in auto_sizes(hidden=1):
+            settings[key] = value
+        else:
+            with contextlib.suppress(InputError):  # a rule reports it
+                settings[key] = _parsed(key, value)
+    settings["sub_group_size"] = max(
+        settings["sub_group_size"], 1
+    )  # 0 and 1 both make a group of each tensor
+    return {"zero_optimization": settings}
+
+
+def _written_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a config states. DeepSpeed takes those of stage 3 with or without their prefix."""
+    zero = section(config, "zero_optimization")
+    written = {key: zero.get(key, zero.get(key.removeprefix("stage3_"))) for key in ZeroSettings._fields}
+    return {key: value for key, value in written.items() if value is not None}
+
+
+def _parsed(key: str, value: Any) -> Any:
+    parse = boolean if isinstance(ZeroSettings._field_defaults[key], bool) else _elements
+    try:
+        return parse(value)
+    except InputError as error:
+        raise InputError(f"deepspeed: zero_optimization.{key}: {error}") from None

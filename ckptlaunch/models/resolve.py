@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import CannotEstimateError, InputError, did_you_mean, shown
 from ckptlaunch.common.secrets import hide
-from ckptlaunch.job import Job
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.models.config import read_model_config
 from ckptlaunch.models.families import known_shape
@@ -51,10 +50,6 @@ def find_shapes(training: Training, trained: ModelShape | None = None) -> Shapes
         trained = find_model(training.model, training.revision, training.trust_remote_code)
     names = [training.teacher] if training.teacher else []
     return Shapes(trained, {name: find_model(name, "main", training.trust_remote_code) for name in names})
-
-
-def find_teacher(job: Job) -> ModelShape | None:
-    return find_model(job.teacher, "main", bool(job.trust_remote_code)) if job.teacher else None
 
 
 def local_config(name: str) -> Path | None:

@@ -3,82 +3,118 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ckptlaunch.common.errors import CannotEstimateError
 from ckptlaunch.common.secrets import public_variables
-from ckptlaunch.estimate.legacy import recipe_for
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.speed import Speed
-from ckptlaunch.estimate.weights import weights_of
+from ckptlaunch.estimate.weights import trainable_parameters
 from ckptlaunch.job import Job
 from ckptlaunch.job.job_files import PLAN_FORMAT
-from ckptlaunch.job.schema import spelled
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.schema import KEYS, json_values, spelled
+from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.alternatives import Alternative
+from ckptlaunch.planning.run_only import run_only
+from ckptlaunch.planning.suggestions import Suggestion
+from ckptlaunch.spec import Spec
+from ckptlaunch.spec.job_keys import job_of
 
 _MEMORY_KEYS = (
-    *("peak_allocated_bytes", "peak_phase", "parts", "phases", "required_bytes", "capacity_bytes"),
-    *("host_bytes", "host_phases", "host_capacity_bytes", "loads_on_host"),
+    "peak_allocated_bytes",
+    "peak_phase",
+    "parts",
+    "phases",
+    "required_bytes",
+    "capacity_bytes",
+    "host_bytes",
+    "host_phases",
+    "host_capacity_bytes",
+    "loads_on_host",
 )
 
 
-class Alternative(NamedTuple):
-    change: dict[str, Any]  # to the plan's job
-    fits: bool
-    required_bytes: int
-    relative_speed: float
-    why: str  # it lost
-
-
-class Suggestion(NamedTuple):
-    change: dict[str, Any]  # to the job as it was asked for
-    why: str
-    changes_training: bool
-    required_bytes: int
-    host_bytes: int
+class Estimate(NamedTuple):
+    shapes: Shapes
+    memory: Memory
+    speed: Speed
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """A job with every choice filled in, its estimate, and the reasons. `to_dict()` is the stable form.
 
-    For a model that cannot be estimated, `shape`, `memory`, `speed` and `fits` are None.
+    For a model that cannot be estimated, `estimate`, `shape`, `memory`, `speed` and `fits` are None.
     """
 
-    job: Job
-    sources: Mapping[str, str]
-    shape: ModelShape | None = None
-    memory: Memory | None = None
-    speed: Speed | None = None
+    spec: Spec
+    origins: Mapping[str, Origin]  # of every job key
+    estimate: Estimate | None
     reasons: Mapping[str, str]  # for each choice, by its job key
     notes: tuple[str, ...] = ()  # assumptions, and changes to the script
     warnings: tuple[str, ...] = ()
-    run_only: tuple[str, ...] = ()  # what the rendered files cannot do without `ckptlaunch run`
     alternatives: tuple[Alternative, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
 
+    @cached_property
+    def job(self) -> Job:
+        """The job in its public form. It is a copy, so changing one of its mappings changes no plan."""
+        return job_of(self.spec)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The origins as plan.json holds them."""
+        return {key: self.origins[key].value for key in KEYS}
+
+    def estimated(self) -> Estimate:
+        """The estimate, for a caller that cannot do without one."""
+        if self.estimate is None:
+            raise CannotEstimateError("This job has no estimate.")
+        return self.estimate
+
+    @property
+    def shape(self) -> ModelShape | None:
+        return self.estimate.shapes.trained if self.estimate else None
+
+    @property
+    def memory(self) -> Memory | None:
+        return self.estimate.memory if self.estimate else None
+
+    @property
+    def speed(self) -> Speed | None:
+        return self.estimate.speed if self.estimate else None
+
     @property
     def fits(self) -> bool | None:
-        return self.memory.fits if self.memory else None
+        return self.estimate.memory.fits if self.estimate else None
+
+    @property
+    def run_only(self) -> tuple[str, ...]:
+        """What the rendered files cannot do without `ckptlaunch run`."""
+        if self.estimate is None:
+            return ()
+        return tuple(run_only(self.spec, self.estimate.shapes.trained, self.estimate.memory))
 
     @property
     def trainable_parameters(self) -> int | None:
-        return weights_of(recipe_for(self.job, self.shape)).trained if self.shape else None
+        return trainable_parameters(self.spec, self.shape) if self.shape else None
 
     @property
     def training_seconds(self) -> float | None:
-        if self.speed is None or self.job.tokens is None:
+        tokens = self.spec.training.tokens
+        if self.speed is None or tokens is None:
             return None
-        return self.job.tokens / (self.speed.tokens_per_second_per_gpu * self.job.gpus)
+        return tokens / (self.speed.tokens_per_second_per_gpu * self.spec.machine.gpus)
 
     def to_dict(self) -> dict[str, Any]:
-        job = self.job.to_dict()
-        job["env"] = public_variables(self.job.env)
-        for key in ("model", "teacher"):
-            if job[key] and Path(job[key]).is_absolute():
-                job[key] = os.path.relpath(job[key])
-        reasons = [f"{key} {spelled(getattr(self.job, key))}: {why}" for key, why in self.reasons.items()]
-        shape, memory, speed = self.shape, self.memory, self.speed
+        job = job_as_stored(self.spec)
+        reasons = [f"{key} {spelled(job[key])}: {why}" for key, why in self.reasons.items()]
+        speed = {key: getattr(self.speed, key, None) for key in Speed._fields}
+        shape = self.shape
         return {
             "format": PLAN_FORMAT,
             "fits": self.fits,
@@ -87,21 +123,29 @@ class Plan:
                 "parameters": shape and shape.parameters,
                 "trainable_parameters": self.trainable_parameters,
                 "architecture": shape and shape.model_type,
-                "layers": shape and len(shape.blocks),
+                "layers": shape and shape.layers,
                 "origin": shape and shape.origin,
             },
-            "memory": {key: getattr(memory, key, None) for key in _MEMORY_KEYS},
-            "speed": {key: getattr(speed, key, None) for key in Speed._fields}
-            | {"training_seconds": self.training_seconds},
-            "sources": {key: self.sources[key] for key in job if key in self.sources},
+            "memory": json_values({key: getattr(self.memory, key, None) for key in _MEMORY_KEYS}),
+            "speed": json_values(speed | {"training_seconds": self.training_seconds}),
+            "sources": self.sources,
             "reasons": [*reasons, *self.notes],
             "warnings": list(self.warnings),
             "run_only": list(self.run_only),
-            "alternatives": [_with_lists(alternative) for alternative in self.alternatives],
-            "suggestions": [_with_lists(suggestion) for suggestion in self.suggestions],
+            "alternatives": [_entry(alternative) for alternative in self.alternatives],
+            "suggestions": [_entry(suggestion) for suggestion in self.suggestions],
         }
 
 
-def _with_lists(entry: Alternative | Suggestion) -> dict[str, Any]:
-    change = {key: list(value) if isinstance(value, tuple) else value for key, value in entry.change.items()}
-    return entry._asdict() | {"change": change}
+def job_as_stored(spec: Spec) -> dict[str, Any]:
+    """The job as files hold it: with no secrets, and with no path that names this machine."""
+    job = job_of(spec).to_dict()
+    job["env"] = public_variables(spec.overrides.env)
+    for key in ("model", "teacher"):
+        if job[key] and Path(job[key]).is_absolute():
+            job[key] = os.path.relpath(job[key])
+    return job
+
+
+def _entry(entry: Alternative | Suggestion) -> dict[str, Any]:
+    return entry._asdict() | {"change": json_values(entry.change)}

@@ -1,146 +1,158 @@
 """From a request to a Plan."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.units import gib
-from ckptlaunch.estimate.legacy import estimate_memory
 from ckptlaunch.hardware import detect
-from ckptlaunch.hardware.machine import machine_for
 from ckptlaunch.job import Job
-from ckptlaunch.job.schema import changed
-from ckptlaunch.models.resolve import find_model, find_teacher
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.models.resolve import find_model, find_shapes
 from ckptlaunch.models.shape import ModelShape
-from ckptlaunch.planning import cautions, explain
-from ckptlaunch.planning.defaults import ASSUMED_GPU, Filled, fill_defaults
-from ckptlaunch.planning.plan import Plan
-from ckptlaunch.planning.request import DEFAULT, FLAG, PLANNER, Request
-from ckptlaunch.planning.search import Candidate, Search, layouts, micro_batches, setups
+from ckptlaunch.planning.alternatives import alternatives
+from ckptlaunch.planning.layers import Layer
+from ckptlaunch.planning.layouts import placements, with_micro_batch
+from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
+from ckptlaunch.planning.pins import Pins, refuse_contradictions
+from ckptlaunch.planning.plan import Estimate, Plan
+from ckptlaunch.planning.qlora import AS_LORA, poor_saving_warning
+from ckptlaunch.planning.reasons import reasons
+from ckptlaunch.planning.request import Request
+from ckptlaunch.planning.resolution import Resolution, resolve
+from ckptlaunch.planning.rules.cautions import CAUTIONS
+from ckptlaunch.planning.rules.job_rule import Case
+from ckptlaunch.planning.rules.obstacles import obstacle
+from ckptlaunch.planning.search import Candidate, Search
+from ckptlaunch.planning.stored_plans import has_its_precision, planners_choices
 from ckptlaunch.planning.suggestions import suggestions
-from ckptlaunch.planning.validity import refuse_contradictory_pins
+from ckptlaunch.spec import Spec
 
-# QLoRA is slower and loses precision, so it has to save at least this share of LoRA's memory to be worth it.
-_WORTHWHILE_SAVING = 0.2
+_REOPENED = "The stored plan's own choices were made for another job, so they were searched again."
 
 
 def make_plan(job: Job) -> Plan:
     """Fill in a job's open keys and choose the fastest setup that fits. Raises InputError on bad input."""
-    return plan_request(Request(job, dict.fromkeys(job.given(), "job")))
+    values = deepcopy(job.given())  # the plan shares no mapping with the caller's job
+    return plan_request(Request(layers=(Layer(Origin.PYTHON, values),)))
 
 
-def plan_request(
-    request: Request, *, without_gpus: str = ASSUMED_GPU, shape: ModelShape | None = None
-) -> Plan:
-    """`shape` stands in for looking the job's model up."""
-    asked = request.job
-    if shape is None:
-        if asked.model is None:
-            raise InputError("No model is named. Give --model with a size such as 7b, a hub id or a folder.")
-        shape = find_model(asked.model, asked.revision or "main", bool(asked.trust_remote_code))
-    model = shape
-    teacher = find_teacher(asked)
-    devices = cache(partial(detect.visible_devices, {**os.environ, **(asked.env or {})}))
-
-    def prepare(change: dict[str, Any]) -> tuple[Filled, Search]:
-        sources = {**request.sources, **dict.fromkeys(change, FLAG)}
-        altered = replace(request, job=changed(asked, **change), sources=sources)
-        filled = fill_defaults(altered, model, without_gpus=without_gpus, devices=devices)
-        refuse_contradictory_pins(filled.job, model)
-        return filled, Search(filled.job, model, teacher, request.excluded)
-
-    def attempt(
-        change: dict[str, Any], find: Callable[[Search], Candidate | None] = Search.any_fit
-    ) -> Candidate | None:
-        try:
-            return find(prepare(change)[1])
-        except InputError:
-            return None
-
-    filled, search = prepare({})
-    chosen = search.fastest() or search.nearest_miss()
-    job, memory = chosen.job, chosen.memory
-    others = explain.alternatives(search, chosen) if memory.fits else []
-    sources = _with_choices(filled, job)
-    return Plan(
-        job=job,
-        sources=sources,
-        shape=shape,
-        memory=memory,
-        speed=chosen.speed,
-        reasons=explain.reasons(filled.job, job, sources, others, memory.fits),
-        notes=(*request.changes, *filled.notes, *_notes(request, job, shape)),
-        warnings=(*cautions.warnings(job, sources, shape, memory), *_against_lora(search, chosen, attempt)),
-        run_only=tuple(cautions.run_only(job, shape, memory)),
-        alternatives=tuple(others),
-        suggestions=() if memory.fits else tuple(suggestions(asked, filled.job, chosen, attempt)),
-    )
+def plan_request(request: Request, *, without_gpus: str = ASSUMED_GPU) -> Plan:
+    """Plans a request. `without_gpus` is the GPU type to assume if the job and this machine have none."""
+    if not (request.changed_in_stored_plan and planners_choices(request.stored)):
+        return _Planner(request, without_gpus).plan()
+    # A stored plan's choices stay pins unless the change contradicts them, or gives them other tensors to fit.
+    with contextlib.suppress(InputError):
+        plan = _Planner(request, without_gpus).plan()
+        if has_its_precision(request.stored, plan.spec):
+            return plan
+    return _Planner(
+        replace(request, reopens_choices=True, notes=(*request.notes, _REOPENED)), without_gpus
+    ).plan()
 
 
 def plan_without_estimate(request: Request, why: str, *, without_gpus: str = ASSUMED_GPU) -> Plan:
-    """For a model that cannot be estimated: the pinned strategy, with nothing else switched on."""
-    filled = fill_defaults(request, None, without_gpus=without_gpus)
-    asked = filled.job
-    refuse_contradictory_pins(asked, None)
-    job = layouts(asked, setups(asked, request.excluded)[0], micro_batches(asked)[-1])[0]
-    job = changed(
-        job,
-        activation_checkpointing=job.activation_checkpointing
-        or ("full" if "activations" in job.offload else "none"),
-    )
-    sources = _with_choices(filled, job)
+    """Plans a job whose model cannot be estimated: its pinned strategy, with nothing else switched on."""
+    resolution = resolve(request, None, without_gpus=without_gpus)
+    refuse_contradictions(resolution.spec, resolution.pins, None)
+    spec = placements(resolution.spec, resolution.pins, request.excluded)[0]
+    spec = with_micro_batch(spec, resolution.pins, spec.layout.micro_batch)[0]
+    origins = resolution.origins_for(spec)
     return Plan(
-        job=job,
-        sources=sources,
-        reasons=explain.reasons(asked, job, sources, [], None),
-        notes=(*request.changes, *filled.notes),
+        spec=spec,
+        origins=origins,
+        estimate=None,
+        reasons=reasons(spec, resolution.pins, origins, others=(), fits=None),
+        notes=(*request.script_changes, *request.notes, *resolution.notes),
         warnings=(f"Memory was not estimated: {why}",),
     )
 
 
-def _with_choices(filled: Filled, job: Job) -> dict[str, str]:
-    return {
-        key: filled.sources.get(key, DEFAULT if getattr(job, key) is None else PLANNER)
-        for key in job.to_dict()
-    }
+class _Planner:
+    """Plans one request, and variants of it, with its models and this machine looked up once."""
 
+    def __init__(self, request: Request, without_gpus: str) -> None:
+        self.request = request
+        self.without_gpus = without_gpus
+        self.shape = request.shape or _named_model(request.values)
+        variables = {**os.environ, **request.values.get("env", {})}
+        self.find_devices = cache(partial(detect.visible_devices, variables))
+        self.resolution = self._resolve(request)
+        self.shapes = find_shapes(self.resolution.spec.training, self.shape)
 
-def _notes(request: Request, job: Job, shape: ModelShape) -> Iterator[str]:
-    if any(block.experts for block in shape.blocks):
-        yield "Tokens are taken to spread evenly over the experts."
-    if request.job.strategy is None and request.job.backend is None and job.offload:
-        yield from (f"{family} was not considered: {why}." for family, why in request.excluded.items())
-
-
-def qlora_saving(job: Job, shape: ModelShape, teacher: ModelShape | None = None) -> tuple[int, float]:
-    """What a QLoRA job needs less than LoRA with the same setup: in bytes, and as a share of LoRA's need."""
-    lora = changed(job, mode="lora", quant=None)
-    quantised, plain = (
-        estimate_memory(each, shape, machine_for(job), teacher).required_bytes for each in (job, lora)
-    )
-    return plain - quantised, 1 - quantised / plain
-
-
-def _against_lora(
-    search: Search, chosen: Candidate, attempt: Callable[..., Candidate | None]
-) -> Iterator[str]:
-    """Sharding shrinks what QLoRA saves, while its overheads stay."""
-    job = chosen.job
-    if job.mode != "qlora" or search.shape.quantization is not None or "params" in job.offload:
-        return  # offloaded, its saving is in host memory and in traffic
-    saved, share = qlora_saving(job, search.shape, search.teacher)
-    if share >= _WORTHWHILE_SAVING:
-        return
-    lora = attempt({"mode": "lora", "quant": None}, Search.fastest)
-    saving = f"saves only {gib(saved)}" if saved > 0 else f"takes {gib(-saved)} more than LoRA"
-    if lora is None:
-        yield f"QLoRA {saving} here. LoRA would need {gib(chosen.memory.required_bytes + saved)}, which does not fit."
-    else:
-        gain = chosen.speed.step_seconds / lora.speed.step_seconds
-        yield (
-            f"QLoRA {saving} here. --mode lora would need {gib(lora.memory.required_bytes)}, run at "
-            f"{gain:.2f}× the speed and keep 16-bit weights."
+    def plan(self) -> Plan:
+        request, resolution = self.request, self.resolution
+        search = self._search(resolution)
+        chosen = search.fastest() or search.nearest_miss()
+        spec, fits = chosen.spec, chosen.memory.fits
+        origins = resolution.origins_for(spec)
+        others = tuple(alternatives(search, chosen)) if fits else ()
+        return Plan(
+            spec=spec,
+            origins=origins,
+            estimate=Estimate(self.shapes, chosen.memory, chosen.speed),
+            reasons=reasons(spec, resolution.pins, origins, others, fits),
+            notes=(
+                *request.script_changes,
+                *request.notes,
+                *resolution.notes,
+                *self._notes(spec, search.pins),
+            ),
+            warnings=(
+                *_warnings(Case(spec, origins, self.shape, chosen.memory)),
+                *poor_saving_warning(chosen, self.shapes, self._best_lora),
+            ),
+            alternatives=others,
+            suggestions=() if fits else tuple(suggestions(resolution, request.values, spec, self._any_fit)),
         )
+
+    def _resolve(self, request: Request) -> Resolution:
+        resolution = resolve(
+            request, self.shape, without_gpus=self.without_gpus, find_devices=self.find_devices
+        )
+        refuse_contradictions(resolution.spec, resolution.pins, self.shape)
+        return resolution
+
+    def _search(self, resolution: Resolution) -> Search:
+        return Search(resolution.spec, resolution.pins, self.shapes, self.request.excluded)
+
+    def _search_with_flags(self, change: Mapping[str, Any]) -> Search:
+        return self._search(self._resolve(self.request.with_values(change, Origin.FLAG)))
+
+    def _any_fit(self, change: Mapping[str, Any]) -> Candidate | None:
+        try:
+            return self._search_with_flags(change).any_fit()
+        except InputError:
+            return None
+
+    def _best_lora(self) -> Candidate | None:
+        try:
+            return self._search_with_flags(AS_LORA).fastest()
+        except InputError:
+            return None
+
+    def _notes(self, spec: Spec, pins: Pins) -> Iterator[str]:
+        if self.shape.has_experts:
+            yield "Tokens are taken to spread evenly over the experts."
+        if pins.strategy is None and pins.backend is None and spec.layout.offload:
+            yield from (
+                f"{backend} was not considered: {why}." for backend, why in self.request.excluded.items()
+            )
+
+
+def _named_model(values: Mapping[str, Any]) -> ModelShape:
+    if "model" not in values:
+        raise InputError("No model is named. Give --model with a size such as 7b, a hub id or a folder.")
+    return find_model(values["model"], values.get("revision", "main"), values.get("trust_remote_code", False))
+
+
+def _warnings(case: Case) -> Iterator[str]:
+    if why := obstacle(case.spec):
+        yield f"As pinned, this may not work: {why}."
+    for rule in CAUTIONS:
+        for problem in rule.find(case):
+            yield f"{problem.what}. {problem.flag_fix}".rstrip()

@@ -1,175 +1,149 @@
-"""Where each value comes from: flags, the job file, the script, a preset, and the script's library."""
+"""A Request: all that was said about a job and who said it, before any of our defaults."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.estimate.legacy import PEFT_DEFAULT_TARGETS
-from ckptlaunch.job import Job
+from ckptlaunch.job.job_files import StoredJob
+from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import flag, spelled
-from ckptlaunch.libraries.arguments import DEFAULT_BATCH, SAME_MEANING, job_keys, readable_job_keys
-from ckptlaunch.libraries.optimizers import OPTIMIZERS
+from ckptlaunch.job.strategies import Backend
+from ckptlaunch.job.values import same_value
+from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning import stored_plans
+from ckptlaunch.planning.layers import Layer, Stacked, stack
+from ckptlaunch.spec.job_keys import without_derived
 
 if TYPE_CHECKING:
     from ckptlaunch.libraries.script import Script
+    from ckptlaunch.planning.script_layers import ScriptBatch, ScriptLayers
 
-FLAG, JOB_FILE, SCRIPT, PRESET = "flag", "job file", "script", "preset"
-SCRIPT_DEFAULT, MACHINE, DEFAULT, PLANNER = "script default", "this machine", "default", "planner"
-ASKED_FOR = (FLAG, JOB_FILE, PRESET)
-
-_SPLIT = ("micro_batch", "grad_accum")
-TRL_LENGTH = 1024
-# What TRL's ModelConfig gives when none of its flags is passed.
-MODEL_CONFIG_DEFAULTS = {
-    "mode": "full",
-    "dtype": "fp32",
-    "lora_targets": (PEFT_DEFAULT_TARGETS,),
-    "double_quant": False,
-}
+_DESCRIBE_A_SCRIPT = ("model", "mode", "seq_len")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
-    """A job as it was asked for, before any of our defaults."""
+    layers: tuple[Layer, ...] = ()  # the flags, a preset and the like
+    stored: StoredJob = field(default_factory=lambda: StoredJob({}, {}))  # the job file or plan
+    last_words: tuple[Layer, ...] = ()  # laid over all else in their order; a None removes a value
 
-    job: Job
-    sources: Mapping[str, str]
     script: "Script | None" = None
-    changes: tuple[str, ...] = ()  # what a flag changes in the script, as old → new
-    # The script's own per-device batch × accumulation, and where that comes from.
-    samples_a_rank: tuple[int, str] | None = None
-    excluded: Mapping[str, str] = field(default_factory=dict)  # families of strategies, with the reason
+    keep_script_settings: bool = False
+    observed: Mapping[str, Any] = field(default_factory=dict)  # job keys that running the script showed
 
+    shape: ModelShape | None = None  # of the model, where it is known without looking it up
+    notes: tuple[str, ...] = ()
+    excluded: Mapping[Backend, str] = field(default_factory=dict)  # each with the reason
+    for_cluster: bool = False  # this machine is only the login node
+    stored_is_final: bool = False  # its values and origins hold as they stand, whatever the script says
+    reopens_choices: bool = False  # what the search chose for the stored plan is chosen again
+
+    def with_values(self, values: Mapping[str, Any], origin: Origin) -> "Request":
+        return replace(self, last_words=(*self.last_words, Layer(origin, values)))
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """The clean value of each key that is not open."""
+        return self._stacked.values
+
+    @property
+    def origins(self) -> Mapping[str, Origin]:
+        return self._stacked.origins
+
+    @property
     def undescribed(self) -> list[str]:
-        """The keys that must come from the user or the script, since our defaults never describe a script."""
-        return [key for key in ("model", "mode", "seq_len") if self.script and getattr(self.job, key) is None]
+        """The keys that the user or the script must still give, since we assume nothing about a script's job."""
+        return [key for key in _DESCRIBE_A_SCRIPT if self.script and key not in self.values]
 
+    @property
+    def script_batch(self) -> "ScriptBatch | None":
+        if self.script is None or self._from_script is None:
+            return None
+        in_job_file = Origin.JOB_FILE in map(self.origins.get, ("global_batch", "grad_accum"))
+        if self.script.computes_batch and in_job_file and not self.observed:
+            return None  # it is only partly readable, and the ranks check the real one
+        return self._from_script.batch
 
-def combine(
-    flags: Mapping[str, Any],
-    job_file: Mapping[str, Any],
-    preset: Mapping[str, Any],
-    script: "Script | None" = None,
-    *,
-    keep_script_settings: bool = False,
-    observed: Mapping[str, Any] | None = None,
-) -> Request:
-    """`observed` holds job keys seen by running the script, which count as set by it."""
-    stated: dict[str, Any] = {}
-    defaults: dict[str, Any] = {}
-    samples = None
-    if script is not None:
-        stated = _stated_by(script) | dict(observed or {})
-        defaults = _library_defaults(script, stated)
-        asked = {**job_file, **flags}
-        samples = _take_batch(script, stated, defaults, asked, preset, keep_script_settings)
-        _refuse_contradictions(job_file, stated, flags)
-    values: dict[str, Any] = {}
-    sources: dict[str, str] = {}
-    layers = {SCRIPT_DEFAULT: defaults, PRESET: preset, SCRIPT: stated, JOB_FILE: job_file, FLAG: flags}
-    for source, layer in layers.items():
-        for key in _outdated_by(layer, values):
-            del values[key], sources[key]
-        for key, value in layer.items():
-            merges = key in ("env", "versions") and key in values
-            values[key], sources[key] = values[key] | value if merges else value, source
-    changes = [
-        f"{key}: {spelled(old)} → {spelled(values[key])}"
-        for key, old in (defaults | stated).items()
-        if sources.get(key) in ASKED_FOR
-        and not same_value(key, old, values[key])
-        and (key in stated or sources[key] == FLAG)
-    ]
-    return Request(Job(**values), sources, script, tuple(changes), samples)
+    @property
+    def script_changes(self) -> list[str]:
+        """What the user's values change in the script, each as old → new."""
+        if self._from_script is None:
+            return []
+        stated = self._from_script.stated.values
+        changes = []
+        for key, old in {**self._from_script.defaults.values, **stated}.items():
+            origin = self.origins.get(key)
+            overrules = origin is Origin.FLAG or (origin and origin.is_demand and key in stated)
+            if overrules and not same_value(key, old, self.values.get(key)):
+                changes.append(f"{key}: {spelled(old)} → {spelled(self.values.get(key))}")
+        return changes
 
+    @cached_property
+    def changed_in_stored_plan(self) -> set[str]:
+        """The keys in which this request differs from the plan that it starts from, if it starts from one."""
+        if self.stored_is_final or not self.stored.origins:
+            return set()
+        return stored_plans.changed_keys(self.stored, self._stack_without(set()).values)
 
-def _outdated_by(layer: Mapping[str, Any], weaker: Mapping[str, Any]) -> set[str]:
-    """Weaker values that only made sense beside one that this layer replaces, as in a stored plan."""
-    follows = {
-        "gpus": ("nodes", "grad_accum"),
-        "gpu_type": ("gpu_memory", "gpu_link", "node_link", "host_link"),
-        "strategy": ("backend",),
-        "mode": ("quant",),
-        "global_batch": ("grad_accum",),
-        "micro_batch": ("grad_accum",) if "global_batch" in weaker else (),
-        "grad_accum": ("global_batch",) if "micro_batch" in weaker else (),
-    }
-    replaced = [key for key in follows if key in layer and key in weaker and layer[key] != weaker[key]]
-    outdated = {other for key in replaced for other in follows[key] if other in weaker and other not in layer}
-    return outdated if "global_batch" in weaker else outdated - {"grad_accum"}
+    @cached_property
+    def _stacked(self) -> Stacked:
+        if self.stored_is_final:
+            values = without_derived(self.stored.values, self.stored.origins)
+            origins = {key: self.stored.origins[key] for key in values}
+        else:
+            self._refuse_contradictions()
+            has_script = self.script is not None
+            dropped = stored_plans.stale_keys(self.stored, self.changed_in_stored_plan, has_script=has_script)
+            if self.reopens_choices:
+                dropped |= stored_plans.planners_choices(self.stored)
+            values, origins = self._stack_without(dropped)
+        for layer in self.last_words:
+            values |= layer.values
+            origins |= dict.fromkeys(layer.values, layer.origin)
+        given = {key: value for key, value in values.items() if value is not None}
+        return Stacked(given, {key: origins[key] for key in given})
 
+    def _stack_without(self, dropped_from_stored: set[str]) -> Stacked:
+        layers = self._users_layers(dropped_from_stored)
+        if self._from_script:
+            layers += [self._from_script.defaults, self._from_script.stated]
+        return stack(layers)
 
-def _stated_by(script: "Script") -> dict[str, Any]:
-    stated = job_keys(script.settings())
-    if "per_device_eval_batch_size" not in script.settings():
-        stated.pop("eval_batch", None)  # the Trainer's 8 is nobody's choice, so the plan may lower it
-    facts = {"trainer": script.trainer, "task": script.task}
-    if "prepare_model_for_kbit_training" in script.names:
-        stated["kbit_upcast"] = True
-    return stated | {key: value for key, value in facts.items() if value}
+    def _users_layers(self, dropped_from_stored: set[str]) -> list[Layer]:
+        has_script = self.script is not None
+        return [
+            *self.layers,
+            *stored_plans.stored_layers(self.stored, dropped_from_stored, has_script=has_script),
+        ]
 
+    def _given_by(self, *origins: Origin) -> dict[str, Any]:
+        layers = (layer for layer in self._users_layers(set()) if layer.origin in origins)
+        return {key: value for layer in layers for key, value in layer.values.items()}
 
-def _library_defaults(script: "Script", stated: Mapping[str, Any]) -> dict[str, Any]:
-    defaults: dict[str, Any] = {}
-    if stated.get("trainer") == "trl":
-        defaults |= {"seq_len": TRL_LENGTH, "mixed_precision": "bf16", "activation_checkpointing": "full"}
-    elif stated.get("trainer") == "transformers":
-        defaults |= {"mixed_precision": "no", "activation_checkpointing": "none"}
-    elif stated.get("trainer") == "custom":
-        defaults["keep_logits"] = True  # `outputs = model(...)` is how most loops are written
-        clipping = script.settings().get("max_grad_norm")
-        if isinstance(clipping, int | float):
-            defaults["deepspeed"] = {"gradient_clipping": clipping}
-    if script.has_model_config:
-        defaults |= MODEL_CONFIG_DEFAULTS
-        if script.settings().get("dtype") == "auto":
-            del defaults["dtype"]
-    declared = {name: value for name, value in script.flag_defaults.items() if name in SAME_MEANING}
-    if declared.get("optim") not in OPTIMIZERS:  # a flag of its own, with names of its own
-        declared.pop("optim", None)
-    return defaults | readable_job_keys(
-        declared | ({"use_peft": False} if "use_peft" in script.switches else {})
-    )
+    @cached_property
+    def _from_script(self) -> "ScriptLayers | None":
+        if self.script is None or self.stored_is_final:
+            return None
+        from ckptlaunch.planning.script_layers import script_layers
 
+        return script_layers(
+            self.script,
+            self.observed,
+            asked_for=self._given_by(Origin.FLAG, Origin.JOB_FILE),
+            preset_keys=self._given_by(Origin.PRESET, Origin.PLAN_DEFAULT),
+            keep_settings=self.keep_script_settings,
+        )
 
-def _take_batch(
-    script: "Script",
-    stated: dict[str, Any],
-    defaults: dict[str, Any],
-    asked: Mapping[str, Any],
-    preset: Mapping[str, Any],
-    keep_script_settings: bool,
-) -> tuple[int, str] | None:
-    """Unpins the script's split and checkpointing, unless they must be kept. Returns its samples a rank."""
-    custom = stated.get("trainer") in ("custom", None)
-    if not custom:
-        defaults.update({"micro_batch": DEFAULT_BATCH, "grad_accum": 1} | defaults)
-    else:
-        defaults.setdefault("grad_accum", 1)
-        if "micro_batch" not in {**defaults, **stated, **preset, **asked} and "global_batch" not in asked:
-            own = script.flag_defaults | script.settings()
-            defaults["micro_batch"] = own.get("batch_size") or 1  # checked against the first real batch
-    micro_batch, grad_accum = ((defaults | stated).get(key) for key in _SPLIT)
-    source = SCRIPT if not stated.keys().isdisjoint(_SPLIT) else SCRIPT_DEFAULT
-    split_is_free = not custom and stated.get("task", "sft") in ("sft", "dpo")
-    kept: tuple[str, ...]
-    kept = ("activation_checkpointing", *_SPLIT) if keep_script_settings else () if split_is_free else _SPLIT
-    if "global_batch" in asked:
-        kept = tuple(key for key in kept if key != "grad_accum")
-    for key in {"activation_checkpointing", *_SPLIT}.difference(kept):
-        stated.pop(key, None)
-        defaults.pop(key, None)
-    return (int(micro_batch) * grad_accum, source) if micro_batch and grad_accum and not custom else None
-
-
-def _refuse_contradictions(
-    job_file: Mapping[str, Any], stated: Mapping[str, Any], flags: Mapping[str, Any]
-) -> None:
-    for key in stated.keys() & job_file.keys() - flags.keys():
-        if not same_value(key, job_file[key], stated[key]):
-            raise contradiction(key, job_file[key], stated[key])
+    def _refuse_contradictions(self) -> None:
+        if self._from_script is None:
+            return
+        in_job_file = self._given_by(Origin.JOB_FILE)
+        flags = self._given_by(Origin.FLAG)
+        for key, in_script in self._from_script.stated.values.items():
+            if key in in_job_file and key not in flags and not same_value(key, in_job_file[key], in_script):
+                raise contradiction(key, in_job_file[key], in_script)
 
 
 def contradiction(key: str, in_job_file: Any, in_script: Any) -> InputError:
@@ -177,11 +151,3 @@ def contradiction(key: str, in_job_file: Any, in_script: Any) -> InputError:
         f"The job file says {key}: {spelled(in_job_file)}, but the script sets {spelled(in_script)}. "
         f"Remove one of them, or pass {flag(key)} to overrule both."
     )
-
-
-def same_value(key: str, one: Any, other: Any) -> bool:
-    if one is None or other is None:
-        return one is other
-    if key in ("model", "teacher"):
-        return Path(one).resolve() == Path(other).resolve()
-    return sorted(one) == sorted(other) if isinstance(one, tuple) else bool(one == other)

@@ -1,19 +1,25 @@
 """When nothing fits: the smallest changes that would. Each is planned, and kept only if it fits."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from ckptlaunch.common.units import GIB
 from ckptlaunch.hardware.gpus import GPUS
-from ckptlaunch.job import Job
 from ckptlaunch.job.schema import MAX_GPUS
-from ckptlaunch.planning.plan import Suggestion
+from ckptlaunch.job.strategies import Backend, leanest_strategy
+from ckptlaunch.planning.machine_defaults import GPUS_PER_NODE
+from ckptlaunch.planning.pins import Pins
+from ckptlaunch.planning.resolution import Resolution
 from ckptlaunch.planning.search import Candidate
+from ckptlaunch.spec import Mesh, Spec
+from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH
 
 T = TypeVar("T")
 Change = dict[str, Any]
-# Plans the job as it was asked for, with a change, and returns some setup that fits.
+Idea = tuple[Change, str]  # with why it helps
+# Plans the job as it was asked for, with a change, and returns some layout that fits.
 Attempt = Callable[[Change], Candidate | None]
 
 _WHAT_IS_TRAINED = {
@@ -25,87 +31,132 @@ _WHAT_IS_TRAINED = {
     "mixed_precision",
     "global_batch",
 }
-_SHORTEST, _LENGTH_STEP = 64, 64
+_SHORTEST = 64
+_LENGTH_STEP = 64
+_UNLIMITED = 2**60
+_SMALL_CLUSTERS = (2, 4, 8, 16, 24, 32, 48)
+_LARGE_CLUSTERS = tuple(2**power for power in range(6, MAX_GPUS.bit_length()))
+_MOST_GROWTH = 128  # times the job's own GPUs
 
 
-def suggestions(asked: Job, job: Job, miss: Candidate, attempt: Attempt) -> list[Suggestion]:
-    """`asked` is the job as given, and `job` the same with defaults filled in."""
+class Suggestion(NamedTuple):
+    change: Change  # to the job as it was asked for
+    why: str
+    changes_training: bool
+    required_bytes: int
+    host_bytes: int
+
+
+def suggestions(
+    resolution: Resolution, given: Collection[str], miss: Spec, attempt: Attempt
+) -> list[Suggestion]:
+    """Those that leave the training alone come first. `given` names the keys that the request holds."""
+    spec, pins = resolution.spec, resolution.pins
+    ideas = (
+        *_loosened_pins(spec, pins),
+        *_leaner_kernels(spec),
+        *_more_hardware(spec, pins, given, attempt),
+        *_shorter(spec, attempt),
+        *_lighter_training(spec, pins, miss),
+    )
     found = []
-    for change, why in _changes(asked, job, miss, attempt):
+    for change, why in ideas:
         if fitting := attempt(change):
-            memory, changes_training = fitting.memory, not _WHAT_IS_TRAINED.isdisjoint(change)
-            changes_training |= fitting.job.global_batch != job.global_batch
-            found.append(Suggestion(change, why, changes_training, memory.required_bytes, memory.host_bytes))
+            changes_batch = fitting.spec.training.global_batch != spec.training.global_batch
+            suggestion = Suggestion(
+                change=change,
+                why=why,
+                changes_training=changes_batch or not _WHAT_IS_TRAINED.isdisjoint(change),
+                required_bytes=fitting.memory.required_bytes,
+                host_bytes=fitting.memory.host_bytes,
+            )
+            found.append(suggestion)
     return sorted(found, key=lambda suggestion: suggestion.changes_training)
 
 
-def _changes(asked: Job, job: Job, miss: Candidate, attempt: Attempt) -> Iterator[tuple[Change, str]]:
-    yield from _loosened_pins(asked, job)
-    if job.loss == "plain" and job.task in ("sft", "dpo"):
-        yield {"loss": "fused"}, "a fused loss never holds the whole logits"
-    if job.attention == "eager":
-        yield {"attention": "sdpa"}, "SDPA never holds the attention scores"
-    if job.host_memory is not None and (roomy := attempt({"host_memory": 2**60})):
-        yield {"host_memory": -(-roomy.memory.host_bytes // GIB) * GIB}, "more host memory"
-    if change := _first_that_fits(_more_gpus(asked, job), attempt):
-        yield change, "the fewest GPUs that fit"
-    cards = sorted((gpu for gpu in GPUS.values() if gpu.memory > job.gpu_memory), key=lambda gpu: gpu.memory)
-    own_memory = asked.gpu_memory is not None
-    larger = [
-        {"gpu_type": gpu.name} | ({"gpu_memory": gpu.memory} if own_memory else {})
-        for gpu in cards
-        if gpu.has_bf16
-    ]
-    if job.gpu_type != "cpu" and (change := _first_that_fits(larger, attempt)):
-        yield change, "the smallest card that fits"
-    shorter = range((job.seq_len - 1) // _LENGTH_STEP * _LENGTH_STEP, _SHORTEST - 1, -_LENGTH_STEP)
-    if length := _first(shorter, lambda length: attempt({"seq_len": length}) is not None):
-        yield {"seq_len": length}, "the longest sequence that fits"
-    if job.mode == "full":
-        yield {"mode": "lora"}, "train adapters, not every weight"
-        yield {"optimizer": "adamw_bnb_8bit"}, "8-bit optimizer state"
-        if miss.job.master_weights:
-            half = "fp16" if job.mixed_precision == "fp16" else "bf16"
-            yield (
-                {"master_weights": False, "dtype": half, "mixed_precision": "no"},
-                "16-bit weights and optimizer state",
-            )
-    elif job.dtype == "fp32":
-        yield {"dtype": "fp16" if job.mixed_precision == "fp16" else "bf16"}, "16-bit frozen weights"
-    if job.mode != "qlora":
-        yield {"mode": "qlora"}, "adapters on 4-bit weights"
-
-
-def _loosened_pins(asked: Job, job: Job) -> Iterator[tuple[Change, str]]:
-    if job.activation_checkpointing not in (None, "full"):
+def _loosened_pins(spec: Spec, pins: Pins) -> Iterator[Idea]:
+    if pins.activation_checkpointing not in (None, "full"):
         yield {"activation_checkpointing": "full"}, "checkpoint every layer"
-    if (job.micro_batch or 1) > 1 or job.grad_accum is not None:
-        yield (
-            {"micro_batch": 1, "grad_accum": job.global_batch // job.gpus},
-            "smaller passes, the same global batch",
-        )
-    if (job.eval_batch or 1) > 1:
+    if (pins.micro_batch or 1) > 1 or pins.grad_accum is not None:
+        yield {"micro_batch": 1, "grad_accum": spec.samples_per_rank}, "smaller passes, the same global batch"
+    if spec.layout.eval_batch != FOLLOWS_MICRO_BATCH and spec.eval_batch > 1:
         yield {"eval_batch": 1}, "a smaller evaluation batch"
-    if job.strategy not in (None, "fsdp", "zero3") or (job.strategy is None and job.trainer == "custom"):
-        yield {"strategy": "zero3" if job.backend == "deepspeed" else "fsdp"}, "shard the weights too"
-    if job.offload is not None:
-        for offload in (("activations",), ("activations", "optimizer", "params")):
-            yield {"offload": offload}, "offload to host memory"
-    if job.sync_each_batch is not True and asked.strategy and asked.strategy.startswith("fsdp"):
+    # The search shards a hand-written loop only when that is pinned.
+    could_shard_more = (
+        not pins.strategy.needs_the_least_memory if pins.strategy else spec.training.is_own_loop
+    )
+    if could_shard_more:
+        yield {"strategy": leanest_strategy(pins.backend or Backend.FSDP).name}, "shard the weights too"
+    if pins.offload is not None:
+        yield {"offload": ("activations",)}, "offload to host memory"
+        yield {"offload": ("activations", "optimizer", "params")}, "offload to host memory"
+    if pins.strategy and pins.strategy.uses_fsdp and not pins.sync_each_batch:
         yield {"sync_each_batch": True}, "keep gradients sharded between passes"
 
 
-def _more_gpus(asked: Job, job: Job) -> list[Change]:
+def _leaner_kernels(spec: Spec) -> Iterator[Idea]:
+    training = spec.training
+    if training.loss == "plain" and training.task.has_fused_loss:
+        yield {"loss": "fused"}, "a fused loss never holds the whole logits"
+    if training.attention == "eager":
+        yield {"attention": "sdpa"}, "SDPA never holds the attention scores"
+
+
+def _more_hardware(spec: Spec, pins: Pins, given: Collection[str], attempt: Attempt) -> Iterator[Idea]:
+    if spec.machine.host_memory is not None and (roomy := attempt({"host_memory": _UNLIMITED})):
+        yield {"host_memory": math.ceil(roomy.memory.host_bytes / GIB) * GIB}, "more host memory"
+    if change := _first_that_fits(list(_more_gpus(spec, pins, given)), attempt):
+        yield change, "the fewest GPUs that fit"
+    if not spec.machine.on_cpu and (change := _first_that_fits(list(_larger_cards(spec, given)), attempt)):
+        yield change, "the smallest card that fits"
+
+
+def _more_gpus(spec: Spec, pins: Pins, given: Collection[str]) -> Iterator[Change]:
     """Counts that clusters come in, and that the user's global batch divides over."""
-    counts = [count for count in (2, 4, 8, 16, 24, 32, 48) if count > job.gpus]
-    counts += [2**power for power in range(6, MAX_GPUS.bit_length()) if job.gpus < 2**power <= 128 * job.gpus]
-    a_node = job.gpus // job.nodes if job.nodes > 1 else 8
-    changes: list[Change] = []
-    for count in counts:
-        if asked.global_batch is None or asked.global_batch % (count * (job.micro_batch or 1)) == 0:
-            change: Change = {"gpus": count} | ({"nodes": -(-count // a_node)} if asked.nodes else {})
-            changes.append(change | ({"strategy": "fsdp"} if job.strategy == "single" else {}))
-    return changes
+    machine = spec.machine
+    counts = (*_SMALL_CLUSTERS, *(count for count in _LARGE_CLUSTERS if count <= _MOST_GROWTH * machine.gpus))
+    per_node = machine.gpus_per_node if machine.nodes > 1 else GPUS_PER_NODE
+    for count in (count for count in counts if count > machine.gpus):
+        one_pass = Mesh.over(count).data_parallel * (pins.micro_batch or 1)
+        if "global_batch" in given and spec.training.global_batch % one_pass:
+            continue
+        change: Change = {"gpus": count}
+        if "nodes" in given:
+            change["nodes"] = math.ceil(count / per_node)
+        if pins.strategy and pins.strategy.one_process:
+            change["strategy"] = leanest_strategy(Backend.FSDP).name
+        yield change
+
+
+def _larger_cards(spec: Spec, given: Collection[str]) -> Iterator[Change]:
+    for gpu in sorted(GPUS.values(), key=lambda gpu: gpu.memory):
+        if gpu.memory > spec.machine.gpu_memory and gpu.has_bf16:
+            change: Change = {"gpu_type": gpu.name}
+            if "gpu_memory" in given:
+                change["gpu_memory"] = gpu.memory
+            yield change
+
+
+def _shorter(spec: Spec, attempt: Attempt) -> Iterator[Idea]:
+    next_shorter = (spec.training.seq_len - 1) // _LENGTH_STEP * _LENGTH_STEP
+    lengths = range(next_shorter, _SHORTEST - 1, -_LENGTH_STEP)
+    if length := _first(lengths, lambda length: attempt({"seq_len": length}) is not None):
+        yield {"seq_len": length}, "the longest sequence that fits"
+
+
+def _lighter_training(spec: Spec, pins: Pins, miss: Spec) -> Iterator[Idea]:
+    training = spec.training
+    half = "fp16" if training.mixed_precision == "fp16" else "bf16"
+    if not training.has_adapters:
+        yield {"mode": "lora"}, "train adapters, not every weight"
+        yield {"optimizer": "adamw_bnb_8bit"}, "8-bit optimizer state"
+        if miss.master_weights:
+            all_half = {"master_weights": False, "dtype": half, "mixed_precision": "no"}
+            yield all_half, "16-bit weights and optimizer state"
+    elif pins.dtype == "fp32":
+        yield {"dtype": half}, "16-bit frozen weights"
+    if not training.is_quantised:
+        yield {"mode": "qlora"}, "adapters on 4-bit weights"
 
 
 def _first_that_fits(changes: list[Change], attempt: Attempt) -> Change | None:

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,10 +21,12 @@ from ckptlaunch.common.run_folder import run_secrets
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.common.signals import handling_signals
 from ckptlaunch.common.units import gib
+from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job import values
 from ckptlaunch.libraries.versions import require
-from ckptlaunch.planning.plan import Plan
+from ckptlaunch.planning.plan import Plan, job_as_stored
 from ckptlaunch.render.plan_files import render_files
+from ckptlaunch.spec import Spec
 
 MEMORY_VARIABLE, TIME_VARIABLE = "CKPTLAUNCH_REHEARSAL_MEMORY", "CKPTLAUNCH_REHEARSAL_SECONDS"
 _OUTPUT_LINES = 12
@@ -55,6 +57,9 @@ _NOT_INHERITED = (
 )
 
 
+Say = Callable[[str], None]
+
+
 class Limits(NamedTuple):
     memory: int
     seconds: float
@@ -73,14 +78,19 @@ def read_limits(memory: str | None = None, seconds: str | None = None) -> Limits
         raise InputError(f"A rehearsal's limit: {error}") from None
 
 
+Trace = Mapping[str, Any]  # what the child's ledger sums up
+
+
 @dataclass(frozen=True)
 class Rehearsed:
     stated: dict[str, Any] | None = None  # the job keys that the script sets; None if it never trained
-    ran: dict[str, Any] | None = None  # those in force in the trace
-    job: dict[str, Any] | None = None  # the plan's job, with what the rank found to differ
+    ran: dict[str, Any] = field(default_factory=dict)  # those in force in the trace
+    in_force: dict[str, Any] = field(
+        default_factory=dict
+    )  # those that the rank found to differ from the plan
     config: dict[str, Any] | None = None
     notes: Sequence[str] = ()
-    trace: dict[str, Any] | None = None
+    trace: Trace | None = None
     failure: str | None = None  # script, exit, weightless, library or limit
     detail: str = ""
 
@@ -99,10 +109,29 @@ class Rehearsed:
         return heading.get(self.failure, "") + self.detail.rstrip()
 
 
-def rehearse_script(
-    plan: Plan, words: Sequence[str], *, planned: bool, steps: int, limits: Limits, say: Callable[[str], None]
+def rehearse_plan(plan: Plan, words: Sequence[str], *, steps: int, limits: Limits, say: Say) -> Rehearsed:
+    """Runs a script as rank 0 of a plan."""
+    variables = _rank_variables(plan.spec.machine) if not plan.spec.layout.strategy.one_process else {}
+    variables |= _plan_variables(plan)
+    return _rehearse(plan.spec, {"plan": plan.to_dict(), "steps": steps}, words, variables, limits, say)
+
+
+def rehearse_unplanned(
+    spec: Spec, words: Sequence[str], *, steps: int, limits: Limits, say: Say
 ) -> Rehearsed:
-    """Unless `planned`, only the plan's GPUs are used, and the script keeps its own settings."""
+    """Runs a script with its own settings, as rank 0 of a job's GPUs. With no `steps` it is only read."""
+    variables = _rank_variables(spec.machine) if spec.machine.gpus > 1 else {}
+    return _rehearse(spec, {"job": job_as_stored(spec), "steps": steps}, words, variables, limits, say)
+
+
+def _rehearse(
+    spec: Spec,
+    request: Mapping[str, Any],
+    words: Sequence[str],
+    variables: Mapping[str, str],
+    limits: Limits,
+    say: Say,
+) -> Rehearsed:
     try:
         for library in ("torch", "accelerate", "transformers"):
             require(library, "A rehearsal")
@@ -110,13 +139,12 @@ def rehearse_script(
         return Rehearsed(failure="library", detail=str(error))
     with tempfile.TemporaryDirectory(prefix="ckptlaunch-rehearsal-", ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
-        request = {"plan": plan.to_dict(), "planned": planned, "steps": steps}
         (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
         (folder / "progress").touch()
         with (folder / "output").open("wb") as output:
             child = psutil.Popen(
                 [sys.executable, "-m", "ckptlaunch.rehearsal.child", scratch, *words],
-                env=_environment(plan, planned) | {"TMPDIR": scratch},
+                env={**_inherited(), **spec.overrides.env, **_QUIET, **variables, "TMPDIR": scratch},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -140,23 +168,29 @@ def rehearse_script(
             "failure": "exit",
             "detail": f"{last_lines}\n(exit: {found.get('detail', child.returncode)})",
         }
-    return Rehearsed(
-        **found
-        | {"detail": hide(found.get("detail", ""), run_secrets(words, {**os.environ, **plan.job.env}))}
-    )
+    secrets = run_secrets(words, {**os.environ, **spec.overrides.env})
+    return Rehearsed(**found | {"detail": hide(found.get("detail", ""), secrets)})
 
 
-def _environment(plan: Plan, planned: bool) -> dict[str, str]:
-    """What `accelerate launch` would give rank 0."""
-    job = plan.job
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-    variables |= {**job.env, **_QUIET}
-    if job.gpus > 1 or (planned and job.strategy != "single"):
-        variables |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(job.gpus), "MASTER_ADDR": "127.0.0.1"}
-        variables |= {"LOCAL_WORLD_SIZE": str(job.gpus // job.nodes)}
-    if planned:
-        variables["ACCELERATE_MIXED_PRECISION"] = job.mixed_precision
-    if planned and job.backend == "fsdp":
+def _inherited() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+
+
+def _rank_variables(machine: Machine) -> dict[str, str]:
+    """What torchrun would give rank 0."""
+    return {
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": str(machine.gpus),
+        "LOCAL_WORLD_SIZE": str(machine.gpus_per_node),
+        "MASTER_ADDR": "127.0.0.1",
+    }
+
+
+def _plan_variables(plan: Plan) -> dict[str, str]:
+    """What `accelerate launch` would make of the plan's config."""
+    variables = {"ACCELERATE_MIXED_PRECISION": str(plan.spec.training.mixed_precision)}
+    if plan.spec.layout.strategy.uses_fsdp:
         for key, value in yaml.safe_load(render_files(plan)["accelerate.yaml"])["fsdp_config"].items():
             name = key.upper().replace("LAYER_CLS", "CLS")
             variables[name] = str(value).lower() if isinstance(value, bool) else str(value)
@@ -166,7 +200,7 @@ def _environment(plan: Plan, planned: bool) -> dict[str, str]:
     return variables
 
 
-def _watch(child: psutil.Popen, progress: Path, limits: Limits, say: Callable[[str], None]) -> str | None:
+def _watch(child: psutil.Popen, progress: Path, limits: Limits, say: Say) -> str | None:
     """Passes progress on until the child ends, and leaves nothing running. Returns the limit that it broke."""
     deadline = time.monotonic() + limits.seconds
     try:

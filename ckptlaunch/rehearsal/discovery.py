@@ -1,31 +1,45 @@
 """Read the job of a script that no flag, job file or known argument describes, by running it without weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptlaunch.common.errors import CannotEstimateError, InputError
-from ckptlaunch.job import Job
-from ckptlaunch.job.schema import changed
+from ckptlaunch.hardware.machine import Machine
+from ckptlaunch.job.job_files import StoredJob
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.schema import parse_values
 from ckptlaunch.launch.script_flags import script_words
+from ckptlaunch.libraries.script import Script
+from ckptlaunch.libraries.trainer_table import TRAINER_DEFAULTS
 from ckptlaunch.models.shape import ModelShape
-from ckptlaunch.planning.defaults import fill_defaults
-from ckptlaunch.planning.plan import Plan
-from ckptlaunch.planning.request import ASKED_FOR, Request
-from ckptlaunch.rehearsal.child_process import Limits, Rehearsed, rehearse_script
-from ckptlaunch.rehearsal.comparison import clean, extras_of, job_as_traced, loaded_shape
+from ckptlaunch.planning.layers import Layer
+from ckptlaunch.planning.request import Request
+from ckptlaunch.planning.resolution import Resolution, resolve
+from ckptlaunch.rehearsal.child_process import Limits, Rehearsed, Trace, rehearse_unplanned
+from ckptlaunch.rehearsal.comparison import extras_of, loaded_shape, spec_as_traced
+from ckptlaunch.spec.job_keys import with_keys
 
+_STEPS_OF_A_TRACE = 2
 # Given by the user, these describe the script, so what it shows cannot contradict them.
 _DESCRIPTIONS = (
-    *("model", "teacher", "seq_len", "padded", "keep_logits", "kbit_upcast", "trainer", "task"),
-    *("extra_memory", "extra_resident"),
+    "model",
+    "teacher",
+    "seq_len",
+    "padded",
+    "keep_logits",
+    "kbit_upcast",
+    "trainer",
+    "task",
+    "extra_memory",
+    "extra_resident",
 )
 # What a script shows when it sets nothing. The ranks can then apply what the user asks for.
 _UNSET = {
     "mode": "full",
     "attention": "sdpa",
-    "mixed_precision": "no",
-    "activation_checkpointing": "none",
+    "mixed_precision": TRAINER_DEFAULTS["mixed_precision"],
+    "activation_checkpointing": TRAINER_DEFAULTS["activation_checkpointing"],
     "lora_rank": 8,
     "lora_alpha": 8,
     "lora_dropout": 0,
@@ -37,49 +51,67 @@ class NotDiscoveredError(InputError):
     """The script's rehearsal did not get as far as training."""
 
 
-class Discovery(NamedTuple):
-    keys: dict[str, Any]
-    shape: ModelShape | None  # None where the user named the model
-    notes: list[str]
+def discovered(
+    request: Request,
+    script: Script,
+    without_gpus: str,
+    limits: Limits,
+    say: Callable[[str], None],
+    *,
+    trace: bool,
+) -> Request:
+    """The request with what a run of its script shows of the job.
 
-
-def discover(
-    request: Request, without_gpus: str, limits: Limits, say: Callable[[str], None], *, trace: bool
-) -> Discovery:
-    """With `trace`, two steps are run too, to see what the script holds beyond the formula."""
-    assert request.script is not None
-    hardware = replace(request, job=changed(request.job, global_batch=None), samples_a_rank=None)
-    filled = fill_defaults(hardware, None, without_gpus=without_gpus)
-    outline = Plan(job=filled.job, sources=filled.sources, reasons={})
-    words = script_words(request.script, outline)
-    found = rehearse_script(outline, words, planned=False, steps=2 * trace, limits=limits, say=say)
+    With `trace`, two steps are run too, to see what the script holds beyond the formula.
+    """
+    say("reading the job from the script, which runs without weights")
+    outline = _outline(request, without_gpus)
+    words = script_words(script, outline.spec, outline.origins, shape=None)
+    steps = _STEPS_OF_A_TRACE if trace else 0
+    found = rehearse_unplanned(outline.spec, words, steps=steps, limits=limits, say=say)
     if found.stated is None:
         raise NotDiscoveredError(found.why_not())
     if found.config is None:
         raise NotDiscoveredError("The script trains no transformers model.")
 
-    keys, notes = clean(found.stated), list(found.notes)
+    keys = parse_values(found.stated)
     name = keys.setdefault("model", str(found.config.get("model_type")))
-    shape = loaded_shape(name, found.config, changed(filled.job, **keys))
+    source: dict[str, Any] = {key: keys[key] for key in ("revision", "trust_remote_code") if key in keys}
+    shape = loaded_shape(name, found.config, with_keys(outline.spec, source).training)
+    notes = list(found.notes)
     if found.trace is not None:
-        keys |= _extras(Job(**keys), filled.job, shape, found)
+        keys |= _extras(keys, outline.spec.machine, shape, found, found.trace)
     elif trace:
         why = found.why_not().splitlines()[-1]
         notes.append(f"The script's steps could not be traced, so the plan rests on the formula alone. {why}")
-    for key in [key for key in keys if request.sources.get(key) in ASKED_FOR]:
-        if key in _DESCRIPTIONS or keys[key] == _UNSET.get(key):
-            del keys[key]
+
+    keys = {key: value for key, value in keys.items() if not _is_left_to_the_user(key, value, request)}
     notes = [note for note in notes if "seq_len" in keys or not note.startswith("seq_len")]
-    return Discovery(keys, shape if "model" in keys else None, notes)
+    return replace(request, observed=keys, shape=shape if "model" in keys else None, notes=tuple(notes))
 
 
-def _extras(stated: Job, machine: Job, shape: ModelShape, found: Rehearsed) -> dict[str, int]:
-    """The script ran as it stands, on one GPU of unlimited size."""
-    assert found.trace is not None
-    alone = changed(stated, gpus=1, gpu_type=machine.gpu_type, gpu_memory=machine.gpu_memory)
-    job = fill_defaults(Request(alone, dict.fromkeys(alone.given(), "job")), shape).job
-    ran = job_as_traced(changed(job, strategy="single", offload=(), sync_each_batch=False), found)
+def _outline(request: Request, without_gpus: str) -> Resolution:
+    """Resolves what is known so far, which gives the machine. The global batch waits for the script's own."""
+    known = {key: value for key, value in request.values.items() if key != "global_batch"}
+    so_far = Request(
+        stored=StoredJob(known, dict(request.origins)), stored_is_final=True, for_cluster=request.for_cluster
+    )
+    return resolve(so_far, None, without_gpus=without_gpus)
+
+
+def _is_left_to_the_user(key: str, value: Any, request: Request) -> bool:
+    is_asked_for = key in request.origins and request.origins[key].is_demand
+    return is_asked_for and (key in _DESCRIPTIONS or value == _UNSET.get(key))
+
+
+def _extras(
+    keys: Mapping[str, Any], machine: Machine, shape: ModelShape, found: Rehearsed, trace: Trace
+) -> dict[str, int]:
+    """What the script held beyond the formula. It ran as it stands, on one GPU of unlimited size."""
+    one_gpu = {"gpus": 1, "gpu_type": machine.gpu.name, "gpu_memory": machine.gpu_memory}
+    alone = Request(layers=(Layer(Origin.SCRIPT, keys),)).with_values(one_gpu, Origin.STAND_IN)
+    ran = spec_as_traced(resolve(alone, shape).spec, found)
     try:
-        return {key: size for key, size in extras_of(ran, shape, found.trace).items() if size}
+        return {key: size for key, size in extras_of(ran, shape, trace).items() if size}
     except CannotEstimateError:
         return {}

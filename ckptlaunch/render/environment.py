@@ -1,24 +1,28 @@
 """The environment variables that a plan assumes."""
 
-from ckptlaunch.hardware.gpus import find_gpu
-from ckptlaunch.job import Job
+from typing import NamedTuple
 
-GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": ("lo", "ranks on one machine talk over loopback")}
+from ckptlaunch.spec import Spec
 
 
-def assumed_variables(job: Job) -> dict[str, tuple[str, str]]:
-    """Name → (value, reason). They are defaults: the user's own environment and the job's `env` win."""
-    gpu, variables = find_gpu(job.gpu_type, job.gpu_memory), {}
-    if gpu.name != "cpu":
-        variables["PYTORCH_CUDA_ALLOC_CONF"] = (
-            "expandable_segments:True",
-            "keeps the allocator's slack within the margin",
-        )
-    if job.gpus > 1 and not gpu.peer_to_peer:
-        variables["NCCL_P2P_DISABLE"] = (
-            "1",
-            f"a {gpu.name} has no working peer-to-peer, and NCCL would hang",
-        )
-    if gpu.name == "cpu" and job.nodes == 1:
+class Variable(NamedTuple):
+    value: str
+    reason: str
+
+
+GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": Variable("lo", "ranks on one machine talk over loopback")}
+
+
+def assumed_variables(spec: Spec) -> dict[str, Variable]:
+    """The variables by name. They are defaults: the user's own environment and the job's `env` win."""
+    machine = spec.machine
+    variables = {}
+    if not machine.on_cpu:
+        why = "keeps the allocator's slack within the margin"
+        variables["PYTORCH_CUDA_ALLOC_CONF"] = Variable("expandable_segments:True", why)
+    if machine.gpus > 1 and not machine.gpu.peer_to_peer:
+        why = f"a {machine.gpu.name} has no working peer-to-peer, and NCCL would hang"
+        variables["NCCL_P2P_DISABLE"] = Variable("1", why)
+    if machine.on_cpu and machine.nodes == 1:
         variables |= GLOO_ON_LOOPBACK
-    return {name: setting for name, setting in variables.items() if name not in job.env}
+    return {name: variable for name, variable in variables.items() if name not in spec.overrides.env}

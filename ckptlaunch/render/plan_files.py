@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from ckptlaunch.common.mappings import merged, section
 from ckptlaunch.common.secrets import public_variables
 from ckptlaunch.job.job_files import data_folder
-from ckptlaunch.libraries.arguments import as_flags
-from ckptlaunch.libraries.configs import FSDP1_STRATEGIES, merged
-from ckptlaunch.libraries.zero_settings import section, zero_settings, zero_stage
+from ckptlaunch.libraries.script_arguments import as_flags
+from ckptlaunch.libraries.zero_settings import zero_settings
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.checksums import with_checksums
 from ckptlaunch.render.environment import assumed_variables
-from ckptlaunch.render.training_args import script_must_set, training_arguments
+from ckptlaunch.render.script_duties import script_must_set
+from ckptlaunch.render.training_args import training_arguments
 
 if TYPE_CHECKING:
     import jinja2
@@ -23,44 +24,55 @@ _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL = 4096
 
 
 def render_files(plan: Plan) -> dict[str, str]:
-    """File name → text: plan.json, accelerate.yaml, training_args.yaml, launch.sh, and for ZeRO deepspeed.json."""
-    job, arguments = plan.job, training_arguments(plan)
-    variables = public_variables(job.env)
+    """Text by file name: plan.json, accelerate.yaml, training_args.yaml, launch.sh and ZeRO's deepspeed.json."""
+    spec, overrides = plan.spec, plan.spec.overrides
+    arguments = training_arguments(plan)
+    variables = public_variables(overrides.env)
     files = {
         "plan.json": json.dumps(plan.to_dict(), indent=2, ensure_ascii=False) + "\n",
         "accelerate.yaml": render_template(
-            "accelerate.yaml",
-            plan,
-            settings=lambda *path: _Settings(job.accelerate, path),
-            fsdp1_strategies=FSDP1_STRATEGIES,
+            "accelerate.yaml", plan, settings=lambda *path: _Settings(overrides.accelerate, path)
         ),
         "training_args.yaml": render_template(
-            "training_args.yaml", plan, arguments=arguments, must_set=script_must_set(plan)
+            "training_args.yaml", plan, arguments=arguments, must_set=list(script_must_set(spec))
         ),
         "launch.sh": render_template(
             "launch.sh",
             plan,
             flags=[as_flags({argument.name: argument.value}) for argument in arguments],
-            assumed=assumed_variables(job),
+            assumed=assumed_variables(spec),
             variables=variables,
-            secrets=sorted(job.env.keys() - variables.keys()),
+            secrets=sorted(overrides.env.keys() - variables.keys()),
         ),
     }
-    if job.backend == "deepspeed":
-        zero = zero_settings(
-            job.deepspeed, plan.shape.hidden if plan.shape else _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL
-        )
-        ours = json.loads(render_template("deepspeed.json", plan, zero=zero, stage=zero_stage(job.strategy)))
-        files["deepspeed.json"] = json.dumps(merged(ours, job.deepspeed), indent=2) + "\n"
+    if spec.layout.strategy.uses_deepspeed:
+        hidden = plan.shape.hidden if plan.shape else _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL
+        ours = render_template("deepspeed.json", plan, zero=zero_settings(overrides.deepspeed, hidden))
+        files["deepspeed.json"] = json.dumps(merged(json.loads(ours), overrides.deepspeed), indent=2) + "\n"
     return with_checksums(files)
 
 
 def render_template(name: str, plan: Plan, **values: Any) -> str:
-    return _templates().get_template(f"{name}.j2").render(plan=plan, job=plan.job, **values)
+    """Renders a template, which sees the plan and each part of its Spec under its own name."""
+    spec = plan.spec
+    return (
+        _templates()
+        .get_template(f"{name}.j2")
+        .render(
+            plan=plan,
+            training=spec.training,
+            machine=spec.machine,
+            layout=spec.layout,
+            strategy=spec.layout.strategy,
+            mesh=spec.mesh,
+            overrides=spec.overrides,
+            **values,
+        )
+    )
 
 
 def yaml_value(value: Any) -> str:
-    """JSON is YAML, and quotes every string, so `no` and users' text stay text."""
+    """Writes a value as JSON, which is YAML and quotes every string, so that `no` stays text."""
     if isinstance(value, float) and "e" in repr(value):
         return f"{value:.17e}"  # YAML 1.1 reads an exponent without a decimal point as text
     return json.dumps(value, ensure_ascii=False)

@@ -26,8 +26,8 @@ _LONGEST_ERROR = 4000
 
 def _uses_transformers(rank: Rank) -> bool:
     """Whether to patch transformers. Importing it takes seconds, which a loop over another kind of model is spared."""
-    job = rank.job
-    is_another_kind = not rank.estimated and job.trainer == "custom" and job.mode == "full"
+    training = rank.spec.training
+    is_another_kind = not rank.estimated and training.is_own_loop and not training.has_adapters
     if is_another_kind and "from_pretrained" not in rank.script.names:
         return False
     return importlib.util.find_spec("transformers") is not None
@@ -45,7 +45,7 @@ def apply_plan(rank: Rank, recorder: Recorder) -> None:
 
 def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
     try:
-        if rank.job.gpu_type == "cpu":
+        if rank.spec.machine.on_cpu:
             use_cpu_ranks(_uses_transformers(rank))
         apply_plan(rank, recorder)
         recorder.watch_updates()
@@ -99,7 +99,6 @@ def main(folder: str, *words: str) -> None:
         words = words[1:]
     survive_sigterm = release_sigterm()
     rank = Rank.from_folder(Path(folder), read_script(words), ignore_fit)
-    planned = rank.job.to_dict()
     recorder = Recorder(Path(folder).resolve(), rank.number)
     recorder.write()
     ending: dict[str, Any] = {"exit_code": 0}
@@ -109,8 +108,7 @@ def main(folder: str, *words: str) -> None:
         ending = _ending(error, run_secrets(words, os.environ))
         raise
     finally:
-        in_force = {key: value for key, value in rank.job.to_dict().items() if value != planned[key]}
-        recorder.write(**ending, ended=time.time(), in_force=in_force)
+        recorder.write(**ending, ended=time.time(), in_force=rank.in_force)
         if ending["exit_code"] == 0 and torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()  # left to the interpreter's exit, gloo can abort
 

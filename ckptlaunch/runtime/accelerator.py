@@ -4,6 +4,7 @@ Here the model is compared with the plan and its blocks are checkpointed, before
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch import nn
 
 from ckptlaunch.common import patching
-from ckptlaunch.estimate.legacy import PEFT_DEFAULT_TARGETS, sequences_per_sample
+from ckptlaunch.job.choices import ALL_LINEAR, PEFT_DEFAULT_TARGETS
+from ckptlaunch.job.origin import Origin
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.blocks import find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
@@ -50,17 +52,17 @@ def install(rank: Rank, recorder: Recorder) -> None:
 
 
 def _set_gradient_sync(rank: Rank, accelerator: Any) -> None:
-    job = rank.job
-    if job.ddp_bucket_view:
+    layout = rank.spec.layout
+    if layout.ddp_bucket_view:
         accelerator.ddp_handler = accelerator.ddp_handler or DistributedDataParallelKwargs()
         accelerator.ddp_handler.gradient_as_bucket_view = True
-    if job.sync_each_batch:
+    if layout.sync_each_batch:
         accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
-    if job.reduce_dtype and plugin is not None and plugin.mixed_precision_policy is not None:
+    if layout.reduce_dtype and plugin is not None and plugin.mixed_precision_policy is not None:
         policy = plugin.mixed_precision_policy
         plugin.mixed_precision_policy = dataclasses.replace(
-            policy, reduce_dtype=observe.DTYPES[job.reduce_dtype]
+            policy, reduce_dtype=observe.DTYPES[layout.reduce_dtype]
         )
 
 
@@ -80,29 +82,31 @@ def _compare(rank: Rank, accelerator: Any, model: nn.Module, objects: tuple[Any,
     config = getattr(model, "config", None)
     rank.model_config = config.to_dict() if config is not None and hasattr(config, "to_dict") else None
     keys = observe.model_keys(model)
-    ours_or_stated = rank.added_adapters or rank.sources["lora_targets"] != "default"
-    if ours_or_stated and rank.job.lora_targets in (("all-linear",), (PEFT_DEFAULT_TARGETS,)):
+    ours_or_stated = rank.added_adapters or rank.origins["lora_targets"] is not Origin.DEFAULT
+    if ours_or_stated and rank.spec.training.lora_targets in (ALL_LINEAR, PEFT_DEFAULT_TARGETS):
         keys.pop("lora_targets", None)  # PEFT has spelled them out by now
     if keys.get("attention") == "eager" and not getattr(model, "_supports_sdpa", True):
         del keys["attention"]  # the estimator knows that it falls back
-    if rank.job.strategy == "zero3":
+    if rank.spec.layout.strategy.partitions_on_load:
         keys.pop("dtype", None)  # zero.Init has cast the weights already
+    if "kbit_upcast" in keys:
+        rank.note("kbit_upcast", keys.pop("kbit_upcast"))
     for key, value in keys.items():
-        rank.found(key, value, describes=key == "kbit_upcast")
+        rank.confirm(key, value)
     if rank.trainer is None:
-        rank.found("grad_accum", accelerator.gradient_accumulation_steps, describes=True)
+        rank.note("grad_accum", accelerator.gradient_accumulation_steps)
         for given in objects:
             if isinstance(given, torch.optim.Optimizer) and (name := observe.optimizer_name(given)):
-                rank.found("optimizer", name, describes=True)
+                rank.note("optimizer", name)
     rank.confirm_fit()
 
 
 def _checkpoint(rank: Rank, model: nn.Module) -> Any:
-    job = rank.job
-    if job.reentrant:
+    layout = rank.spec.layout
+    if layout.reentrant:
         return None
     stop_own_checkpointing(model)
-    if job.activation_checkpointing == "none":
+    if not layout.checkpoints:
         return None
     blocks = find_blocks(model)
     if not blocks:
@@ -111,43 +115,44 @@ def _checkpoint(rank: Rank, model: nn.Module) -> Any:
             "script, and plan with --activation-checkpointing none.",
             2,
         )
-    count = job.activation_checkpointing if isinstance(job.activation_checkpointing, int) else len(blocks)
+    count = layout.checkpointed_layers(len(blocks))
     return checkpoint_blocks(
         blocks[:count],
-        offload="activations" in job.offload,
-        overlap=job.offload_overlap,
-        keep_last=count >= len(blocks),
+        offload=layout.offload.activations,
+        overlap=layout.offload_overlap,
+        keep_last=count == len(blocks),
     )
 
 
 def _watch_batches(rank: Rank, recorder: Recorder, model: nn.Module) -> None:
-    """Only a real batch shows how long samples are, and how many a hand-written loop takes."""
+    """Looks at each training batch: only that shows how long samples are, and how many a loop takes."""
 
     def look(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         batch = kwargs.get("input_ids", args[0] if args else None)
-        if not (
-            module.training
-            and torch.is_grad_enabled()
-            and isinstance(batch, torch.Tensor)
-            and batch.ndim >= 2
-        ):
-            return
-        first = recorder.micro_batch is None
-        if first and not rank.job.reentrant:
-            stop_own_checkpointing(model)  # the script may have switched it on after `prepare`
-        rows, length = batch.shape[:2]
-        if getattr(rank.trainer, "padding_free", False):  # TRL has joined the whole batch into one row
-            rows = rank.trainer.args.per_device_train_batch_size * sequences_per_sample(rank.job)
-            length = -(-length // rows)
-        samples = max(rows // sequences_per_sample(rank.job), 1)
-        recorder.saw_batch(samples, batch)
-        longer = not batch.is_floating_point() and length > rank.job.seq_len
-        larger = rank.trainer is None and samples > rank.job.micro_batch
-        if longer:
-            rank.found("seq_len", length, describes=True)
-        if larger:
-            rank.found("micro_batch", samples, describes=True)
-        if longer or larger:
-            rank.confirm_fit(may_stop=first)
+        is_training = module.training and torch.is_grad_enabled()
+        if is_training and isinstance(batch, torch.Tensor) and batch.ndim >= 2:
+            _compare_batch(rank, recorder, model, batch)
 
     model.register_forward_pre_hook(look, with_kwargs=True)
+
+
+def _compare_batch(rank: Rank, recorder: Recorder, model: nn.Module, batch: torch.Tensor) -> None:
+    spec = rank.spec
+    is_first = recorder.micro_batch is None
+    if is_first and not spec.layout.reentrant:
+        stop_own_checkpointing(model)  # the script may have switched it on after `prepare`
+    rows, length = batch.shape[:2]
+    rows_per_sample = spec.training.task.sequences_per_sample
+    if getattr(rank.trainer, "padding_free", False):  # TRL has joined the whole batch into one row
+        rows = rank.trainer.args.per_device_train_batch_size * rows_per_sample
+        length = math.ceil(length / rows)
+    samples = max(rows // rows_per_sample, 1)
+    recorder.saw_batch(samples, batch)
+    is_longer = not batch.is_floating_point() and length > spec.training.seq_len
+    is_larger = rank.trainer is None and samples > spec.layout.micro_batch
+    if is_longer:
+        rank.note("seq_len", length)
+    if is_larger:
+        rank.note("micro_batch", samples)
+    if is_longer or is_larger:
+        rank.confirm_fit(may_stop=is_first)

@@ -1,70 +1,83 @@
 """Add the adapters that were asked for, or set the job's values on the script's own."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ckptlaunch.common import patching
-from ckptlaunch.estimate.legacy import PEFT_DEFAULT_TARGETS
-from ckptlaunch.job.schema import Job, parse_value, spelled
+from ckptlaunch.job.choices import PEFT_DEFAULT_TARGETS
+from ckptlaunch.job.schema import parse_value, spelled
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.rank import Rank
 
+# LoraConfig's fields, by job key.
+_NUMBERS = {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
+_NAME_LISTS = {"lora_targets": "target_modules", "lora_modules_to_save": "modules_to_save"}
+
 
 def settle_own_adapters(rank: Rank) -> None:
+    """Sets the values that were asked for on each LoraConfig that the script builds."""
+
     @patching.around("peft:LoraConfig.__post_init__")
     def settle(post_init: Any, config: Any) -> None:
-        for key, name in {
-            "lora_rank": "r",
-            "lora_alpha": "lora_alpha",
-            "lora_dropout": "lora_dropout",
-        }.items():
+        fields = vars(config)
+        for key, name in _NUMBERS.items():
             if rank.asked_for(key):
-                explicit = getattr(config, name) != type(config).__dataclass_fields__[name].default
-                setattr(config, name, rank.settle(key, getattr(config, name), explicit))
-        for key, name in {
-            "lora_targets": "target_modules",
-            "lora_modules_to_save": "modules_to_save",
-        }.items():
-            own = getattr(config, name)
+                default = type(config).__dataclass_fields__[name].default
+                fields[name] = rank.settle(key, fields[name], explicit=fields[name] != default)
+        for key, name in _NAME_LISTS.items():
             if rank.asked_for(key):
-                clean = parse_value(key, own if isinstance(own, str) else sorted(own)) if own else ()
-                setattr(config, name, _as_peft_takes(rank.settle(key, clean, explicit=bool(own))))
+                own = _as_job_holds(key, fields[name])
+                fields[name] = _as_peft_takes(rank.settle(key, own, explicit=bool(own)))
         post_init(config)
 
 
 def add_adapters(rank: Rank, model: Any) -> Any:
-    """Adds LoRA to a model that has none, but only if the mode was asked for: it changes what the script saves."""
-    job = rank.job
-    if (
-        job.mode == "full"
-        or not (rank.asked_for("mode") or rank.asked_for("quant"))
-        or observe.adapters(model)
-    ):
+    """Adds the job's adapters to a model that has none, if they were asked for: they change what it saves."""
+    training = rank.spec.training
+    if not training.has_adapters or not rank.asked_for("mode", "quant") or observe.adapter_keys(model):
         return model
     from peft import get_peft_model
 
     rank.say(
-        f"adding LoRA of rank {job.lora_rank} on {spelled(job.lora_targets)}; "
+        f"adding LoRA of rank {training.lora_rank} on {spelled(training.lora_targets)}; "
         "the script will save an adapter, not a whole model"
     )
     rank.added_adapters = True
+    config = lora_config(
+        model,
+        rank=training.lora_rank,
+        alpha=training.lora_alpha,
+        dropout=training.lora_dropout,
+        targets=training.lora_targets,
+        modules_to_save=training.lora_modules_to_save,
+    )
+    # ZeRO-3 cannot gather fp32 adapters together with 16-bit weights.
+    in_fp32 = not rank.spec.layout.strategy.partitions_on_load
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # the ranks must start alike, whatever seeds the script set
-        # ZeRO-3 cannot gather fp32 adapters together with 16-bit weights.
-        return get_peft_model(model, lora_config(job, model), autocast_adapter_dtype=job.strategy != "zero3")
+        return get_peft_model(model, config, autocast_adapter_dtype=in_fp32)
 
 
-def lora_config(job: Job, model: Any) -> Any:
+def lora_config(
+    model: Any,
+    *,
+    rank: int,
+    alpha: float,
+    dropout: float,
+    targets: tuple[str, ...],
+    modules_to_save: tuple[str, ...],
+) -> Any:
     from peft import LoraConfig
 
     return LoraConfig(
         task_type=_peft_task(model),
-        r=job.lora_rank,
-        lora_alpha=job.lora_alpha,
-        lora_dropout=job.lora_dropout,
-        target_modules=_as_peft_takes(job.lora_targets),
-        modules_to_save=_as_peft_takes(job.lora_modules_to_save),
+        r=rank,
+        lora_alpha=alpha,
+        lora_dropout=dropout,
+        target_modules=_as_peft_takes(targets),
+        modules_to_save=_as_peft_takes(modules_to_save),
     )
 
 
@@ -80,8 +93,14 @@ def _peft_task(model: Any) -> str | None:
     return "CAUSAL_LM" if model.can_generate() else None
 
 
+def _as_job_holds(key: str, names: str | Iterable[str] | None) -> Any:
+    if not names:
+        return ()
+    return parse_value(key, names if isinstance(names, str) else sorted(names))
+
+
 def _as_peft_takes(names: tuple[str, ...]) -> str | list[str] | None:
-    if names in ((), (PEFT_DEFAULT_TARGETS,)):
+    if names in ((), PEFT_DEFAULT_TARGETS):
         return None
     is_pattern = len(names) == 1 and not names[0].replace(".", "_").isidentifier()
     return names[0] if is_pattern else list(names)

@@ -9,13 +9,15 @@ from accelerate.utils import DeepSpeedPlugin, patch_environment
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from ckptlaunch.common import patching
-from ckptlaunch.job.schema import Job, parse_value
-from ckptlaunch.libraries.arguments import argument_value
-from ckptlaunch.planning.request import same_value
+from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
+from ckptlaunch.job.schema import parse_value
+from ckptlaunch.job.values import same_value
+from ckptlaunch.libraries.trainer_table import as_arguments, quant_switches
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.adapters import add_adapters, settle_own_adapters
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.sdpa import group_queries_only_for_flash
+from ckptlaunch.spec import Spec
 
 _TRAINER_TIMEOUT_SECONDS = 1800
 _NOT_THIS_RANKS_GPU = (
@@ -43,7 +45,7 @@ class Loader:
     def install(self) -> None:
         # The Auto classes call this too.
         patching.around("transformers:PreTrainedModel.from_pretrained")(self._from_pretrained)
-        if self.rank.job.mode != "full" and self.rank.script.mentions_peft:
+        if self.rank.spec.training.has_adapters and self.rank.script.mentions_peft:
             settle_own_adapters(self.rank)
         if self.rank.loads_on_host:
             # transformers would put the whole quantised model on the card before it is sharded.
@@ -56,12 +58,10 @@ class Loader:
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
         if self._loading:  # a composite model is loading one of its parts
             return load(cls, *args, **kwargs)
-        job = self.rank.job
+        training = self.rank.spec.training
         name = str(args[0] if args else kwargs.get("pretrained_model_name_or_path"))
-        is_teacher = (
-            job.teacher is not None
-            and same_value("teacher", job.teacher, name)
-            and not same_value("model", job.model, name)
+        is_teacher = same_value("teacher", training.teacher, name) and not same_value(
+            "model", training.model, name
         )
         trained = not self._trained_model_loaded and not is_teacher
         self._place(kwargs, trained)
@@ -85,18 +85,18 @@ class Loader:
 
     def _place(self, kwargs: dict[str, Any], trained: bool) -> None:
         """Keeps a model to this rank's own GPU. "auto" would spread it over every card that the rank sees."""
-        strategy = self.rank.job.strategy
+        strategy = self.rank.spec.layout.strategy
         given = kwargs.get("device_map")
-        if given is None or strategy == "single":
+        if given is None or strategy.one_process:
             return
-        if strategy == "zero3" or (trained and strategy.startswith("fsdp")):
+        if strategy.partitions_on_load or (trained and strategy.uses_fsdp):
             kwargs["device_map"] = None
         elif given in _NOT_THIS_RANKS_GPU:
             kwargs["device_map"] = {"": self._process_state().device}
 
     def _process_state(self) -> Any:
         """Returns accelerate's state. The first call makes the process group, so it carries the Trainer's timeout."""
-        seconds = float(self.rank.script.settings().get("ddp_timeout", _TRAINER_TIMEOUT_SECONDS))
+        seconds = float(self.rank.script.settings.get("ddp_timeout", _TRAINER_TIMEOUT_SECONDS))
         return PartialState(timeout=timedelta(seconds=seconds))
 
     def _start_sharded_loading(self) -> None:
@@ -104,9 +104,9 @@ class Loader:
 
         Otherwise every rank would load a whole copy.
         """
-        if self.rank.job.backend is not None:
+        if self.rank.spec.layout.strategy.is_sharded:
             self._process_state()
-        if self.rank.job.strategy == "zero3" and not is_deepspeed_zero3_enabled():
+        if self.rank.spec.layout.strategy.partitions_on_load and not is_deepspeed_zero3_enabled():
             self._zero3_plugin = DeepSpeedPlugin()
             self._zero3_plugin.set_deepspeed_weakref()
 
@@ -122,7 +122,7 @@ class Loader:
             kwargs["dtype"] = observe.DTYPES[rank.settle("dtype", own_dtype, explicit=not is_trls_default)]
         elif rank.estimated or rank.asked_for("dtype"):
             # Left to the checkpoint, the dtype is the plan's to choose: master weights may need fp32.
-            kwargs["dtype"] = observe.DTYPES[rank.job.dtype]
+            kwargs["dtype"] = observe.DTYPES[rank.spec.layout.dtype]
 
     def _set_attention(self, kwargs: dict[str, Any]) -> None:
         rank = self.rank
@@ -132,39 +132,35 @@ class Loader:
         in_config = getattr(kwargs.get("config"), "_attn_implementation", None)
         own = kwargs.get("attn_implementation") or in_config
         kind = "flash" if "flash" in str(own) else own
-        if own is None and rank.job.attention == "sdpa":
+        if own is None and rank.spec.training.attention == "sdpa":
             kwargs.pop("attn_implementation", None)  # the default, which falls back where a model lacks it
         elif own is None or rank.settle("attention", kind, explicit=True) != kind:
-            kwargs["attn_implementation"] = argument_value("attention", rank.job.attention)
+            kwargs |= as_arguments(attention=rank.spec.training.attention)
 
     def _set_quantisation(self, kwargs: dict[str, Any]) -> None:
         rank = self.rank
-        job = rank.job
+        training = rank.spec.training
         config = kwargs.get("quantization_config")
-        if (
-            config is None
-            and job.quant in ("nf4", "fp4", "int8")
-            and (rank.asked_for("mode") or rank.asked_for("quant"))
-        ):
-            rank.say(f"loading the weights as {job.quant}, which the script does not do itself")
-            config = kwargs["quantization_config"] = quantisation_config(job)
+        if config is None and training.quant in BITSANDBYTES_QUANTS and rank.asked_for("mode", "quant"):
+            rank.say(f"loading the weights as {training.quant}, which the script does not do itself")
+            config = kwargs["quantization_config"] = quantisation_config(rank.spec)
         if config is None or not getattr(config, "load_in_4bit", False):
             return
-        if job.mode == "qlora":
+        if training.is_quantised:
             config.bnb_4bit_quant_type = rank.settle("quant", config.bnb_4bit_quant_type, explicit=True)
             config.bnb_4bit_use_double_quant = rank.settle(
                 "double_quant", config.bnb_4bit_use_double_quant, explicit=True
             )
-        if job.backend == "fsdp" or job.strategy == "zero3":
-            # Weights that are packed into integers are not sharded.
-            config.bnb_4bit_quant_storage = observe.DTYPES[job.dtype]
+        layout = rank.spec.layout
+        if layout.strategy.shards_weights:  # weights packed into integers are not sharded
+            config.bnb_4bit_quant_storage = observe.DTYPES[layout.dtype]
 
 
-def quantisation_config(job: Job) -> Any:
+def quantisation_config(spec: Spec) -> Any:
+    training = spec.training
     return transformers.BitsAndBytesConfig(
-        load_in_8bit=job.quant == "int8",
-        load_in_4bit=job.quant != "int8",
-        bnb_4bit_quant_type="fp4" if job.quant == "fp4" else "nf4",
-        bnb_4bit_use_double_quant=job.double_quant,
-        bnb_4bit_compute_dtype=observe.DTYPES[job.dtype],
+        **quant_switches(training.quant),
+        bnb_4bit_quant_type="fp4" if training.quant == "fp4" else "nf4",
+        bnb_4bit_use_double_quant=training.double_quant,
+        bnb_4bit_compute_dtype=observe.DTYPES[spec.layout.dtype],
     )

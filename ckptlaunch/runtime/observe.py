@@ -5,83 +5,90 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptlaunch.job.choices import FOUR_BIT_QUANTS
+from ckptlaunch.job.strategies import (
+    Strategy,
+    fsdp1_strategy,
+    fsdp2_strategy,
+    unsharded_strategy,
+    zero_strategy,
+)
 from ckptlaunch.libraries.optimizers import SGD_WITH_MOMENTUM
+from ckptlaunch.models.quantization import read_quantization
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def quantisation(model: nn.Module) -> dict[str, Any]:
-    settings = getattr(getattr(model, "config", None), "quantization_config", None)
-    settings = settings if settings is None or isinstance(settings, dict) else settings.to_dict()
-    if not settings:
+def quantisation_keys(settings: Any) -> dict[str, Any]:
+    """The job keys of a `quantization_config`, which may be an object, a mapping or None."""
+    as_mapping = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    found = read_quantization({"quantization_config": as_mapping}) if as_mapping else None
+    if found is None or not found.stays_packed:
         return {}
-    method = getattr(settings.get("quant_method"), "value", settings.get("quant_method"))
-    if method in ("gptq", "awq"):
-        return {"quant": method}
-    if settings.get("load_in_8bit"):
-        return {"quant": "int8"}
-    if settings.get("load_in_4bit"):
-        return {
-            "quant": settings["bnb_4bit_quant_type"],
-            "double_quant": settings["bnb_4bit_use_double_quant"],
-        }
-    return {}
+    if found.method in FOUR_BIT_QUANTS:
+        return {"quant": found.method, "double_quant": found.double}
+    return {"quant": found.method}
 
 
-def adapters(model: nn.Module) -> dict[str, Any]:
-    config = next(iter(getattr(model, "peft_config", {}).values()), None)
+def adapter_keys(model: nn.Module) -> dict[str, Any]:
+    config: Any = next(iter(getattr(model, "peft_config", {}).values()), None)
     if not hasattr(config, "lora_dropout"):
         return {}
-    assert config is not None
     targets = config.target_modules or config.target_parameters or ()
-    names = (
-        (targets,)
-        if isinstance(targets, str)
-        else tuple(sorted({name.rpartition(".")[2] for name in targets}))
-    )
-    saved = tuple(name for name in config.modules_to_save or () if name not in ("score", "classifier"))
+    is_pattern = isinstance(targets, str)
+    names = [targets] if is_pattern else sorted({name.rpartition(".")[2] for name in targets})
+    saved = [name for name in config.modules_to_save or () if name not in ("score", "classifier")]
     return {
         "lora_rank": config.r,
         "lora_dropout": config.lora_dropout,
-        "lora_targets": names,
-        "lora_modules_to_save": saved,
+        "lora_targets": tuple(names),
+        "lora_modules_to_save": tuple(saved),
     }
 
 
 def model_keys(model: nn.Module) -> dict[str, Any]:
-    """Call it before the model is wrapped, which may change its dtypes."""
-    quant, lora = quantisation(model), adapters(model)
-    keys = {"mode": "qlora" if quant else "lora" if lora else "full"} | quant | lora
+    """The job keys that a model shows. Call it before the model is wrapped, which may change its dtypes."""
+    quantisation = quantisation_keys(getattr(getattr(model, "config", None), "quantization_config", None))
+    adapters = adapter_keys(model)
+    keys = {"mode": "lora" if adapters else "full"} | adapters
+    if quantisation:
+        keys |= {"mode": "qlora"} | quantisation
     if not hasattr(model, "get_input_embeddings"):
         return keys
     transformer: Any = model
-    stored = DTYPE_NAMES.get(transformer.get_input_embeddings().weight.dtype)
-    loaded = DTYPE_NAMES.get(transformer.config.dtype, stored) if quant else stored
-    if quant:
-        keys["kbit_upcast"] = stored == "fp32" and loaded != "fp32"
-    implementation = str(transformer.config._attn_implementation)
-    keys["attention"] = (
-        "flash" if "flash" in implementation else "eager" if implementation == "eager" else "sdpa"
-    )
-    return keys | ({"dtype": loaded} if loaded else {})
+    dtype = DTYPE_NAMES.get(transformer.get_input_embeddings().weight.dtype)
+    if keys["mode"] != "full":
+        # prepare_model_for_kbit_training makes the frozen weights fp32, and leaves the config as it was.
+        loaded_as = DTYPE_NAMES.get(transformer.config.dtype, dtype)
+        keys["kbit_upcast"] = dtype == "fp32" and loaded_as != "fp32"
+        if quantisation or keys["kbit_upcast"]:
+            dtype = loaded_as
+    if dtype:
+        keys["dtype"] = dtype
+    keys["attention"] = attention_kind(transformer.config._attn_implementation)
+    return keys
+
+
+def attention_kind(implementation: object) -> str:
+    """The job's name for one of transformers' attention implementations."""
+    if "flash" in str(implementation):
+        return "flash"
+    return "eager" if implementation == "eager" else "sdpa"
 
 
 def optimizer_name(optimizer: torch.optim.Optimizer) -> str | None:
     """The nearest of the Trainer's names."""
-    kind, settings = type(optimizer).__name__.lower(), optimizer.defaults
+    kind = type(optimizer).__name__.lower()
+    settings = optimizer.defaults
     if type(optimizer).__module__.startswith("bitsandbytes"):
-        paged, bits = (
-            getattr(optimizer, "is_paged", False),
-            getattr(getattr(optimizer, "args", None), "optim_bits", 32),
-        )
-        return f"paged_adamw_{bits}bit" if paged else "adamw_bnb_8bit" if bits == 8 else "adamw_torch_fused"
+        bits = getattr(getattr(optimizer, "args", None), "optim_bits", 32)
+        if getattr(optimizer, "is_paged", False):
+            return f"paged_adamw_{bits}bit"
+        return "adamw_bnb_8bit" if bits == 8 else "adamw_torch_fused"
     if kind in ("adam", "adamw"):
-        return (
-            "adamw_torch_fused"
-            if settings.get("fused") or settings.get("foreach") is False
-            else "adamw_torch"
-        )
+        has_no_temporaries = settings.get("fused") or settings.get("foreach") is False
+        return "adamw_torch_fused" if has_no_temporaries else "adamw_torch"
     if kind == "sgd":
         return SGD_WITH_MOMENTUM if settings.get("momentum") else "sgd"
     return kind if kind in ("adafactor", "adagrad", "rmsprop") else None
@@ -96,16 +103,18 @@ def local_parameters(model: nn.Module) -> int:
     return total
 
 
-def strategy_name(accelerator: Any, model: nn.Module) -> str:
-    """From the wrappers that are really around the model."""
-    kinds = {base.__name__ for base in type(model).__mro__}
-    if "DeepSpeedEngine" in kinds:
-        return f"zero{accelerator.state.deepspeed_plugin.zero_stage}"
-    if "FullyShardedDataParallel" in kinds:
-        names = {"SHARD_GRAD_OP": "fsdp-grad-op", "HYBRID_SHARD": "fsdp-hybrid"}
-        return names.get(accelerator.state.fsdp_plugin.sharding_strategy.name, "fsdp")
-    if "FSDPModule" in kinds:
-        if any(getattr(getattr(p, "device_mesh", None), "ndim", 1) > 1 for p in model.parameters()):
-            return "fsdp-hybrid"
-        return "fsdp" if accelerator.state.fsdp_plugin.reshard_after_forward else "fsdp-grad-op"
-    return "ddp" if "DistributedDataParallel" in kinds else "single"
+def strategy_in_force(accelerator: Any, model: nn.Module) -> Strategy:
+    """Reads the strategy off the wrappers that are really around the model."""
+    wrappers = {base.__name__ for base in type(model).__mro__}
+    state = accelerator.state
+    if "DeepSpeedEngine" in wrappers:
+        return zero_strategy(state.deepspeed_plugin.zero_stage) or unsharded_strategy(one_process=False)
+    if "FullyShardedDataParallel" in wrappers:
+        return fsdp1_strategy(state.fsdp_plugin.sharding_strategy.name)
+    if "FSDPModule" in wrappers:
+        meshes = (getattr(parameter, "device_mesh", None) for parameter in model.parameters())
+        return fsdp2_strategy(
+            reshards_after_forward=bool(state.fsdp_plugin.reshard_after_forward),
+            has_replicas=any(mesh is not None and mesh.ndim > 1 for mesh in meshes),
+        )
+    return unsharded_strategy(one_process="DistributedDataParallel" not in wrappers)

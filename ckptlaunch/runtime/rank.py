@@ -9,30 +9,39 @@ from typing import Any, NoReturn
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import gib
-from ckptlaunch.estimate.legacy import estimate_memory
-from ckptlaunch.hardware.machine import machine_for
+from ckptlaunch.estimate.memory import Memory, estimate_memory
 from ckptlaunch.job import Job
-from ckptlaunch.job.schema import changed, spelled
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.schema import spelled
+from ckptlaunch.job.values import same_value
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.models.families import known_shape
-from ckptlaunch.models.resolve import find_model, find_teacher, shape_from_config
+from ckptlaunch.models.resolve import find_shapes, shape_from_config
 from ckptlaunch.models.shape import ModelShape
-from ckptlaunch.planning.request import ASKED_FOR, FLAG, JOB_FILE, contradiction, same_value
+from ckptlaunch.planning.request import contradiction
+from ckptlaunch.spec.job_keys import keys_of, spec_from_job, with_keys
+
+_DOES_NOT_FIT = 1
+_BAD_INPUT = 2
 
 
 class Rank:
     def __init__(self, plan: Mapping[str, Any], script: Script, ignore_fit: bool) -> None:
-        self.job = Job(**plan["job"])  # becomes what is really in force
-        self.sources: dict[str, str] = plan["sources"]
+        """`plan` is what plan.json holds."""
+        self.origins = {key: Origin(source) for key, source in plan["sources"].items()}
+        self.planned = spec_from_job(Job(**plan["job"]), self.origins)
+        self.in_force: dict[str, Any] = {}  # the job keys that were found to differ from the plan
+        self.spec = self.planned  # with those applied
         self.estimated = plan["fits"] is not None
         self.planned_parameters = plan["model"]["parameters"]
         self.loads_on_host = bool(plan["memory"]["loads_on_host"])
-        self.script, self.ignore_fit = script, ignore_fit
+        self.script = script
+        self.ignore_fit = ignore_fit
         self.number = int(os.environ.get("RANK", "0"))
         self.trainer: Any = None
         self.added_adapters = False
         self.model_config: dict[str, Any] | None = None
-        self._differences: list[str] = []
+        self._unreported: list[str] = []
 
     @classmethod
     def from_folder(cls, folder: Path, script: Script, ignore_fit: bool) -> "Rank":
@@ -47,44 +56,58 @@ class Rank:
         print(f"ckptlaunch: {message}", file=sys.stderr, flush=True)
         raise SystemExit(exit_code)
 
-    def asked_for(self, key: str) -> bool:
-        return self.sources.get(key) in ASKED_FOR
+    def asked_for(self, *keys: str) -> bool:
+        """Whether the user demanded any of these keys."""
+        return any(self.origins[key].is_demand for key in keys)
 
     def settle(self, key: str, in_script: Any, explicit: bool) -> Any:
-        """The value to use, where the script has its own and ours can be applied."""
-        planned, source = getattr(self.job, key), self.sources.get(key)
-        if same_value(key, planned, in_script):
-            return planned
-        if source == FLAG or (self.asked_for(key) and not explicit):
+        """Chooses between the script's value of a key and the job's, where the job's can still be applied."""
+        expected = self._expected(key)
+        if same_value(key, expected, in_script):
+            return expected
+        if self.origins[key].overrules_script or (self.asked_for(key) and not explicit):
             if explicit:
-                self.say(f"{key}: {spelled(in_script)} → {spelled(planned)}")
-            return planned
-        self.found(key, in_script)
+                self.say(f"{key}: {spelled(in_script)} → {spelled(expected)}")
+            return expected
+        self.confirm(key, in_script)
         return in_script
 
-    def found(self, key: str, in_force: Any, *, describes: bool = False) -> None:
-        """Notes what is really in force. `describes`: the job's value was a description, not a demand."""
-        planned = getattr(self.job, key)
-        if same_value(key, planned, in_force):
+    def confirm(self, key: str, in_force: Any) -> None:
+        """Notes a value that is in force, and stops if a flag or the job file demands another."""
+        expected, origin = self._expected(key), self.origins[key]
+        if same_value(key, expected, in_force):
             return
-        if not describes and self.sources.get(key) == JOB_FILE:
-            self.stop(str(contradiction(key, planned, in_force)), 2)
-        if not describes and self.sources.get(key) == FLAG:
+        if origin is Origin.JOB_FILE:
+            self.stop(str(contradiction(key, expected, in_force)), _BAD_INPUT)
+        if origin is Origin.FLAG:
             self.stop(
-                f"{key} {spelled(planned)} cannot be applied: the script sets {spelled(in_force)}. "
+                f"{key} {spelled(expected)} cannot be applied: the script sets {spelled(in_force)}. "
                 "Drop the flag, or change the script.",
-                2,
+                _BAD_INPUT,
             )
-        self._differences.append(f"{key} is {spelled(in_force)}, not {spelled(planned)}")
-        self.job = changed(self.job, **{key: in_force})
+        self.note(key, in_force)
+
+    def note(self, key: str, in_force: Any) -> None:
+        """Notes a value that is in force, where the job's only described the script."""
+        expected = self._expected(key)
+        if not same_value(key, expected, in_force):
+            self._unreported.append(f"{key} is {spelled(in_force)}, not {spelled(expected)}")
+            self.in_force[key] = in_force
+            self.spec = with_keys(self.planned, self.in_force)
+
+    def _expected(self, key: str) -> Any:
+        if key in self.in_force:
+            return self.in_force[key]
+        # The terms of the batch are found one at a time, so until then each is what the plan said.
+        return keys_of(self.planned if key in ("global_batch", "grad_accum") else self.spec)[key]
 
     def confirm_fit(self, *, may_stop: bool = True) -> None:
         """Estimates again if anything differs from the plan, and stops if that no longer fits."""
-        differences, self._differences = self._differences, []
+        differences, self._unreported = self._unreported, []
         if not self.estimated:
             return
         try:
-            shape = self._shape()
+            shape = self._loaded_shape()
             if shape is not None and shape.parameters != self.planned_parameters:
                 differences.append(
                     f"the model has {shape.parameters:,} parameters, not {self.planned_parameters:,}"
@@ -92,19 +115,15 @@ class Rank:
                 self.planned_parameters = shape.parameters
             if not differences:
                 return
-            job = self.job
-            teacher = find_teacher(job)
-            memory = estimate_memory(
-                job,
-                shape or find_model(job.model, job.revision, job.trust_remote_code),
-                machine_for(job),
-                teacher,
-            )
+            memory = estimate_memory(self.spec, find_shapes(self.spec.training, shape))
         except InputError as error:
             self.say(
                 f"the script differs from the plan ({'; '.join(differences)}), and cannot be estimated again: {error}"
             )
             return
+        self._give_verdict(differences, memory, may_stop)
+
+    def _give_verdict(self, differences: list[str], memory: Memory, may_stop: bool) -> None:
         verdict = (
             f"the script differs from the plan: {'; '.join(differences)}. It needs "
             f"{gib(memory.required_bytes)} of {gib(memory.capacity_bytes)}"
@@ -115,12 +134,12 @@ class Rank:
             self.stop(
                 f"{verdict} and {gib(memory.host_bytes)} on the host, which does not fit. Plan again "
                 "with these values, or pass --ignore-fit.",
-                1,
+                _DOES_NOT_FIT,
             )
         else:
             self.say(f"{verdict}, and may run out of memory.")
 
-    def _shape(self) -> ModelShape | None:
+    def _loaded_shape(self) -> ModelShape | None:
         """The loaded model's own shape, where that needs no tracing."""
         config = self.model_config
         if config is None or known_shape("the model", config) is None:

@@ -37,7 +37,7 @@ class Recorder:
         self.phase = "training"
         settings = accelerator if trainer is None else trainer.args
         self.facts |= {
-            "strategy": observe.strategy_name(accelerator, model),
+            "strategy": observe.strategy_in_force(accelerator, model).name,
             "local_parameters": observe.local_parameters(model),
             "grad_accum": settings.gradient_accumulation_steps,
         }

@@ -6,10 +6,16 @@ The arguments are changed as they are built: a callback comes too late to change
 from typing import Any
 
 from ckptlaunch.common import patching
-from ckptlaunch.estimate.legacy import loss_is_liger
-from ckptlaunch.libraries.arguments import DEFAULT_BATCH, evaluates
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.libraries.live_arguments import LiveArguments, read_live_arguments
+from ckptlaunch.libraries.trainer_table import (
+    CHECKPOINTING_SWITCHES,
+    EVAL_BATCH,
+    LIGER,
+    as_arguments,
+    precision_switches,
+)
 from ckptlaunch.models.families import known_shape
-from ckptlaunch.planning.request import ASKED_FOR, FLAG, PLANNER, SCRIPT, SCRIPT_DEFAULT
 from ckptlaunch.runtime.adapters import add_adapters
 from ckptlaunch.runtime.rank import Rank
 
@@ -17,16 +23,20 @@ from ckptlaunch.runtime.rank import Rank
 def install(rank: Rank) -> None:
     @patching.around("transformers:TrainingArguments.__post_init__")
     def set_arguments(post_init: Any, args: Any) -> None:
-        _set_batch(rank, args)
-        _set_training(rank, args)
-        _set_checkpointing(rank, args)
-        _set_distribution(rank, args)
+        own = read_live_arguments(args)
+        planned = {
+            **_batch(rank, own),
+            **_evaluation_batch(rank, own),
+            **_training(rank, own),
+            **_checkpointing(rank, args),
+            **_distribution(rank, args),
+        }
+        vars(args).update(planned)
         post_init(args)
-        if rank.job.sync_each_batch:
+        if rank.spec.layout.sync_each_batch:
             config = args.accelerator_config
-            config.gradient_accumulation_kwargs = (config.gradient_accumulation_kwargs or {}) | {
-                "sync_each_batch": True
-            }
+            accumulation = config.gradient_accumulation_kwargs or {}
+            config.gradient_accumulation_kwargs = accumulation | {"sync_each_batch": True}
 
     @patching.around("transformers:Trainer.__init__")
     def remember(init: Any, trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -40,80 +50,89 @@ def install(rank: Rank) -> None:
 
 
 def _is_stock(model: Any) -> bool:
-    """One of transformers' own classes, with or without adapters. A subclass may hold weights that it never uses."""
+    """Whether it is one of transformers' own classes. A subclass may hold weights that it never uses."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     return type(base).__module__.startswith("transformers.")
 
 
-def _set_batch(rank: Rank, args: Any) -> None:
-    job, own = rank.job, args.per_device_train_batch_size * args.gradient_accumulation_steps
-    explicit = own != DEFAULT_BATCH
-    whole_split_pinned = all(rank.sources[key] in ASKED_FOR for key in ("micro_batch", "grad_accum"))
-    total = job.global_batch if whole_split_pinned else rank.settle("global_batch", own * job.gpus, explicit)
-    if whole_split_pinned and explicit and total != own * job.gpus:
-        rank.say(f"global_batch: {own * job.gpus} → {total}, from the pinned micro_batch and grad_accum")
-    samples = total // job.gpus
-    # The script's batch may not be the one planned for. A smaller micro-batch than the plan's still fits.
-    micro_batch = max(size for size in range(1, job.micro_batch + 1) if samples % size == 0)
-    kept = rank.sources["micro_batch"] in (SCRIPT, SCRIPT_DEFAULT) or (
-        job.task not in ("sft", "dpo") and not rank.asked_for("micro_batch")
-    )
-    if kept and samples == own:
-        micro_batch = args.per_device_train_batch_size
-    args.per_device_train_batch_size, args.gradient_accumulation_steps = micro_batch, samples // micro_batch
-    rank.found("micro_batch", micro_batch, describes=True)
-    rank.found("grad_accum", samples // micro_batch, describes=True)
-
-    if job.eval_batch and (
-        rank.sources["eval_batch"] == FLAG or args.per_device_eval_batch_size == DEFAULT_BATCH
-    ):
-        args.per_device_eval_batch_size = job.eval_batch
-    elif evaluates(
-        {"eval_strategy": getattr(args.eval_strategy, "value", args.eval_strategy), "do_eval": args.do_eval}
-    ):
-        rank.found("eval_batch", args.per_device_eval_batch_size)
+def _batch(rank: Rank, own: LiveArguments) -> dict[str, Any]:
+    """The plan's split of the global batch that is in force, which may not be the one that was planned for."""
+    spec = rank.spec
+    samples = _global_batch(rank, own) // spec.mesh.data_parallel
+    may_split = spec.training.task.split_is_free or rank.asked_for("micro_batch")
+    keeps_own_split = rank.origins["micro_batch"].is_scripts_own or not may_split
+    if keeps_own_split and samples == own.samples_per_rank:
+        micro_batch = own.values["micro_batch"]
+    else:  # a smaller micro-batch than the plan's still fits
+        micro_batch = max(size for size in range(1, spec.layout.micro_batch + 1) if samples % size == 0)
+    split = {"micro_batch": micro_batch, "grad_accum": samples // micro_batch}
+    for key, value in split.items():
+        rank.note(key, value)
+    return as_arguments(**split)
 
 
-def _set_training(rank: Rank, args: Any) -> None:
-    """What the script trains: changed only where that was asked for."""
-    defaults = type(args).__dataclass_fields__
-    optimizer = getattr(args.optim, "value", args.optim)
-    args.optim = rank.settle("optimizer", optimizer, optimizer != defaults["optim"].default)
-
-    own = "fp16" if args.fp16 else "bf16" if args.bf16 else "no"
-    # TRL turns bf16 on by itself, and the plan may have replaced that on a card without it.
-    explicit = own != ("bf16" if defaults["bf16"].default is None else "no")
-    replaced = rank.sources["mixed_precision"] == PLANNER or (own == "no" and not explicit)
-    precision = rank.job.mixed_precision if replaced else rank.settle("mixed_precision", own, explicit)
-    args.bf16, args.fp16 = precision == "bf16", precision == "fp16"
-
-    if getattr(args, "max_length", None) is not None:
-        args.max_length = rank.settle(
-            "seq_len", args.max_length, args.max_length != defaults["max_length"].default
-        )
-    if loss_is_liger(rank.job):
-        args.use_liger_kernel = True
-    elif args.use_liger_kernel:
-        rank.found("loss", "fused")
+def _global_batch(rank: Rank, own: LiveArguments) -> int:
+    in_script = own.samples_per_rank * rank.spec.mesh.data_parallel
+    if not (rank.asked_for("micro_batch") and rank.asked_for("grad_accum")):
+        return int(rank.settle("global_batch", in_script, explicit=own.sets_its_batch))
+    pinned = rank.spec.training.global_batch
+    if own.sets_its_batch and pinned != in_script:
+        rank.say(f"global_batch: {in_script} → {pinned}, from the pinned micro_batch and grad_accum")
+    return pinned
 
 
-def _set_checkpointing(rank: Rank, args: Any) -> None:
-    """Off, since the plan's is applied as the model is prepared. The reentrant kind is left to the Trainer."""
-    stock = rank.job.reentrant and rank.job.activation_checkpointing != "none"
-    name = (
-        "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
-    )
-    args.gradient_checkpointing = args.gradient_checkpointing_kwargs = None  # the old names, where both exist
-    setattr(args, name, stock)
-    setattr(args, f"{name}_kwargs", {"use_reentrant": True} if stock else None)
-    if getattr(args, "activation_offloading", False) and "activations" in rank.job.offload:
-        args.activation_offloading = False  # only the innermost offloader would see a tensor
+def _evaluation_batch(rank: Rank, own: LiveArguments) -> dict[str, Any]:
+    is_ours_to_set = rank.origins["eval_batch"].overrules_script or not own.is_explicit("eval_batch")
+    if rank.spec.eval_batch and is_ours_to_set:
+        return {EVAL_BATCH: rank.spec.eval_batch}
+    if own.evaluates:
+        rank.confirm("eval_batch", own.values["eval_batch"])
+    return {}
 
 
-def _set_distribution(rank: Rank, args: Any) -> None:
+def _training(rank: Rank, own: LiveArguments) -> dict[str, Any]:
+    """The arguments that decide what is trained. They change only where that was asked for."""
+
+    def settled(key: str) -> Any:
+        return rank.settle(key, own.values[key], explicit=own.is_explicit(key))
+
+    arguments = as_arguments(optimizer=settled("optimizer"))
+    # The plan replaces TRL's default of bf16 on a card without it.
+    was_replaced = rank.origins["mixed_precision"] is Origin.PLANNER
+    is_left_open = own.values["mixed_precision"] == "no" and not own.is_explicit("mixed_precision")
+    planned = rank.spec.training.mixed_precision
+    arguments |= precision_switches(planned if was_replaced or is_left_open else settled("mixed_precision"))
+    if "seq_len" in own.values:
+        arguments |= as_arguments(seq_len=settled("seq_len"))
+    if rank.spec.training.uses_liger:
+        arguments[LIGER] = True
+    elif "loss" in own.values:
+        rank.confirm("loss", own.values["loss"])
+    return arguments
+
+
+def _checkpointing(rank: Rank, args: Any) -> dict[str, Any]:
+    """Switches the Trainer's off, as the plan's is applied to the model. The reentrant kind is left to the Trainer."""
+    layout = rank.spec.layout
+    name, *older_names = (name for name in CHECKPOINTING_SWITCHES if hasattr(args, name))
+    is_on = layout.reentrant and layout.checkpoints
+    arguments: dict[str, Any] = {name: is_on, f"{name}_kwargs": {"use_reentrant": True} if is_on else None}
+    for older in older_names:
+        arguments |= {older: None, f"{older}_kwargs": None}
+    if layout.offload.activations and getattr(args, "activation_offloading", False):
+        arguments["activation_offloading"] = False  # only the innermost offloader would see a tensor
+    return arguments
+
+
+def _distribution(rank: Rank, args: Any) -> dict[str, Any]:
+    strategy = rank.spec.layout.strategy
+    arguments: dict[str, Any] = {}
     for name in ("fsdp", "deepspeed"):
         if getattr(args, name):
-            rank.say(f"the script's own `{name}` setting is replaced by the plan's {rank.job.strategy}")
-            setattr(args, name, None)
-    args.use_cpu &= rank.job.backend != "deepspeed"  # it would switch DeepSpeed off
-    args.dataloader_pin_memory &= rank.job.gpu_type != "cpu"
+            rank.say(f"the script's own `{name}` setting is replaced by the plan's {strategy.name}")
+            arguments[name] = None
+    if strategy.uses_deepspeed:
+        arguments["use_cpu"] = False  # it would switch DeepSpeed off
+    if rank.spec.machine.on_cpu:
+        arguments["dataloader_pin_memory"] = False
+    return arguments

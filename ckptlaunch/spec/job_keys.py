@@ -8,7 +8,7 @@ from ckptlaunch.hardware.gpus import find_gpu
 from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job.choices import Offload
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.job.schema import Job, job_of_clean_values
+from ckptlaunch.job.schema import KEYS, Job, job_of_clean_values
 from ckptlaunch.job.strategies import strategy_named
 from ckptlaunch.job.tasks import task_named
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, Layout
@@ -81,6 +81,8 @@ def with_keys(spec: Spec, changes: Mapping[str, Any]) -> Spec:
     `micro_batch` and `grad_accum` describe the passes that really run, so the global batch follows them.
     """
     keys = {**_stated_keys(spec), **changes}
+    if keys["mode"] != "qlora":
+        keys["quant"] = None
     if "micro_batch" in changes or "grad_accum" in changes:
         passes = changes.get("grad_accum", spec.grad_accum)
         keys["global_batch"] = spec_from_keys(keys).mesh.data_parallel * keys["micro_batch"] * passes
@@ -89,8 +91,8 @@ def with_keys(spec: Spec, changes: Mapping[str, Any]) -> Spec:
 
 def differing_keys(old: Spec, new: Spec) -> dict[str, Any]:
     """The job keys in which `new` differs, with its values."""
-    before = keys_of(old)
-    return {key: value for key, value in keys_of(new).items() if value != before[key]}
+    before, after = keys_of(old), keys_of(new)
+    return {key: after[key] for key in KEYS if after[key] != before[key]}
 
 
 def _stated_keys(spec: Spec) -> dict[str, Any]:

@@ -21,6 +21,16 @@ class Overrides:
     env: Mapping[str, str] = field(hash=False)
     slurm: Mapping[str, Any] = field(hash=False)
 
+    @cached_property
+    def fsdp2_replicas(self) -> int | None:
+        """The copies of the model that the accelerate overrides ask FSDP2 for, if they count them."""
+        if "parallelism_config" not in self.accelerate:
+            return None
+        from ckptlaunch.libraries.configs.overrides import read_overrides
+
+        fsdp = read_overrides(self.accelerate, {}, fsdp_version=2).fsdp
+        return fsdp.replicas if fsdp else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
@@ -39,6 +49,8 @@ class Spec:
         machine, strategy = self.machine, self.layout.strategy
         if not strategy.is_sharded:
             return Mesh.over(machine.gpus, replicate=machine.gpus)
+        if self.layout.uses_fsdp2 and (replicas := self.overrides.fsdp2_replicas):
+            return Mesh.over(machine.gpus, replicate=replicas)
         if strategy.shards_within_node:
             return Mesh.over(machine.gpus, replicate=machine.nodes)
         return Mesh.over(machine.gpus)

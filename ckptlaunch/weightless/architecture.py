@@ -18,7 +18,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 from ckptlaunch.common.patching import MissingNameError
-from ckptlaunch.job import Job
 from ckptlaunch.models.trace_protocol import (
     BATCH,
     LENGTHS,
@@ -216,14 +215,15 @@ def _loss(model: Any, ids: torch.Tensor, mask: torch.Tensor | None, *, autocast:
 def _with_adapters(model: Any, adapters: TracedAdapters) -> Any:
     from peft import get_peft_model
 
-    job = Job(
-        lora_rank=adapters["rank"],
-        lora_alpha=32,
-        lora_targets=tuple(adapters["targets"]),
-        lora_dropout=_ANY_DROPOUT if adapters["dropout"] else 0,
-        lora_modules_to_save=(),
+    config = lora_config(
+        model,
+        rank=adapters["rank"],
+        alpha=32,
+        dropout=_ANY_DROPOUT if adapters["dropout"] else 0,
+        targets=tuple(adapters["targets"]),
+        modules_to_save=(),
     )
-    return get_peft_model(model, lora_config(job, model), autocast_adapter_dtype=adapters["width"] == SINGLE)
+    return get_peft_model(model, config, autocast_adapter_dtype=adapters["width"] == SINGLE)
 
 
 def passes(request: TraceRequest, setting: TraceSetting) -> list[TracedPass]:

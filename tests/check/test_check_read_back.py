@@ -7,9 +7,9 @@ import pytest
 
 from ckptlaunch import Job, make_plan, render_files
 from ckptlaunch.job import InputError
-from ckptlaunch.job.schema import STRATEGIES
+from ckptlaunch.job.strategies import STRATEGIES
 from ckptlaunch.launch.folder import write_folder
-from ckptlaunch.planning.validity import obstacle
+from ckptlaunch.planning.rules.obstacles import obstacle
 from tests.check.check_cases import report
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -39,7 +39,7 @@ def sweep(size, seed, **fixed):
             plan = make_plan(Job(**{key: draw.choice(values) for key, values in CHOICES.items()} | fixed))
         except InputError:
             continue
-        if plan.fits and not obstacle(plan.job):
+        if plan.fits and not obstacle(plan.spec):
             found += 1
             yield plan
 

@@ -80,7 +80,7 @@ REFUSED = {
 def test_a_file_as_people_save_it(tmp_path, form):
     (tmp_path / "clean").write_text(CLEAN)
     (tmp_path / "saved").write_bytes(SAVED[form])
-    assert read_job_file(tmp_path / "saved") == read_job_file(tmp_path / "clean")
+    assert read_job_file(tmp_path / "saved").values == read_job_file(tmp_path / "clean").values
 
 
 @pytest.mark.parametrize("case", REFUSED)

@@ -3,7 +3,11 @@
 import pytest
 
 from ckptlaunch import Job, make_plan
-from ckptlaunch.planning.leaner import leaner_change, made_leaner
+from ckptlaunch.planning.leaner import leaner_evaluation, leaner_training, made_leaner
+
+
+def leaner_change(plan):
+    return leaner_training(plan, plan.estimate.shapes)
 
 
 @pytest.mark.parametrize("job", [{"model": "8b", "gpus": 1}, {"model": "8b", "mode": "full", "gpus": 8}])
@@ -27,4 +31,4 @@ def test_a_split_that_changes_the_result_is_kept():
 
 def test_out_of_memory_in_evaluation_changes_only_its_batch():
     plan = make_plan(Job(model="1b", gpu_type="a100-80gb", eval_batch=8))
-    assert leaner_change(plan, in_evaluation=True) == {"eval_batch": 4}
+    assert leaner_evaluation(plan.spec) == {"eval_batch": 4}

@@ -7,11 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptlaunch import InputError, Job, make_plan
-from ckptlaunch.models.resolve import find_model
-from ckptlaunch.planning.defaults import fill_defaults
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.strategies import Backend
+from ckptlaunch.models.resolve import find_model, find_shapes
+from ckptlaunch.planning.layers import Layer
+from ckptlaunch.planning.layouts import with_micro_batch
 from ckptlaunch.planning.planner import plan_request
 from ckptlaunch.planning.request import Request
-from ckptlaunch.planning.search import TIE_MARGIN, Search, layouts, micro_batches
+from ckptlaunch.planning.resolution import resolve
+from ckptlaunch.planning.search import TIE_MARGIN, Search, best_of, fewest_layers
 from tests.support.commands import GIB, plan_json
 from tests.support.drawn_jobs import open_jobs
 
@@ -29,6 +33,10 @@ pins = st.sampled_from(list(PINS)).flatmap(
 )
 
 
+def request_for(job, **options):
+    return Request(layers=(Layer(Origin.FLAG, job.given()),), **options)
+
+
 @settings(max_examples=30)
 @given(
     open_jobs(SHALLOW),
@@ -39,22 +47,21 @@ pins = st.sampled_from(list(PINS)).flatmap(
 def test_the_search_returns_what_brute_force_would(keys, pinned, gpu_memory, host_memory):
     job = Job(**keys, **pinned, gpu_memory=gpu_memory, host_memory=host_memory)
     shape = find_model(job.model)
-    search = Search(
-        fill_defaults(Request(job, dict.fromkeys(job.given(), "flag")), shape).job, shape, None, {}
-    )
+    resolution = resolve(request_for(job), shape)
+    search = Search(resolution.spec, resolution.pins, find_shapes(resolution.spec.training), {})
     everything = [
-        search.candidate(search.checkpointing(layout, layers))
-        for setup, size in product(search.setups, micro_batches(search.job))
-        for layout in layouts(search.job, setup, size)
+        search.estimated(search.checkpointing(spec, layers))
+        for placed, size in product(search.placements, search.micro_batches)
+        for spec in with_micro_batch(placed, search.pins, size)
         for layers in (
-            [0]
-            if "activation_checkpointing" in pinned
-            else range(search.fewest_layers(layout), search.layers + 1)
+            [0] if "activation_checkpointing" in pinned else range(fewest_layers(spec), search.layers + 1)
         )
     ]
-    best, plan = search.pick([candidate for candidate in everything if candidate.memory.fits]), make_plan(job)
+    fitting = [candidate for candidate in everything if candidate.memory.fits]
+    best = best_of(fitting, search.layers) if fitting else None
+    plan = make_plan(job)
     assert plan.fits == (best is not None)
-    assert best is None or plan.job == best.job
+    assert best is None or plan.spec == best.spec
     assert plan.job.micro_batch * plan.job.grad_accum * plan.job.gpus == keys["global_batch"]
     assert all(getattr(plan.job, key) == value for key, value in job.given().items())
 
@@ -105,7 +112,7 @@ def test_what_cannot_work_is_never_chosen():
     assert eight_bit.backend != "fsdp" or eight_bit.fsdp_version == 1
     assert make_plan(Job(model="Qwen3-30B-A3B", gpu_type="h200")).job.lora_dropout == 0
     job = Job(model="70b", mode="full", gpus=8, gpu_type="a100-80gb")
-    request = Request(job, dict.fromkeys(job.given(), "flag"), excluded={"deepspeed": "it is not installed"})
+    request = request_for(job, excluded={Backend.DEEPSPEED: "it is not installed"})
     assert (make_plan(job).job.backend, plan_request(request).job.backend) == ("deepspeed", "fsdp")
 
 

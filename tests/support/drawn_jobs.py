@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from ckptlaunch.job.schema import STRATEGIES
+from ckptlaunch.job.strategies import STRATEGIES
 
 MODELS = (
     "135m",

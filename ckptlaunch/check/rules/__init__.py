@@ -1,5 +1,7 @@
 """Every rule, by the heading under which the manual lists it."""
 
+from types import ModuleType
+
 from ckptlaunch.check.rules import (
     accelerate_rules,
     argument_rules,
@@ -12,17 +14,20 @@ from ckptlaunch.check.rules import (
     training_rules,
 )
 from ckptlaunch.check.rules.definition import Rule
+from ckptlaunch.check.rules.shared_rules import SHARED_RULES
 
-_MODULES = {
-    "Files": (file_rules,),
-    "accelerate": (accelerate_rules, process_rules),
-    "FSDP": (fsdp_rules,),
-    "DeepSpeed": (deepspeed_schema_rules, deepspeed_rules),
-    "Training arguments": (argument_rules, training_rules),
-    "Memory": (memory_rules,),
-}
+
+def _rules_in(*modules: ModuleType) -> list[Rule]:
+    return [value for module in modules for value in vars(module).values() if isinstance(value, Rule)]
+
+
 RULES_BY_TOPIC = {
-    topic: [value for module in modules for value in vars(module).values() if isinstance(value, Rule)]
-    for topic, modules in _MODULES.items()
+    "Files": _rules_in(file_rules),
+    "accelerate": _rules_in(accelerate_rules, process_rules),
+    "FSDP": _rules_in(fsdp_rules),
+    "DeepSpeed": _rules_in(deepspeed_schema_rules, deepspeed_rules),
+    "Training arguments": _rules_in(argument_rules, training_rules),
+    "The job, by the planner's own rules": SHARED_RULES,
+    "Memory": _rules_in(memory_rules),
 }
 RULES = [rule for rules in RULES_BY_TOPIC.values() for rule in rules]

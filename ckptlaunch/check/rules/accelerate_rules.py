@@ -1,10 +1,11 @@
 """Keys and values that `accelerate launch` refuses or drops."""
 
-from ckptlaunch.check.launch import Launch, option_name
+from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, not_a, not_one_of, rename_or_delete, rule
 from ckptlaunch.common.errors import shown
 from ckptlaunch.libraries import accelerate_keys as keys
 from ckptlaunch.libraries import deepspeed_keys
+from ckptlaunch.libraries.configs.launcher import option_name
 
 _LAUNCHER = "accelerate launch"
 _SECTION_TYPES = {"fsdp_config": "FSDP", "deepspeed_config": "DEEPSPEED"}
@@ -58,7 +59,7 @@ def accelerate_setting_ignored(launch: Launch) -> Faults:
         return
     backend, affinity = launch.accelerate.at("rdzv_backend"), launch.accelerate.at("enable_cpu_affinity")
     for setting in [backend] * (backend.value not in (None, "static")) + [affinity] * bool(affinity.switch):
-        if not launch.is_flag(launch.option(setting.key)):
+        if not launch.launcher.is_flag(launch.option(setting.key)):
             message = f"{setting.key} is ignored in a config file: the launcher's own default wins."
             yield Fault(setting, message, f"Pass --{setting.key} to {_LAUNCHER}.")
     for name in ("offload_optimizer_nvme_path", "offload_param_nvme_path"):
@@ -98,7 +99,7 @@ def accelerate_invalid_value(launch: Launch) -> Faults:
     if (
         (ids := launch.option("gpu_ids")).value is not None
         and not isinstance(ids.value, str)
-        and not launch.is_flag(ids)
+        and not launch.launcher.is_flag(ids)
     ):
         yield not_a(ids, 'text in quotes, such as "0" or "0,1"', _LAUNCHER)
     yield from _invalid_numbers(launch)
@@ -124,7 +125,7 @@ def _invalid_numbers(launch: Launch) -> Faults:
         least = int(name.startswith("num_"))
         if setting.whole is None or setting.whole < least:
             yield not_a(setting, f"a whole number from {least}", _LAUNCHER)
-        elif isinstance(setting.value, str) and not may_be_text and not launch.is_flag(setting):
+        elif isinstance(setting.value, str) and not may_be_text and not launch.launcher.is_flag(setting):
             yield not_a(setting, f"{setting.whole}, without quotes", _LAUNCHER)
 
 

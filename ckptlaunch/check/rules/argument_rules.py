@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from ckptlaunch.check.arguments import json_mapping
-from ckptlaunch.check.findings import Setting
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, not_a, not_one_of, rename_or_delete, rule
 from ckptlaunch.common.errors import nearest, shown
+from ckptlaunch.common.mappings import json_mapping
 from ckptlaunch.libraries import trainer_keys as keys
-from ckptlaunch.libraries.arguments import SAME_MEANING, evaluates
+from ckptlaunch.libraries.configs.settings import Setting
+from ckptlaunch.libraries.trainer_table import KEY_OF_ARGUMENT
 
 _TRAINER = "the Trainer"
 _KNOWN = (*keys.TRAINER, *keys.TRL)
-_NO_MISSPELLING = {*_KNOWN, *keys.REMOVED, *keys.RENAMED_BY_TRL, *keys.OF_OTHER_SCRIPTS, *SAME_MEANING}
+_NO_MISSPELLING = {*_KNOWN, *keys.REMOVED, *keys.RENAMED_BY_TRL, *keys.OF_OTHER_SCRIPTS, *KEY_OF_ARGUMENT}
 _MOST_SEARCHED = 500  # the search for a near name is slow, and no script has more arguments
 _COUNTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 _NUMBERS = (*keys.DEFAULTS, "num_train_epochs", "max_steps", "save_steps", "eval_steps", "logging_steps")
@@ -116,7 +116,7 @@ def conflicting_arguments(launch: Launch) -> Faults:
     quantised = argument("load_in_4bit", "load_in_8bit")
     if (
         quantised.switch
-        and launch.fact("mode") == "qlora"
+        and launch.job_value("mode") == "qlora"
         and launch.trainer == "trl"
         and not argument("use_peft").switch
     ):
@@ -148,16 +148,12 @@ def _saves_off_the_evaluations(launch: Launch, best: Setting) -> Faults:
 @rule("warning", repaired_by_run=True)
 def eval_batch_larger(launch: Launch) -> Faults:
     """Evaluation runs at a larger batch than training, 8 by default, and may be what runs out of memory."""
-    batch, training = launch.stated.get("eval_batch"), launch.number("per_device_train_batch_size")
-    asked = {name: launch.argument(name).value for name in ("eval_strategy",) if name in launch.arguments}
-    if not (
-        batch and training and batch > training and (evaluates(asked) or launch.argument("do_eval").switch)
-    ):
+    batch = launch.argument_keys.get("eval_batch")
+    training = launch.number("per_device_train_batch_size")
+    if not (launch.evaluates and batch and training and batch > training):
         return
-    setting, plan = (
-        launch.argument("per_device_eval_batch_size", "eval_strategy", "do_eval"),
-        launch.estimate.plan,
-    )
+    setting = launch.argument("per_device_eval_batch_size", "eval_strategy", "do_eval")
+    plan = launch.plan
     message = (
         f"Evaluation takes {batch} samples a GPU and training {training:g}, so memory may run out at "
         "the first evaluation."

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ckptlaunch.check.findings import Setting, Severity
 from ckptlaunch.check.launch import Launch
-from ckptlaunch.check.pinned_job import uses_cpu_adam
 from ckptlaunch.check.rules.definition import Fault, Faults, rule
 from ckptlaunch.common.errors import nearest, shown
 from ckptlaunch.libraries import deepspeed_keys as keys
 from ckptlaunch.libraries.accelerate_keys import INLINE_DEEPSPEED
+from ckptlaunch.libraries.configs.deepspeed_settings import Offloadable, uses_cpu_adam
+from ckptlaunch.libraries.configs.settings import Setting
+from ckptlaunch.planning.rules.job_rule import Severity
 
 _SAME_AS_ARGUMENT = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -26,6 +27,7 @@ _GATHER_KEYS = (
 )
 _LEAVES_BY_DEFAULT = ("mixtral", "qwen2_moe", "qwen3_moe")
 _TORCH_ADAMW = ("adamw_torch", "adamw_torch_fused")
+_LEAST_STAGE_TO_OFFLOAD: dict[Offloadable, int] = {"param": 3, "optimizer": 1}
 
 
 def _unless_alone(launch: Launch) -> Severity | None:
@@ -41,7 +43,7 @@ def deepspeed_file_plus_yaml_keys(launch: Launch) -> Faults:
         return
     inline = [launch.accelerate.at("deepspeed_config", key) for key in INLINE_DEEPSPEED]
     precision = launch.accelerate.at("mixed_precision")
-    from_file = precision.value is not None and not launch.is_flag(launch.option("mixed_precision"))
+    from_file = precision.value is not None and not launch.launcher.is_flag(launch.option("mixed_precision"))
     for setting in [setting for setting in inline if setting.given] + [precision] * from_file:
         message = f"accelerate refuses {setting.key} beside a DeepSpeed file, whatever its value."
         yield Fault(setting, message, "Delete it, and set it in the DeepSpeed file alone.")
@@ -128,9 +130,11 @@ def deepspeed_trainer_mismatch(launch: Launch) -> Faults:
         if value is None:
             unchecked += [setting] * (setting.value is not False)
             continue
-        ours = f"{setting.name} is {launch.option(setting.key).value if config.origins else shown(setting.value)}"
+        ours = (
+            f"{setting.name} is {launch.option(setting.key).value if config.moved else shown(setting.value)}"
+        )
         default = " by default" if name.isidentifier() and not launch.argument(name).given else ""
-        fix = "Delete it" if config.origins else 'Set it to "auto"'
+        fix = "Delete it" if config.moved else 'Set it to "auto"'
         yield Fault(
             setting,
             f"{ours}, and the Trainer's {name} is {shown(value)}{default}. It stops once the model has loaded.",
@@ -186,7 +190,7 @@ def deepspeed_no_op_setting(launch: Launch) -> Faults:
     if (block := config.at("activation_checkpointing")).value:
         message = "transformers models never call DeepSpeed's checkpointing, so this section saves no memory."
         yield Fault(block, message, "Delete it, and turn on the Trainer's checkpointing.")
-    for what, least in (("param", 3), ("optimizer", 1)):
+    for what, least in _LEAST_STAGE_TO_OFFLOAD.items():
         if (setting := launch.offloads(what)) and launch.stage < least:
             message = f"offload_{what} does nothing at stage {launch.stage}."
             yield Fault(setting, message, f"Use stage {least}{' or above' * (least < 3)}, or delete it.")
@@ -202,7 +206,7 @@ def deepspeed_nvme_without_path(launch: Launch) -> Faults:
     for what in ("optimizer", "param") if launch.deepspeed and launch.stage == 3 else ():
         device = launch.offloads(what)
         if launch.deepspeed and device and device.value == "nvme":
-            if launch.deepspeed.origins:
+            if launch.deepspeed.moved:
                 message = (
                     'An accelerate config passes no NVMe path, so DeepSpeed swaps to a folder called "none".'
                 )
@@ -234,13 +238,15 @@ def deepspeed_replaces_optimizer(launch: Launch) -> Faults:
     """Offload, or an `optimizer` or `scheduler` section, replaces the one that the script asks for."""
     if (config := launch.deepspeed) is None:
         return
-    asked, schedule = launch.fact("optimizer"), launch.argument("lr_scheduler_type")
+    asked, schedule = launch.job_value("optimizer"), launch.argument("lr_scheduler_type")
     if asked not in (None, *_TORCH_ADAMW):
         if config.at("optimizer").value:
             yield Fault(
                 config.at("optimizer"), f"This section replaces the script's {asked}.", "Delete one of them."
             )
-        elif uses_cpu_adam(launch) and (offload := launch.offloads("optimizer")):
+        elif (launch.deepspeed and uses_cpu_adam(launch.deepspeed)) and (
+            offload := launch.offloads("optimizer")
+        ):
             message = (
                 f"With offload, accelerate replaces {asked} by DeepSpeed's CPU optimizer, with fp32 state."
             )
@@ -253,7 +259,7 @@ def deepspeed_replaces_optimizer(launch: Launch) -> Faults:
 @rule("note")
 def cpu_adam_needs_compiler(launch: Launch) -> Faults:
     """Optimizer offload compiles DeepSpeed's CPU Adam when the run starts."""
-    if uses_cpu_adam(launch) and (offload := launch.offloads("optimizer")):
+    if (launch.deepspeed and uses_cpu_adam(launch.deepspeed)) and (offload := launch.offloads("optimizer")):
         message = (
             "DeepSpeed compiles its CPU Adam at the start, which needs g++, ninja and an nvcc that "
             "matches torch's CUDA."

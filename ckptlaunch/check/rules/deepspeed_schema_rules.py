@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ckptlaunch.check.findings import Setting
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, not_a, not_one_of, rename_or_delete, rule
 from ckptlaunch.common.errors import nearest, shown
 from ckptlaunch.libraries import deepspeed_keys as keys
+from ckptlaunch.libraries.configs.settings import Setting
 
 _MAY_BE_NULL = {
     *("overlap_comm", "offload_param", "offload_optimizer", "zenflow", "reflow"),

@@ -1,11 +1,12 @@
-"""What a rule is: a function whose name is the rule's and whose docstring is its row in the manual."""
+"""What a rule about files is: a function whose name is the rule's and whose docstring is its row in the manual."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ckptlaunch.check.findings import Setting, Severity
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.common.errors import nearest, shown
+from ckptlaunch.libraries.configs.settings import Setting
+from ckptlaunch.planning.rules.job_rule import Severity, rule_name, rule_summary
 
 
 class Fault(NamedTuple):
@@ -32,8 +33,14 @@ def rule(
     severity: Severity, *, repaired_by_run: bool = False, weighed_by_plan: bool = False
 ) -> Callable[[Function], Rule]:
     def make(function: Function) -> Rule:
-        name, summary = function.__name__.replace("_", "-"), " ".join((function.__doc__ or "").split())
-        return Rule(name, severity, summary, function, repaired_by_run, weighed_by_plan)
+        return Rule(
+            name=rule_name(function),
+            severity=severity,
+            summary=rule_summary(function),
+            function=function,
+            repaired_by_run=repaired_by_run,
+            weighed_by_plan=weighed_by_plan,
+        )
 
     return make
 

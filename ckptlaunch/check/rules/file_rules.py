@@ -3,19 +3,19 @@
 import re
 
 from ckptlaunch.check.config_files import Kind, json_fault
-from ckptlaunch.check.findings import Config, Setting
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, rule
 from ckptlaunch.common.errors import shown
+from ckptlaunch.libraries.configs.settings import Config, Setting
 
 
 @rule("warning")
 def duplicate_key(launch: Launch) -> Faults:
     """A key is set twice, and the first value is lost."""
-    for source in launch.sources:
-        for path, first, second in source.document.duplicates:
+    for config_file in launch.files:
+        for path, first, second in config_file.document.duplicates:
             yield Fault(
-                Setting(path, None, source.document.name, second),
+                Setting(path, None, config_file.document.name, second),
                 f"{shown('.'.join(path))} is already set on line {first}, and that value is lost.",
                 "Keep one.",
             )
@@ -24,17 +24,19 @@ def duplicate_key(launch: Launch) -> Faults:
 @rule("error")
 def invalid_json(launch: Launch) -> Faults:
     """A file that is read as JSON has comments, a trailing comma or YAML syntax."""
-    for source in launch.sources:
-        must_be_json = source.kind in (Kind.DEEPSPEED, Kind.TRAINER_FSDP)
+    for config_file in launch.files:
+        must_be_json = config_file.kind in (Kind.DEEPSPEED, Kind.TRAINER_FSDP)
         # accelerate and the Trainer choose their reader by the file's name.
-        named_json = source.path.suffix == ".json" and source.document.source.lstrip().startswith(("{", "/"))
+        named_json = config_file.path.suffix == ".json" and config_file.document.source.lstrip().startswith(
+            ("{", "/")
+        )
         if (
             (must_be_json or named_json)
-            and source.kind is not Kind.JOB
-            and (fault := json_fault(source.document))
+            and config_file.kind is not Kind.JOB
+            and (fault := json_fault(config_file.document))
         ):
             yield Fault(
-                Setting((), None, source.document.name, fault.lineno),
+                Setting((), None, config_file.document.name, fault.lineno),
                 f"This is not strict JSON, so loading it fails: {fault.msg}.",
                 "Use double quotes and lower-case true and false, with no comments or trailing commas.",
             )
@@ -73,10 +75,10 @@ def unused_deepspeed_file(launch: Launch) -> Faults:
 @rule("warning")
 def yaml_number_read_as_text(launch: Launch) -> Faults:
     """YAML reads `2e-5` as text, and only TRL's parser converts it."""
-    for source in launch.sources:
-        document = source.document
+    for config_file in launch.files:
+        document = config_file.document
         if (
-            source.kind is not Kind.ARGUMENTS
+            config_file.kind is not Kind.ARGUMENTS
             or document.source.lstrip().startswith("{")
             or launch.trainer == "trl"
         ):

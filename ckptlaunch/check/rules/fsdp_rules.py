@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, not_a, not_one_of, rename_or_delete, rule
-from ckptlaunch.check.sharding import fsdp_words
 from ckptlaunch.common.errors import nearest, shown
 from ckptlaunch.libraries import accelerate_keys as keys
+from ckptlaunch.libraries.configs.fsdp_settings import fsdp_words
 from ckptlaunch.libraries.trainer_keys import FSDP_CONFIG
 from ckptlaunch.models.sizes import parameters_named
 
@@ -60,7 +60,7 @@ def fsdp_invalid_value(launch: Launch) -> Faults:
         )
     sync = launch.option("fsdp_sync_module_states")
     # The launcher tests the raw values, and a flag's "false" is text, which counts as true.
-    if sync.given and not sync.value and not launch.is_flag(sync) and fsdp.one_rank_loads.value:
+    if sync.given and not sync.value and not launch.launcher.is_flag(sync) and fsdp.one_rank_loads.value:
         message = "accelerate refuses this while fsdp_cpu_ram_efficient_loading is on, as it is by default."
         yield Fault(sync, message, "Set fsdp_sync_module_states to true.")
 
@@ -79,12 +79,12 @@ def fsdp_version_key_mixup(launch: Launch) -> Faults:
     meant = ignored.choice(keys.SHARDING_STRATEGIES, numbered=True) or by_switch
     if ignored.given:
         fix = (
-            f"Set fsdp_sharding_strategy: {meant or fsdp.strategy}, or fsdp_version: 2 with true or false here."
+            f"Set fsdp_sharding_strategy: {meant or fsdp.sharding.value}, or fsdp_version: 2 with true or false here."
             if fsdp.version == 1
             else "Delete it. fsdp_reshard_after_forward and parallelism_config choose the sharding."
         )
-        message = f"FSDP{fsdp.version} ignores {ignored.key}, and runs as {fsdp.strategy}."
-        yield Fault(ignored, message, fix, "note" if meant == fsdp.strategy else "warning")
+        message = f"FSDP{fsdp.version} ignores {ignored.key}, and runs as {fsdp.sharding.value}."
+        yield Fault(ignored, message, fix, "note" if meant == fsdp.sharding.value else "warning")
     for name in ("fsdp_forward_prefetch", "fsdp_backward_prefetch") if fsdp.version == 2 else ():
         if (setting := launch.option(name)).value not in (None, False, "NO_PREFETCH"):
             yield Fault(setting, f"FSDP2 ignores {name}.", "Delete it.", "warning")
@@ -107,7 +107,7 @@ def fsdp_no_wrap_policy(launch: Launch) -> Faults:
     fix = f"Set {fsdp.wrap_policy.key} to TRANSFORMER_BASED_WRAP."
     if fsdp.version == 2 and fsdp.checkpointing.value:
         yield Fault(fsdp.wrap_policy, "FSDP2's checkpointing crashes when no layer is wrapped.", fix)
-    elif fsdp.strategy != "NO_SHARD":
+    elif fsdp.sharding.value != "NO_SHARD":
         message = (
             "No layer is wrapped, so each GPU gathers the whole model at once and little memory is saved."
         )
@@ -142,10 +142,10 @@ def fsdp_wrong_layer_class(launch: Launch) -> Faults:
 
 def _model_classes(launch: Launch) -> set[str]:
     """Read as text from the installed transformers, since importing a model's code would import torch."""
-    plan, package = launch.estimate.plan, find_spec("transformers")
-    if not (plan and plan.shape and package and package.origin) or parameters_named(plan.job.model):
+    plan, package = launch.plan, find_spec("transformers")
+    if not (plan and plan.shape and package and package.origin) or parameters_named(plan.shape.name):
         return set()
-    if not plan.shape.uses_every_weight or launch.fact("trust_remote_code"):
+    if not plan.shape.uses_every_weight or launch.job_value("trust_remote_code"):
         return set()  # its classes may come from anywhere
     family = plan.shape.model_type.removesuffix("_text")
     path = Path(package.origin).parent / "models" / family / f"modeling_{family}.py"
@@ -188,21 +188,22 @@ def fsdp2_checkpoint_dropout_wrong_gradients(launch: Launch) -> Faults:
     """FSDP2's own checkpointing draws new dropout masks as it recomputes, so gradients are wrong."""
     if (fsdp := launch.fsdp) is None or fsdp.version != 2 or not fsdp.checkpointing.value:
         return
-    dropout = launch.fact("lora_dropout")
+    dropout = launch.job_value("lora_dropout")
     if dropout is None and launch.trainer == "trl" and launch.has_adapters:
         dropout = _TRL_LORA_DROPOUT
+    shape = launch.shape
     fix = "Set it to false and use the Trainer's checkpointing, which keeps the masks."
     cause = "FSDP2's checkpointing recomputes with new dropout masks, so"
-    if dropout and launch.fact("mode") != "full":
+    if dropout and launch.job_value("mode") != "full":
         yield Fault(
             fsdp.checkpointing, f"{cause} lora_dropout {dropout} silently gives wrong gradients.", fix
         )
-    elif launch.shape and launch.shape.has_dropout:
+    elif shape and shape.has_dropout:
         yield Fault(fsdp.checkpointing, f"{cause} this model's dropout silently gives wrong gradients.", fix)
     elif dropout is None and launch.has_adapters:
         message = f"{cause} a lora_dropout above 0 silently gives wrong gradients."
         yield Fault(fsdp.checkpointing, message, fix, "warning")
-    elif (launch.shape is None or launch.shape.is_traced) and dropout is None:
+    elif (shape is None or shape.is_traced) and dropout is None:
         yield Fault(fsdp.checkpointing, f"{cause} any dropout silently gives wrong gradients.", fix, "note")
 
 
@@ -213,7 +214,7 @@ def fsdp_accumulation_unshards_gradients(launch: Launch) -> Faults:
     chosen = launch.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch").given
     if (
         launch.fsdp
-        and launch.fsdp.strategy != "NO_SHARD"
+        and launch.fsdp.sharding.value != "NO_SHARD"
         and (passes.positive or 1) > 1
         and not chosen
         and launch.gpus != 1

@@ -60,7 +60,7 @@ def rendezvous_fails(launch: Launch) -> Faults:
             )
             yield Fault(launcher, message, "Set deepspeed_multinode_launcher to standard.", "warning")
         return
-    if not address.value and not launch.is_flag(address):
+    if not address.value and not launch.launcher.is_flag(address):
         message = "The nodes have no main_process_ip, so they hang unless it is passed as a flag."
         yield Fault(address, message, "Add the address of node 0.", "warning")
     elif address.value in ("127.0.0.1", "localhost"):
@@ -72,7 +72,7 @@ def rendezvous_fails(launch: Launch) -> Faults:
         yield Fault(
             rank, f"machine_rank is {rank.whole}, and {nodes} nodes count from 0.", f"Use 0 to {nodes - 1}."
         )
-    elif not launch.is_flag(rank):
+    elif not launch.launcher.is_flag(rank):
         message = "Nodes that share this file all get the same machine_rank, and hang."
         yield Fault(rank, message, "Pass each node its own --machine_rank.", "note")
 
@@ -84,8 +84,8 @@ def accidental_dataparallel(launch: Launch) -> Faults:
     if launch.distributed_type != "NO" or launch.sets_variable("CUDA_VISIBLE_DEVICES"):
         return
     listed = str(ids.value).count(",") + 1 if ids.value not in (None, "all") else None
-    seen = listed or max(launch.job.gpus or 1, launch.option("num_processes").positive or 1)
-    if seen > 1 and launch.fact("mode") != "qlora":
+    seen = listed or max(launch.told("gpus") or 1, launch.option("num_processes").positive or 1)
+    if seen > 1 and launch.job_value("mode") != "qlora":
         yield Fault(
             launch.option("distributed_type"),
             f"One process starts and sees {seen} GPUs. The Trainer then uses the slow nn.DataParallel and "

@@ -17,9 +17,11 @@ from typing import Any, NoReturn
 
 import ckptlaunch
 from ckptlaunch.common.patching import MissingNameError
+from ckptlaunch.job import Job
 from ckptlaunch.libraries.script import read_script
 from ckptlaunch.rehearsal.child.containment import keep_off_the_hub
 from ckptlaunch.rehearsal.child.hollow import NeedsValuesError
+from ckptlaunch.spec.job_keys import spec_from_keys
 
 _NO_GPU = ("not compiled with CUDA", "No CUDA GPUs", "no NVIDIA driver", "active drivers", "'CUDA' backend")
 
@@ -75,17 +77,18 @@ def _rehearse(folder: Path, words: list[str]) -> NoReturn:
             print(message, file=progress)
 
     def end(**result: Any) -> NoReturn:
-        _end(folder, result | {"job": rank.job.to_dict()})
+        _end(folder, result | {"in_force": rank.in_force if rank else {}})
 
     request = json.loads((folder / "request.json").read_text(encoding="utf-8"))
-    rank = Rank(request["plan"], read_script(words), ignore_fit=True)
-    session = Session(rank.job, planned=request["planned"], steps=request["steps"], say=say, end=end)
-    install_patches(rank, session, folder)
+    rank = Rank(request["plan"], read_script(words), ignore_fit=True) if "plan" in request else None
+    spec = rank.planned if rank else spec_from_keys(Job(**request["job"]).given())
+    session = Session(spec, planned=rank is not None, steps=request["steps"], say=say, end=end)
+    install_patches(session, rank, folder)
     gc.freeze()
     gc.enable()
     say("running the script's set-up")
     with session.mode, session.ledger.running():
-        if rank.job.gpu_type != "cpu":
+        if not spec.machine.on_cpu:
             session.patches.enter_context(KeepOnCpu())
         try:
             run_script(words)

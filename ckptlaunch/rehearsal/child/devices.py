@@ -13,26 +13,25 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ckptlaunch.common import patching
-from ckptlaunch.hardware.gpus import find_gpu
-from ckptlaunch.job import Job
+from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.runtime.cpu import use_cpu_ranks
 
 _LIBRARIES = {"torch", "transformers", "accelerate", "peft", "trl", "bitsandbytes", "datasets", "ckptlaunch"}
 _CAPABILITIES = {"volta": (7, 0), "turing": (7, 5), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0)}
 
 
-def become_rank_zero(job: Job) -> None:
+def become_rank_zero(machine: Machine) -> None:
     """Joins a process group whose other ranks do not exist, and makes the CPU pass for the job's GPU."""
     if "WORLD_SIZE" in os.environ:
-        torch.distributed.init_process_group("fake", rank=0, world_size=job.gpus, store=FakeStore())
+        torch.distributed.init_process_group("fake", rank=0, world_size=machine.gpus, store=FakeStore())
         # A script may start a group of its own.
         patching.replace("torch.distributed:init_process_group", by=lambda *_, **__: None)
         _reduce_nothing()
     use_cpu_ranks()
-    if job.gpu_type == "cpu":
+    if machine.on_cpu:
         return
     patching.replace("transformers.training_args:is_torch_tf32_available", by=lambda: True)
-    _answer_for_cuda(job)
+    _answer_for_cuda(machine)
 
     @patching.around("accelerate:Accelerator.__init__")
     def autocast_fp16(init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
@@ -67,19 +66,19 @@ def _reduce_nothing() -> None:
         register(model, None, as_it_is)
 
 
-def _answer_for_cuda(job: Job) -> None:
+def _answer_for_cuda(machine: Machine) -> None:
     """Gives the planned GPU's answers to the script's own questions. The libraries still see a CPU."""
-    gpu = find_gpu(job.gpu_type, job.gpu_memory)
+    gpu = machine.gpu
     major, minor = _CAPABILITIES.get(gpu.generation, (8, 0))
-    properties = SimpleNamespace(name=gpu.name, total_memory=job.gpu_memory, major=major, minor=minor)
+    properties = SimpleNamespace(name=gpu.name, total_memory=machine.gpu_memory, major=major, minor=minor)
     patching.decorate("torch.cuda:is_available", by=_answering(True))
     patching.decorate("torch.cuda:is_bf16_supported", by=_answering(gpu.has_bf16))
-    patching.decorate("torch.cuda:device_count", by=_answering(job.gpus // job.nodes))
+    patching.decorate("torch.cuda:device_count", by=_answering(machine.gpus_per_node))
     patching.decorate("torch.cuda:current_device", by=_answering(0))
     patching.decorate("torch.cuda:get_device_name", by=_answering(gpu.name))
     patching.decorate("torch.cuda:get_device_capability", by=_answering((major, minor)))
     patching.decorate("torch.cuda:get_device_properties", by=_answering(properties))
-    patching.decorate("torch.cuda:mem_get_info", by=_answering((job.gpu_memory, job.gpu_memory)))
+    patching.decorate("torch.cuda:mem_get_info", by=_answering((machine.gpu_memory, machine.gpu_memory)))
     patching.decorate("torch.cuda:memory_allocated", "torch.cuda:max_memory_allocated", by=_answering(0))
     patching.decorate("torch.cuda:memory_reserved", "torch.cuda:max_memory_reserved", by=_answering(0))
     patching.decorate(

@@ -3,7 +3,6 @@
 import re
 import weakref
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -93,8 +92,7 @@ class Models:
         self._stored = vars(config).pop("quantization_config", None)
         settings = self._stored or asked
         settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
-        holder: Any = SimpleNamespace(config=SimpleNamespace(quantization_config=settings))
-        self._quantisation = observe.quantisation(holder)
+        self._quantisation = observe.quantisation_keys(settings)
         if self._quantisation.get("quant") in ("nf4", "fp4"):
             asked = transformers.BitsAndBytesConfig.from_dict(dict(settings))
         elif self._quantisation:

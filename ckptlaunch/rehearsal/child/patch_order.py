@@ -27,12 +27,13 @@ from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.recorder import Recorder
 
 
-def install_patches(rank: Rank, session: Session, scratch: Path) -> None:
+def install_patches(session: Session, rank: Rank | None, scratch: Path) -> None:
+    """`rank` is None where the script runs with no plan."""
     overlay = Overlay(scratch)
-    become_rank_zero(rank.job)
+    become_rank_zero(session.spec.machine)
     session.install()
     save_nothing(overlay, session.saving)
-    if session.planned:
+    if rank is not None:
         apply_plan(rank, Recorder(scratch, 0))
     guard_direct_access()
     overlay.install()  # last, as the libraries that the others import would be read through it

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from ckptlaunch.libraries.arguments import DEFAULT_BATCH, evaluates
-from ckptlaunch.libraries.script import TRL_TASKS
+from ckptlaunch.job.tasks import SUPERVISED, TASK_OF_TRL_TRAINER, UNMODELLED_TASK, Task
+from ckptlaunch.libraries.live_arguments import read_live_arguments, trainer_kind
 from ckptlaunch.rehearsal.child.batches import Survey
 from ckptlaunch.rehearsal.child.hollow_models import Loaded
 from ckptlaunch.runtime import observe
@@ -21,14 +21,15 @@ class Reading:
     notes: list[str] = field(default_factory=list)
 
     def note(self, text: str) -> None:
-        self.notes += [text] * (text not in self.notes)
+        if text not in self.notes:
+            self.notes.append(text)
 
     def both(self, **keys: Any) -> None:
         self.stated |= keys
         self.ran |= keys
 
     def model(self, trained: nn.Module, loaded: list[Loaded]) -> None:
-        """Call it before the model is wrapped. It may be the script's own module around a pretrained one."""
+        """Reads the model, before it is wrapped. It may be the script's own module around a pretrained one."""
         inner: Any = next((m for m in trained.modules() if hasattr(m, "get_input_embeddings")), None)
         if inner is None or not hasattr(inner, "config"):
             return
@@ -37,7 +38,8 @@ class Reading:
         keys = observe.model_keys(inner)
         self.ran |= keys
         adapters = next(iter(getattr(inner, "peft_config", {}).values()), None)
-        keys |= {"lora_alpha": adapters.lora_alpha} if "lora_rank" in keys and adapters else {}
+        if adapters and "lora_rank" in keys:
+            keys["lora_alpha"] = adapters.lora_alpha
         # A dtype that is left to the checkpoint is the planner's to choose.
         if own and "dtype" not in own.keys and keys.get("dtype") == observe.DTYPE_NAMES.get(own.dtype):
             keys.pop("dtype", None)
@@ -59,36 +61,30 @@ class Reading:
         self.ran["reentrant"] = any(option.get("use_reentrant") for option in options)
 
     def trainer(self, trainer: Any) -> None:
-        args, defaults = trainer.args, type(trainer.args).__dataclass_fields__
-        kinds = type(trainer).__mro__
-        from_trl = any(kind.__module__.startswith("trl.") for kind in kinds)
-        task = next((TRL_TASKS[k.__name__] for k in kinds if k.__name__ in TRL_TASKS), None)
-        self.both(
-            trainer="trl" if from_trl else "transformers", task=task or ("other" if from_trl else "sft")
-        )
-        split = args.per_device_train_batch_size, args.gradient_accumulation_steps
-        if split != (DEFAULT_BATCH, 1):
-            self.stated["micro_batch"], self.stated["grad_accum"] = split
-        precision = "fp16" if args.fp16 else "bf16" if args.bf16 else "no"
-        if precision != "bf16" or not from_trl:  # TRL's default gives way on a GPU that lacks it
-            self.stated["mixed_precision"] = precision
-        self.ran["mixed_precision"] = precision
+        kind = trainer_kind(trainer)
+        self.both(trainer=kind, task=_task_of(trainer).name)
+        live = read_live_arguments(trainer.args)
+        if live.is_explicit("micro_batch") or live.is_explicit("grad_accum"):
+            self.stated |= {key: live.values[key] for key in ("micro_batch", "grad_accum")}
+        self.ran["mixed_precision"] = live.values["mixed_precision"]
+        if (
+            live.is_explicit("mixed_precision") or kind != "trl"
+        ):  # TRL's default gives way on a GPU that lacks it
+            self.stated["mixed_precision"] = live.values["mixed_precision"]
         if trainer.optimizer is not None:
             self.stated["optimizer"] = observe.optimizer_name(trainer.optimizer)
-        elif args.optim.value != defaults["optim"].default:
-            self.stated["optimizer"] = args.optim.value
-        self.ran["optimizer"] = self.stated.get("optimizer") or args.optim.value
-        if evaluates({"eval_strategy": args.eval_strategy.value, "do_eval": args.do_eval}) and (
-            args.per_device_eval_batch_size != DEFAULT_BATCH
-        ):
-            self.stated["eval_batch"] = args.per_device_eval_batch_size
-        if args.use_liger_kernel:
-            self.stated["loss"] = "fused"
-        if getattr(args, "max_length", None):
-            self.stated["seq_len"] = args.max_length
+        elif live.is_explicit("optimizer"):
+            self.stated["optimizer"] = live.values["optimizer"]
+        self.ran["optimizer"] = self.stated.get("optimizer") or live.values["optimizer"]
+        if live.evaluates and live.is_explicit("eval_batch"):
+            self.stated["eval_batch"] = live.values["eval_batch"]
+        self.stated |= {key: live.values[key] for key in ("loss", "seq_len") if key in live.values}
 
     def lengths(self, first: int, survey: Survey | None, truncation: int, masked: bool) -> None:
-        """`first` is the length that the model got, and `masked` whether it came with an attention mask."""
+        """Reads the longest sample, and whether batches are padded.
+
+        `first` is the length that the model got, and `masked` whether it came with an attention mask.
+        """
         # A loop may shift its batch by a token. One that cuts or joins batches hides their lengths.
         if survey is None or not survey.lengths or not min(survey.lengths) - 1 <= first:
             survey = Survey({first}, 1)
@@ -104,3 +100,10 @@ class Reading:
             self.stated["padded"] = True
         elif not masked or (fixed and not survey.padding and longest >= self.stated["seq_len"]):
             self.stated["padded"] = False
+
+
+def _task_of(trainer: object) -> Task:
+    """The task of the nearest of TRL's trainers that this one derives from."""
+    names = (each.__name__ for each in type(trainer).__mro__)
+    known = (TASK_OF_TRL_TRAINER[name] for name in names if name in TASK_OF_TRL_TRAINER)
+    return next(known, UNMODELLED_TASK if trainer_kind(trainer) == "trl" else SUPERVISED)

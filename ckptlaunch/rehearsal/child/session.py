@@ -13,10 +13,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ckptlaunch.common import patching
-from ckptlaunch.estimate.legacy import sequences_per_sample
-from ckptlaunch.hardware.gpus import find_gpu
-from ckptlaunch.job import Job
-from ckptlaunch.job.schema import changed
+from ckptlaunch.job.tasks import SUPERVISED, task_named
 from ckptlaunch.rehearsal.child.batches import Batches, attention_mask, is_flattened, token_ids
 from ckptlaunch.rehearsal.child.hollow import HollowMode
 from ckptlaunch.rehearsal.child.hollow_models import Models
@@ -24,6 +21,7 @@ from ckptlaunch.rehearsal.child.ledger import Ledger
 from ckptlaunch.rehearsal.child.reading import Reading
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.accelerator import trained_model
+from ckptlaunch.spec import Spec
 from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
 from ckptlaunch.weightless.meter import in_backward
 
@@ -41,9 +39,15 @@ class Session:
     """
 
     def __init__(
-        self, job: Job, *, planned: bool, steps: int, say: Callable[[str], None], end: Callable[..., NoReturn]
+        self,
+        spec: Spec,
+        *,
+        planned: bool,
+        steps: int,
+        say: Callable[[str], None],
+        end: Callable[..., NoReturn],
     ) -> None:
-        self.job = job
+        self.spec = spec
         self.planned = planned
         self.steps = steps
         self.say = say
@@ -53,7 +57,7 @@ class Session:
         self.reading = Reading()
         self.ledger = Ledger(self.mode)
         self.models = Models(say, self.reading.note)
-        self.batches = Batches(self.mode, job.seq_len if planned else None)
+        self.batches = Batches(self.mode, spec.training.seq_len if planned else None)
         self.patches = contextlib.ExitStack()
 
         # What the script has shown so far.
@@ -69,7 +73,7 @@ class Session:
         self._trace: dict[str, Any] | None = None
 
     def install(self) -> None:
-        self._use_cuda_paths(self.planned and self.job.padded)
+        self._use_cuda_paths(self.planned and self.spec.padded)
         self.models.install()
         self.models.generated_length = self.batches.length or 0
         self.batches.install()
@@ -86,7 +90,7 @@ class Session:
 
     def _use_cuda_paths(self, padded: bool) -> None:
         self._padded = padded
-        gpu = find_gpu(self.job.gpu_type, self.job.gpu_memory)
+        gpu = self.spec.machine.gpu
         self.patches.enter_context(
             cuda_paths(padded=padded, has_flash=gpu.has_flash_attention, real_batches=True)
         )
@@ -161,7 +165,8 @@ class Session:
         mask = attention_mask(inputs)
         if mask is not None and not self._padded and not mask.all():
             self._use_cuda_paths(padded=True)
-        rows = len(ids) // sequences_per_sample(changed(self.job, task=reading.ran.get("task", "sft"))) or 1
+        task = task_named(reading.ran.get("task", SUPERVISED.name))
+        rows = max(len(ids) // task.sequences_per_sample, 1)
         length = ids.shape[1]
         if is_flattened(inputs) and self.trainer is not None:
             rows = self.trainer.args.per_device_train_batch_size
@@ -185,7 +190,7 @@ class Session:
         reading.lengths(length, self.batches.latest, self.batches.truncation, masked)
         if self.trainer is None:
             precision = self._precision_of_loop()
-            reading.both(trainer="custom", task="sft", micro_batch=rows)
+            reading.both(trainer="custom", task=SUPERVISED.name, micro_batch=rows)
             reading.ran["mixed_precision"] = precision
             if precision != "no" or self.accelerator is None:  # a bare Accelerator leaves it to the launcher
                 reading.stated["mixed_precision"] = precision

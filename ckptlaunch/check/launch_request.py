@@ -1,0 +1,169 @@
+"""The job that a launch's files describe, with everything that they decide as a pin."""
+
+import math
+from typing import Any
+
+from ckptlaunch.check.launch import Launch
+from ckptlaunch.job.choices import Checkpointing, Offload
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.strategies import Strategy, unsharded_strategy
+from ckptlaunch.libraries.configs.deepspeed_settings import uses_cpu_adam
+from ckptlaunch.libraries.configs.fsdp_settings import REPLICAS_OPTION
+from ckptlaunch.libraries.trainer_table import model_config_defaults, trainer_defaults
+from ckptlaunch.libraries.zero_settings import as_overrides
+from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.layers import Layer
+from ckptlaunch.planning.request import Request
+from ckptlaunch.render.training_args import checkpoint_spacing
+
+_BATCH_KEYS = ("global_batch", "micro_batch", "grad_accum")
+
+
+def launch_request(launch: Launch, shape: ModelShape | None) -> Request:
+    """Stacks, from the strongest: flags, the files, the job file or plan, and the libraries' defaults."""
+    in_files = launch.argument_keys | _hardware(launch) | _batch(launch) | _checkpointing(launch, shape)
+    in_files |= _placement(launch, in_files) | _stepping(launch)
+    in_files["trust_remote_code"] = False  # a file under inspection cannot vouch for a model's code
+    defaults = _library_defaults(launch, shape)
+
+    passes_give_way = "global_batch" in launch.job_file and "grad_accum" not in in_files
+    if "global_batch" in launch.flags or passes_give_way:
+        in_files.pop("grad_accum", None)
+        defaults.pop("grad_accum", None)
+    if "grad_accum" in in_files and not launch.told("global_batch"):
+        defaults.setdefault("micro_batch", 1)  # or our default global batch would pass for the script's
+    flags = dict(launch.flags)
+    if launch.distributed_type == "NO":
+        flags.pop("gpus", None)  # it starts one process, however many GPUs there are
+    if flags.get("gpus", 0) % in_files.get("nodes", 1):
+        del in_files["nodes"]
+    layers = (
+        Layer(Origin.SCRIPT_DEFAULT, defaults),
+        Layer(Origin.JOB_FILE, launch.job_file),
+        Layer(Origin.CONFIG_FILES, in_files),
+        Layer(Origin.FLAG, flags),
+    )
+    return Request(layers=layers, shape=shape, for_cluster="slurm" in flags)
+
+
+def _library_defaults(launch: Launch, shape: ModelShape | None) -> dict[str, Any]:
+    if not (launch.accelerate or launch.deepspeed or launch.arguments):
+        return {}  # a job file alone is planned as `plan` would
+    defaults: dict[str, Any] = {"trainer": launch.trainer, "offload_overlap": False}
+    if launch.knows_arguments:
+        defaults |= {**trainer_defaults(launch.trainer), "eval_batch": 0}
+        if launch.trainer == "trl":
+            defaults |= model_config_defaults(launch.argument_values)
+    # With no sign of adapters everything is trained, which is also the side that needs more memory.
+    defaults["mode"] = "full"
+    if shape and shape.quantization:
+        del defaults["mode"]
+    return defaults
+
+
+def _hardware(launch: Launch) -> dict[str, Any]:
+    gpus = launch.gpus
+    nodes = 1 if launch.distributed_type == "NO" else launch.configs.counts["nodes"].positive
+    if gpus is None and launch.deepspeed:
+        total, micro_batch, passes = (launch.configs.counts[key].positive for key in _BATCH_KEYS)
+        gpus = total // (micro_batch * (passes or 1)) if total and micro_batch else None
+    if gpus and nodes:
+        gpus -= gpus % nodes  # as the launcher rounds it
+    return {key: value for key, value in {"gpus": gpus, "nodes": nodes}.items() if value}
+
+
+def _batch(launch: Launch) -> dict[str, Any]:
+    """The batch split from DeepSpeed's numbers, where the arguments give none."""
+    if launch.deepspeed is None:
+        return {}
+    total, micro_batch, passes = (launch.configs.counts[key].positive for key in _BATCH_KEYS)
+    micro_batch = launch.argument_keys.get("micro_batch", micro_batch)
+    passes = launch.argument_keys.get("grad_accum", passes)
+    if total and not (micro_batch and passes):
+        samples_per_rank = total // (launch.gpus or _hardware(launch).get("gpus", 1))
+        micro_batch = micro_batch or samples_per_rank // (passes or 1)
+        if micro_batch and not passes:
+            passes = samples_per_rank // micro_batch
+    return {key: value for key, value in {"micro_batch": micro_batch, "grad_accum": passes}.items() if value}
+
+
+def _checkpointing(launch: Launch, shape: ModelShape | None) -> dict[str, Any]:
+    if launch.fsdp and launch.fsdp.checkpointing.value:
+        return {"activation_checkpointing": "full"}
+    if not launch.knows_arguments:
+        return {}
+    if not launch.checkpointing.value:
+        return {"activation_checkpointing": "none"}
+    amount = _checkpointed_layers(launch, shape.layers) if shape else "full"
+    return {"activation_checkpointing": amount, "reentrant": launch.is_reentrant}
+
+
+def _checkpointed_layers(launch: Launch, layers: int) -> Checkpointing:
+    spacing = launch.checkpointing_options.at("every_n_layers").positive or 1
+    planned = launch.job_file.get("activation_checkpointing")
+    # A spacing only comes near a number of layers. Where it is the one rendered for the plan, the plan's holds.
+    if isinstance(planned, int) and spacing == checkpoint_spacing(planned, layers, launch.versions):
+        return planned
+    return "full" if spacing == 1 else math.ceil(layers / spacing)
+
+
+def _placement(launch: Launch, in_files: dict[str, Any]) -> dict[str, Any]:
+    """The strategy and the offload, with the settings of the backend that move memory."""
+    strategy = _strategy(launch, in_files.get("gpus") or launch.job_value("gpus"))
+    if strategy is None:
+        return {}
+    of_state = launch.configs.offload
+    offload: Offload = of_state.value if of_state and strategy.is_sharded else Offload()
+    names = offload.names
+    if in_files.get("activation_checkpointing") != "none" and _offloads_activations(launch):
+        names = ("activations", *names)
+    keys: dict[str, Any] = {"strategy": strategy.name, "offload": names, "accelerate": {}, "deepspeed": {}}
+    if strategy.uses_deepspeed and launch.deepspeed:
+        keys["deepspeed"] = as_overrides(launch.deepspeed.data, strategy)
+    elif strategy.uses_fsdp and launch.fsdp:
+        keys["fsdp_version"] = launch.fsdp.version
+        replicas = launch.fsdp.replicas or 1
+        has_one_on_each_node = strategy.shards_within_node and replicas == in_files.get("nodes")
+        if replicas > 1 and not has_one_on_each_node:
+            resharding = {"fsdp_reshard_after_forward": not strategy.keeps_gathered_weights}
+            keys["accelerate"] = {
+                "fsdp_config": resharding,
+                "parallelism_config": {REPLICAS_OPTION: replicas},
+            }
+    return keys
+
+
+def _strategy(launch: Launch, gpus: int | None) -> Strategy | None:
+    if setting := launch.configs.strategy:
+        strategy: Strategy = setting.value
+        if strategy.uses_ddp and gpus == 1 and launch.distributed_type != "MULTI_GPU":
+            return unsharded_strategy(one_process=True)
+        return strategy
+    if launch.knows_arguments and "strategy" not in launch.job_file:
+        return unsharded_strategy(one_process=not launch.is_ddp)
+    return None
+
+
+def _offloads_activations(launch: Launch) -> bool:
+    switches = (
+        launch.checkpointing_options.at("offload"),
+        launch.argument("activation_offloading"),
+        launch.option("fsdp_activation_checkpointing_offload"),
+    )
+    if any(setting.switch for setting in switches):
+        return True
+    files_could_say_so = launch.knows_arguments and launch.has("checkpoint_offload")
+    return not files_could_say_so and "activations" in launch.job_file.get("offload", ())
+
+
+def _stepping(launch: Launch) -> dict[str, Any]:
+    """The precision, the optimizer and the syncing of gradients, where the files decide them."""
+    keys: dict[str, Any] = {}
+    if precision := launch.precision.value:
+        keys["mixed_precision"] = "bf16" if precision == "fp8" else precision
+    if launch.deepspeed and (launch.deepspeed.at("optimizer").value or uses_cpu_adam(launch.deepspeed)):
+        keys["optimizer"] = "adamw_torch_fused"  # DeepSpeed's own Adam keeps the same two fp32 moments
+    syncs = launch.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch").switch
+    if syncs or launch.knows_arguments:
+        keys["sync_each_batch"] = bool(syncs)
+    return keys

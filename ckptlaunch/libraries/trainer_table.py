@@ -1,0 +1,219 @@
+"""The one table between the arguments of the Trainer or TRL and job keys, with the libraries' defaults.
+
+`plan` and `check` read flags and files through it, a rank and a rehearsal read the real TrainingArguments,
+and the rendered files and a script's flags are written from it.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.mappings import json_mapping
+from ckptlaunch.job.choices import FOUR_BIT_QUANTS, PEFT_DEFAULT_TARGETS, Mode, Precision, Quant
+from ckptlaunch.job.schema import parse_value
+from ckptlaunch.job.values import boolean, word
+from ckptlaunch.libraries.versions import has
+
+TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+SHORT_DTYPES = {name: short for short, name in TORCH_DTYPES.items()}
+
+
+class Argument(NamedTuple):
+    """An argument that means the same as one job key."""
+
+    name: str
+    other_names: tuple[str, ...] = ()  # older ones, and those of common scripts
+    spellings: Mapping[str, str] = {}  # of our values, where the library's differ
+    takes_a_list: bool = False
+    in_model_config: bool = False  # TRL's ModelConfig declares it
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.other_names)
+
+
+ARGUMENTS = {
+    "model": Argument("model_name_or_path", ("model_name", "model_id"), in_model_config=True),
+    "revision": Argument("model_revision", in_model_config=True),
+    "teacher": Argument("teacher_model_name_or_path"),
+    "seq_len": Argument("max_length", ("max_seq_length", "model_max_length", "block_size")),
+    "dtype": Argument("dtype", ("torch_dtype",), spellings=TORCH_DTYPES, in_model_config=True),
+    "attention": Argument(
+        "attn_implementation", spellings={"flash": "flash_attention_2"}, in_model_config=True
+    ),
+    "optimizer": Argument("optim"),
+    "micro_batch": Argument("per_device_train_batch_size"),
+    "grad_accum": Argument("gradient_accumulation_steps"),
+    "lora_rank": Argument("lora_r", in_model_config=True),
+    "lora_alpha": Argument("lora_alpha", in_model_config=True),
+    "lora_dropout": Argument("lora_dropout", in_model_config=True),
+    "lora_targets": Argument("lora_target_modules", takes_a_list=True, in_model_config=True),
+    "lora_modules_to_save": Argument("lora_modules_to_save", takes_a_list=True, in_model_config=True),
+    "quant": Argument("bnb_4bit_quant_type", in_model_config=True),
+    "double_quant": Argument("use_bnb_nested_quant", in_model_config=True),
+    "trust_remote_code": Argument("trust_remote_code"),
+}
+KEY_OF_ARGUMENT = {name: key for key, argument in ARGUMENTS.items() for name in argument.names}
+TAKES_ONE_VALUE = {name for name, key in KEY_OF_ARGUMENT.items() if not ARGUMENTS[key].takes_a_list}
+
+# These keys are set by switches, or take effect only beside another argument. `job_keys` reads them.
+EVAL_BATCH = "per_device_eval_batch_size"
+LIGER = "use_liger_kernel"
+MODE_SWITCHES = ("use_peft", "load_in_4bit", "load_in_8bit")
+CHECKPOINTING_SWITCHES = ("activation_checkpointing", "gradient_checkpointing")  # the newer name first
+
+MODEL_CONFIG_ARGUMENTS = (*(row.name for row in ARGUMENTS.values() if row.in_model_config), *MODE_SWITCHES)
+
+
+# The libraries' defaults, by job key. A test holds them to the libraries.
+
+DEFAULT_EVAL_BATCH = 8
+TRAINER_DEFAULTS: Mapping[str, Any] = {
+    "micro_batch": 8,
+    "grad_accum": 1,
+    "mixed_precision": "no",
+    "activation_checkpointing": "none",
+}
+TRL_DEFAULTS: Mapping[str, Any] = {
+    **TRAINER_DEFAULTS,
+    "seq_len": 1024,
+    "mixed_precision": "bf16",
+    "activation_checkpointing": "full",
+}
+_MODEL_CONFIG_DEFAULTS = {
+    "mode": "full",
+    "dtype": "fp32",
+    "lora_targets": PEFT_DEFAULT_TARGETS,
+    "double_quant": False,
+}
+
+
+def trainer_defaults(trainer: str | None) -> Mapping[str, Any]:
+    """What a kind of trainer does where its arguments are silent. A hand-written loop has no defaults."""
+    return {"transformers": TRAINER_DEFAULTS, "trl": TRL_DEFAULTS}.get(trainer or "", {})
+
+
+def model_config_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """What TRL's ModelConfig gives where these arguments are silent."""
+    defaults = dict(_MODEL_CONFIG_DEFAULTS)
+    if arguments.get("dtype") == "auto":  # the checkpoint's own
+        del defaults["dtype"]
+    return defaults
+
+
+def default_optimizer(versions: Mapping[str, str]) -> str:
+    return "adamw_torch_fused" if has("fused_adamw_by_default", versions) else "adamw_torch"
+
+
+# From arguments to job keys
+
+
+def job_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """What these arguments set explicitly, as clean job values."""
+    arguments = {**arguments, **(json_mapping(arguments.get("model_init_kwargs")) or {})}
+    keys = _plain_keys(arguments)
+    if switch(arguments, "load_in_8bit"):
+        keys |= {"mode": "qlora", "quant": "int8"}
+    elif switch(arguments, "load_in_4bit"):
+        keys["mode"] = "qlora"
+    else:
+        keys.pop("quant", None)
+        if (has_adapters := switch(arguments, "use_peft")) is not None:
+            keys["mode"] = "lora" if has_adapters else "full"
+    if precision := stated_precision(bf16=switch(arguments, "bf16"), fp16=switch(arguments, "fp16")):
+        keys["mixed_precision"] = precision
+    if switch(arguments, LIGER):
+        keys["loss"] = "fused"
+    if (checkpoints := switch(arguments, *CHECKPOINTING_SWITCHES)) is not None:
+        keys["activation_checkpointing"] = "full" if checkpoints else "none"
+    if arguments.get(EVAL_BATCH) is not None:
+        keys["eval_batch"] = parse_value("eval_batch", arguments[EVAL_BATCH])
+    return keys
+
+
+def readable_job_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Like `job_keys`, passing over the values that mean nothing to us."""
+    return job_keys({name: value for name, value in arguments.items() if _is_readable(name, value)})
+
+
+def _is_readable(name: str, value: Any) -> bool:
+    try:
+        job_keys({name: value})
+    except InputError:
+        return False
+    return True
+
+
+def _plain_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for name, key in KEY_OF_ARGUMENT.items():
+        value = arguments.get(name)
+        if value is None or word(value) in ("auto", "none") or key in keys:
+            continue
+        if key == "attention" and "flash" in word(value):  # hub kernels have many names
+            value = "flash"
+        try:
+            keys[key] = parse_value(key, value)
+        except InputError as error:
+            raise InputError(f"the script's --{name} sets {error}") from None
+    return keys
+
+
+def stated_precision(*, bf16: bool | None, fp16: bool | None) -> Precision | None:
+    """The precision that the two switches state. Turning fp16 off says nothing about bf16."""
+    if fp16:
+        return "fp16"
+    if bf16 is None:
+        return None
+    return "bf16" if bf16 else "no"
+
+
+def evaluates(arguments: Mapping[str, Any]) -> bool:
+    has_schedule = word(arguments.get("eval_strategy", "no")) not in ("no", "false")
+    return has_schedule or bool(switch(arguments, "do_eval"))
+
+
+def switch(arguments: Mapping[str, Any], *names: str) -> bool | None:
+    """The first of these switches that is given."""
+    for name in names:
+        if arguments.get(name) is not None:
+            try:
+                return boolean(arguments[name])
+            except InputError as error:
+                raise InputError(f"the script's --{name}: {error}") from None
+        if arguments.get(f"no_{name}") is True:
+            return False
+    return None
+
+
+# From job keys to arguments
+
+
+def as_arguments(**keys: Any) -> dict[str, Any]:
+    """The arguments that give these job values. An empty list and PEFT's own targets need none."""
+    arguments = {}
+    for key, value in keys.items():
+        row = ARGUMENTS[key]
+        if not row.takes_a_list:
+            arguments[row.name] = row.spellings.get(value, value)
+        elif value not in ((), PEFT_DEFAULT_TARGETS):
+            arguments[row.name] = list(value)
+    return arguments
+
+
+def precision_switches(precision: Precision) -> dict[str, bool]:
+    return {"bf16": precision == "bf16", "fp16": precision == "fp16"}
+
+
+def quant_switches(quant: Quant | None) -> dict[str, bool]:
+    return {"load_in_4bit": quant in FOUR_BIT_QUANTS, "load_in_8bit": quant == "int8"}
+
+
+def adapter_switch(mode: Mode) -> dict[str, bool]:
+    return {"use_peft": mode != "full"}
+
+
+def checkpointing_switch(versions: Mapping[str, str]) -> str:
+    """The name of the switch in these releases. Its options are in an argument of that name with `_kwargs`."""
+    newer, older = CHECKPOINTING_SWITCHES
+    return newer if has("activation_checkpointing_argument", versions) else older

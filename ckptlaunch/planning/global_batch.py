@@ -1,0 +1,48 @@
+"""Settle the global batch, which the planner never changes."""
+
+import math
+from typing import TYPE_CHECKING
+
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.planning.draft import Draft
+from ckptlaunch.planning.request import contradiction
+from ckptlaunch.spec import Mesh
+
+if TYPE_CHECKING:
+    from ckptlaunch.planning.script_layers import ScriptBatch
+
+_LEAST_DEFAULT = 32
+
+
+def fill_global_batch(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch | None") -> None:
+    """Takes the user's global batch, else the script's, else the first from 32 up that the pins divide."""
+    micro_batch, grad_accum = draft["micro_batch"], draft["grad_accum"]
+    step = mesh.data_parallel * (micro_batch or 1) * (grad_accum or 1)  # the batch must be a multiple of this
+    split_is_pinned = micro_batch is not None and grad_accum is not None
+    if split_is_pinned:
+        draft.default("global_batch", step, draft.origins["grad_accum"])
+    if script_batch is not None:
+        _weigh_against_script(draft, mesh, script_batch)
+    draft.default("global_batch", math.ceil(_LEAST_DEFAULT / step) * step)
+
+    total = draft["global_batch"]
+    nearest = step if split_is_pinned else max(step, round(total / step) * step)
+    if total != nearest:
+        raise InputError(
+            f"global_batch ({total}) must equal gpus ({mesh.data_parallel}) × micro_batch ({micro_batch or 'any'}) × "
+            f"grad_accum ({grad_accum or 'any'}). Use --global-batch {nearest}, or change the others."
+        )
+
+
+def _weigh_against_script(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch") -> None:
+    own = script_batch.samples_per_rank * mesh.data_parallel
+    is_explicit = script_batch.origin is Origin.SCRIPT
+    given, given_by = draft["global_batch"], draft.origins.get("global_batch")
+    if given_by is None or (is_explicit and given_by.yields_to_script):
+        draft.set("global_batch", own, script_batch.origin)
+    elif given != own and is_explicit and given_by is Origin.JOB_FILE:
+        made_of = f"{script_batch.samples_per_rank} a rank × {mesh.data_parallel}"
+        raise contradiction("global_batch", given, f"{own} ({made_of})")
+    elif given != own:
+        draft.notes.append(f"global_batch: {own} → {given}")

@@ -1,0 +1,95 @@
+"""Fill in the hardware that a job leaves out, from this machine or from the GPU table."""
+
+import math
+from collections.abc import Callable
+
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.units import GIB
+from ckptlaunch.hardware import detect
+from ckptlaunch.hardware.gpus import Gpu, find_gpu
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.strategies import strategy_named
+from ckptlaunch.planning.draft import Draft
+
+ASSUMED_GPU = "a100-80gb"
+GPUS_PER_NODE = 8
+_CLUSTER_CPU_RANK_GIB = 16
+
+FindDevices = Callable[[], list[detect.Device]]
+
+
+def fill_machine(draft: Draft, find_devices: FindDevices, *, for_cluster: bool, without_gpus: str) -> Gpu:
+    """Fills in the hardware keys. `without_gpus` is the GPU type to assume if the job and this machine have none."""
+    devices = [] if for_cluster else _take_this_machine(draft, find_devices)
+    if draft["gpu_type"] is None:
+        draft.default("gpu_type", without_gpus)
+        draft.notes.append(
+            f"gpu_type: {without_gpus} is assumed, as this machine has no GPU. --gpu-type names another."
+        )
+    gpu = find_gpu(draft["gpu_type"], draft["gpu_memory"])
+    if devices and gpu.has_bf16 and not _smallest(devices, draft).has_bf16:  # an old card outside the table
+        gpu = gpu._replace(generation="turing")
+    draft.set("gpu_type", gpu.name, draft.origins["gpu_type"])
+    _fill_counts(draft, gpu, len(devices))
+    _fill_memory(draft, gpu, len(devices), for_cluster)
+    for link in ("gpu_link", "node_link", "host_link"):
+        draft.default(link, getattr(gpu, link))
+    return gpu
+
+
+def _take_this_machine(draft: Draft, find_devices: FindDevices) -> list[detect.Device]:
+    """Fills in what this machine shows, and returns its GPUs. There are none if the job is for another machine."""
+    named = find_gpu(draft["gpu_type"], draft["gpu_memory"]) if draft["gpu_type"] else None
+    devices = [] if named and named.is_cpu else find_devices()
+    if named and any(device.gpu_type != named.name for device in devices):
+        return []
+    one_process = draft["strategy"] is not None and strategy_named(draft["strategy"]).one_process
+    if not one_process:
+        _take_allocation(draft, has_devices=bool(devices))
+    if devices:
+        smallest = _smallest(devices, draft)
+        draft.default("gpu_type", smallest.gpu_type, Origin.MACHINE)
+        draft.default("gpu_memory", smallest.usable, Origin.MACHINE)
+        draft.default("gpus", 1 if one_process else len(devices) * (draft["nodes"] or 1), Origin.MACHINE)
+    return devices
+
+
+def _smallest(devices: list[detect.Device], draft: Draft) -> detect.Device:
+    """The card with the least memory among those that the job would use."""
+    return min(devices[: draft["gpus"]], key=lambda device: device.total)
+
+
+def _take_allocation(draft: Draft, has_devices: bool) -> None:
+    """Takes the nodes and GPUs that SLURM or Kubernetes has given this job, where its own counts allow."""
+    given = detect.allocation()
+    if given.nodes and (draft["gpus"] or 0) % given.nodes == 0:
+        draft.default("nodes", given.nodes, Origin.MACHINE)
+    if given.gpus_a_node and not has_devices:
+        draft.default("gpus", given.gpus_a_node * (draft["nodes"] or 1), Origin.MACHINE)
+
+
+def _fill_counts(draft: Draft, gpu: Gpu, devices_here: int) -> None:
+    nodes = draft["nodes"] or 1
+    has_whole_nodes = nodes > 1 and not gpu.is_cpu
+    draft.default("gpus", GPUS_PER_NODE * nodes if has_whole_nodes else nodes)
+    gpus = draft["gpus"]
+    fewest_nodes = 1 if gpu.is_cpu or gpus <= devices_here else math.ceil(gpus / GPUS_PER_NODE)
+    draft.default("nodes", next(count for count in range(fewest_nodes, gpus + 1) if gpus % count == 0))
+    if gpus % draft["nodes"]:
+        raise InputError(
+            f"gpus counts all nodes, so {gpus} must be a multiple of nodes ({draft['nodes']}). Change one."
+        )
+
+
+def _fill_memory(draft: Draft, gpu: Gpu, devices_here: int, for_cluster: bool) -> None:
+    ranks_per_node = draft["gpus"] // draft["nodes"]
+    if for_cluster and gpu.is_cpu and draft["host_memory"] is None and draft["gpu_memory"] is None:
+        draft.default("gpu_memory", _CLUSTER_CPU_RANK_GIB * GIB)
+        draft.notes.append(
+            f"A CPU rank is taken to have {_CLUSTER_CPU_RANK_GIB} GiB. --host-memory gives a node's."
+        )
+    runs_here = (gpu.is_cpu and not for_cluster) or ranks_per_node <= devices_here
+    if runs_here:
+        draft.default("host_memory", detect.host_memory(), Origin.MACHINE)
+    share_of_the_host = (draft["host_memory"] or 0) // ranks_per_node
+    draft.default("gpu_memory", share_of_the_host if gpu.is_cpu else gpu.memory)

@@ -1,0 +1,58 @@
+"""Take what a job's `accelerate` and `deepspeed` overrides state as pins, since they end up in the files."""
+
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.schema import spelled
+from ckptlaunch.job.strategies import fsdp2_strategy, strategy_named
+from ckptlaunch.libraries.configs.overrides import pinned_keys, precisions_turned_off, read_overrides
+from ckptlaunch.libraries.configs.reader import Configs
+from ckptlaunch.planning.draft import Draft
+from ckptlaunch.planning.training_defaults import usual_fsdp_version
+
+
+def pin_overrides(draft: Draft) -> None:
+    configs = _configs(draft)
+    origin = draft.origins["deepspeed" if draft["deepspeed"] else "accelerate"]
+    for key, value in pinned_keys(configs).items():
+        given = draft[key]
+        if key == "offload" and "activations" in (given or ()):  # the configs have no say in that one
+            value = ("activations", *value)
+        if key == "strategy" and given and _agrees_on_resharding(given, value, configs):
+            continue
+        if given not in (None, value) and draft.origins[key] is not Origin.SCRIPT_DEFAULT:
+            raise InputError(
+                f"{key} is {spelled(given)}, but the accelerate or deepspeed overrides make it "
+                f"{spelled(value)}. Remove one."
+            )
+        draft.set(key, value, origin)
+
+
+def refuse_unworkable_overrides(draft: Draft) -> None:
+    """Checks the overrides against the values that were filled in after them."""
+    configs = _configs(draft)
+    if (precision := draft["mixed_precision"]) in precisions_turned_off(configs):
+        raise InputError(
+            f"mixed_precision is {precision}, but the deepspeed overrides turn {precision} off. "
+            "Give another --mixed-precision, or remove the override."
+        )
+    replicas = configs.fsdp and configs.fsdp.replicas
+    if replicas and draft["gpus"] % replicas:
+        raise InputError(
+            f"The accelerate overrides ask for {replicas} replicas, and gpus ({draft['gpus']}) is no multiple "
+            "of that. Change one."
+        )
+
+
+def _configs(draft: Draft) -> Configs:
+    fsdp_version = draft["fsdp_version"] or usual_fsdp_version(draft)
+    return read_overrides(draft["accelerate"], draft["deepspeed"], fsdp_version)
+
+
+def _agrees_on_resharding(given: str, stated: str, configs: Configs) -> bool:
+    """Whether the overrides set only one of FSDP2's two settings, and the job's strategy agrees with that one."""
+    if configs.fsdp is None or configs.fsdp.sharding.key != "fsdp_reshard_after_forward":
+        return False
+    with_replicas = fsdp2_strategy(
+        reshards_after_forward=not strategy_named(stated).keeps_gathered_weights, has_replicas=True
+    )
+    return configs.fsdp.replicas is None and strategy_named(stated).uses_fsdp and given == with_replicas.name

@@ -1,0 +1,108 @@
+"""Resolve a request once: from here on a job is a Spec, and the search's freedom is its Pins."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckptlaunch.estimate.recipe import adapter_placement
+from ckptlaunch.hardware import detect
+from ckptlaunch.hardware.gpus import Gpu
+from ckptlaunch.job.choices import Dtype, Offload
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.schema import KEYS
+from ckptlaunch.job.strategies import Backend, strategy_named, unsharded_strategy
+from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.draft import Draft
+from ckptlaunch.planning.global_batch import fill_global_batch
+from ckptlaunch.planning.machine_defaults import ASSUMED_GPU, FindDevices, fill_machine
+from ckptlaunch.planning.pins import Pins
+from ckptlaunch.planning.request import Request
+from ckptlaunch.planning.training_defaults import fill_constants, fill_training
+from ckptlaunch.spec import Mesh, Spec
+from ckptlaunch.spec.job_keys import keys_of, spec_from_keys
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolution:
+    spec: Spec  # in the plainest layout that keeps the pins
+    pins: Pins
+    origins: Mapping[str, Origin]  # of each key that the search leaves alone
+    notes: tuple[str, ...]
+
+    def origins_for(self, chosen: Spec) -> dict[str, Origin]:
+        """The origin of every job key, once the search has chosen the rest."""
+        values = keys_of(chosen)
+        unstated = {key: Origin.DEFAULT if values[key] is None else Origin.PLANNER for key in KEYS}
+        return unstated | dict(self.origins)
+
+
+def resolve(
+    request: Request,
+    shape: ModelShape | None,
+    *,
+    without_gpus: str = ASSUMED_GPU,
+    find_devices: FindDevices = detect.visible_devices,
+) -> Resolution:
+    """Fills in every default. `without_gpus` is the GPU type to assume if the job and this machine have none."""
+    draft = Draft(dict(request.values), dict(request.origins))
+    fill_constants(draft)
+    has_overrides = bool(draft["accelerate"] or draft["deepspeed"])
+    if has_overrides:
+        from ckptlaunch.planning import (
+            override_pins,  # most plans have none, and start faster without the reader
+        )
+
+        override_pins.pin_overrides(draft)
+    gpu = fill_machine(draft, find_devices, for_cluster=request.for_cluster, without_gpus=without_gpus)
+    fill_training(draft, shape, gpu)
+    if has_overrides:
+        override_pins.refuse_unworkable_overrides(draft)
+    mesh = Mesh.over(draft["gpus"])
+    fill_global_batch(draft, mesh, request.script_batch)
+
+    spec = spec_from_keys(_plainest_layout(draft, mesh, gpu) | draft.values)
+    if shape and draft.origins["lora_dropout"] is Origin.DEFAULT and _adapts_fused_experts(spec, shape):
+        spec = replace(spec, training=replace(spec.training, lora_dropout=0.0))
+        draft.notes.append("lora_dropout: 0, as PEFT has no dropout for adapters on fused experts.")
+    return Resolution(spec=spec, pins=_pins(draft), origins=draft.origins, notes=tuple(draft.notes))
+
+
+def _adapts_fused_experts(spec: Spec, shape: ModelShape) -> bool:
+    return spec.training.has_adapters and adapter_placement(spec.training, shape).on_fused_experts
+
+
+def _pins(draft: Draft) -> Pins:
+    return Pins(
+        strategy=draft["strategy"] and strategy_named(draft["strategy"]),
+        backend=draft["backend"] and Backend(draft["backend"]),
+        micro_batch=draft["micro_batch"],
+        grad_accum=draft["grad_accum"],
+        activation_checkpointing=draft["activation_checkpointing"],
+        offload=None if draft["offload"] is None else Offload.named(draft["offload"]),
+        sync_each_batch=draft["sync_each_batch"],
+        dtype=draft["dtype"],
+        master_weights=draft["master_weights"],
+    )
+
+
+def _plainest_layout(draft: Draft, mesh: Mesh, gpu: Gpu) -> dict[str, Any]:
+    """Values for the keys that the search will choose, with nothing switched on that the pins do not need."""
+    samples_per_rank = draft["global_batch"] // mesh.data_parallel
+    offloads_activations = "activations" in (draft["offload"] or ())
+    return {
+        "strategy": unsharded_strategy(one_process=draft["gpus"] == 1).name,
+        "micro_batch": samples_per_rank // (draft["grad_accum"] or 1),
+        "activation_checkpointing": "full" if offloads_activations else "none",
+        "offload": (),
+        "sync_each_batch": False,
+        "dtype": _usual_dtype(draft, gpu),
+    }
+
+
+def _usual_dtype(draft: Draft, gpu: Gpu) -> Dtype:
+    """What the weights are loaded in, unless master weights need more."""
+    if draft["mixed_precision"] != "no":
+        return "fp16" if draft["mixed_precision"] == "fp16" else "bf16"
+    if gpu.is_cpu and draft["master_weights"] is not False:
+        return "fp32"
+    return "bf16" if gpu.has_bf16 else "fp16"

@@ -1,0 +1,187 @@
+"""What the user should hear about a job whatever its layout: faults in it, and caveats of its estimate."""
+
+from ckptlaunch.common.units import GIB, gib
+from ckptlaunch.estimate.memory import Memory
+from ckptlaunch.estimate.recipe import adapter_placement
+from ckptlaunch.estimate.workload import attention_used
+from ckptlaunch.hardware.gpus import lookup
+from ckptlaunch.hardware.machine import Machine
+from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.libraries.optimizers import UNMODELLED
+from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule, rules_in
+
+_USUAL_HOST_MEMORY_PER_GPU = 64 * GIB
+
+
+@job_rule("error")
+def needs_newer_gpu(case: Case) -> Problems:
+    """bf16, TF32 or FlashAttention on a card older than Ampere."""
+    gpu, training = case.spec.machine.gpu, case.spec.training
+    if not gpu.has_bf16 and "bf16" in (training.mixed_precision, case.spec.layout.dtype):
+        yield Problem(
+            f"A {gpu.name} has no bf16 hardware",
+            keys=("mixed_precision" if training.mixed_precision == "bf16" else "dtype", "gpu_type"),
+            fix="Use fp16, with fp32 trainable weights. As it is, the run starts on slow emulation.",
+            flag_fix="Use --mixed-precision fp16 --dtype fp16.",
+            severity="warning",
+        )
+    if training.attention == "flash" and not gpu.has_flash_attention:
+        yield Problem(
+            f"FlashAttention does not run on a {gpu.name}",
+            keys=("attention", "gpu_type"),
+            fix="Use sdpa.",
+            flag_fix="Use --attention sdpa.",
+        )
+
+
+@caveat
+def outside_the_tables(case: Case) -> Problems:
+    """A card or an optimizer that is estimated as another."""
+    gpu, optimizer = case.spec.machine.gpu, case.spec.training.optimizer
+    if lookup(gpu.name) is None:
+        yield Problem(f"{gpu.name} is not in the GPU table, so its speed is a guess and bf16 is assumed")
+    if optimizer in UNMODELLED:
+        yield Problem(f"{optimizer} is counted as adamw_torch")
+
+
+@job_rule("warning")
+def hidden_fp32_weights(case: Case) -> Problems:
+    """TRL loads float32 weights unless `dtype` is set."""
+    spec = case.spec
+    by_default = spec.layout.dtype == "fp32" and case.origins.get("dtype") is Origin.SCRIPT_DEFAULT
+    if by_default and spec.training.has_adapters and not spec.machine.on_cpu:
+        yield Problem(
+            "TRL loads fp32 weights unless told otherwise",
+            keys=("dtype", "mode"),
+            fix="Set dtype to bfloat16, which halves the frozen weights.",
+            flag_fix="--dtype bf16 would halve them.",
+        )
+
+
+@caveat
+def computes_in_fp32(case: Case) -> Problems:
+    """A script that leaves mixed precision off, and loads fp32 weights."""
+    spec = case.spec
+    by_default = not spec.training.is_mixed and case.origins.get("mixed_precision") is Origin.SCRIPT_DEFAULT
+    if by_default and spec.layout.dtype == "fp32" and not spec.machine.on_cpu:
+        yield Problem(
+            "The script does not turn mixed precision on, so it computes in fp32",
+            flag_fix="--mixed-precision would be far faster.",
+        )
+
+
+@caveat
+def fsdp_limits(case: Case) -> Problems:
+    """What FSDP cannot do as the job asks."""
+    layout = case.spec.layout
+    if layout.strategy.uses_fsdp and layout.offload.optimizer != layout.offload.params:
+        yield Problem(
+            "FSDP offloads weights, gradients and optimizer state together, so all three are counted on the host"
+        )
+    if layout.uses_fsdp1 and case.spec.machine.on_cpu:
+        yield Problem(
+            "FSDP1 trains on CPU ranks but crashes when it saves",
+            flag_fix="Use --fsdp-version 2 to try saving.",
+        )
+
+
+@caveat
+def counted_as_another(case: Case) -> Problems:
+    """A task or an attention kernel that is not estimated under its own name."""
+    training, shape = case.spec.training, case.shape
+    if training.task.caveat:
+        yield Problem(training.task.caveat)
+    if shape and attention_used(training, shape) != training.attention:
+        yield Problem(
+            f"transformers runs {shape.model_type} with eager attention in place of SDPA, so that is what is counted"
+        )
+
+
+@job_rule("warning")
+def qlora_skips_moe_experts(case: Case) -> Problems:
+    """bitsandbytes leaves fused experts unquantised, and they are most of the model."""
+    training = case.spec.training
+    has_fused_experts = case.shape and case.shape.has_experts and training.has("fused_experts")
+    if has_fused_experts and training.quant in BITSANDBYTES_QUANTS:
+        yield Problem(
+            "bitsandbytes does not quantise fused experts, which are most of this model",
+            keys=("mode",),
+            fix="Use LoRA, which needs little more, and shard the model.",
+        )
+
+
+@job_rule("warning")
+def dropout_on_fused_experts(case: Case) -> Problems:
+    """PEFT refuses `lora_dropout` where the adapters reach fused experts."""
+    training = case.spec.training
+    if case.shape and training.lora_dropout and adapter_placement(training, case.shape).on_fused_experts:
+        yield Problem(
+            "PEFT refuses dropout for adapters on fused experts",
+            keys=("lora_dropout", "lora_targets"),
+            fix="Set lora_dropout to 0, or target attention alone.",
+            flag_fix="Use --lora-dropout 0, or target attention alone.",
+        )
+
+
+@caveat
+def model_is_approximated(case: Case) -> Problems:
+    """A part of the model that the estimate does not follow exactly."""
+    if (shape := case.shape) is None:
+        return
+    if shape.is_traced:
+        yield Problem(
+            f"{shape.model_type} is estimated from a trace of its blocks on text, with the plain loss, which is "
+            "coarser than a formula",
+            flag_fix="`ckptlaunch rehearse` traces your whole script.",
+        )
+    if shape.has_vision_tower:
+        yield Problem("The vision tower's weights are counted, but batches are taken to hold text alone")
+    if shape.quantization and shape.quantization.method != case.spec.training.quant:
+        method = shape.quantization.method
+        yield Problem(f"The checkpoint's {method} weights are counted as dequantised, which training needs")
+
+
+@job_rule("warning")
+def longer_than_positions(case: Case) -> Problems:
+    """Sequences that are longer than the model's learned position embedding."""
+    shape = case.shape
+    if shape and shape.positions and case.spec.training.seq_len > shape.positions:
+        yield Problem(
+            f"{shape.name} has positions for {shape.positions} tokens, fewer than seq_len",
+            keys=("seq_len",),
+            fix=f"Cut the samples to {shape.positions} tokens.",
+        )
+
+
+@caveat
+def overrides_not_covered(case: Case) -> Problems:
+    """Overrides that move memory in a way that the estimate does not follow."""
+    overrides = case.spec.overrides
+    if not (overrides.accelerate or overrides.deepspeed):
+        return
+    from ckptlaunch.libraries.configs.overrides import read_overrides, uncovered_overrides
+
+    configs = read_overrides(overrides.accelerate, overrides.deepspeed, case.spec.layout.fsdp_version)
+    if names := uncovered_overrides(configs):
+        yield Problem(f"The estimate does not cover these overrides: {'; '.join(names)}")
+
+
+@caveat
+def unusual_host_memory(case: Case) -> Problems:
+    """A job that needs more RAM than such a node usually has."""
+    memory = case.memory
+    if memory and needs_unusual_host_memory(memory, case.spec.machine):
+        phase = max(memory.host_phases, key=memory.host_phases.__getitem__)
+        yield Problem(
+            f"A node needs {gib(memory.host_bytes)} of host memory ({phase})",
+            flag_fix="Give --host-memory to plan within yours.",
+        )
+
+
+def needs_unusual_host_memory(memory: Memory, machine: Machine) -> bool:
+    usual = _USUAL_HOST_MEMORY_PER_GPU * machine.gpus_per_node
+    return machine.host_memory is None and memory.host_bytes > usual
+
+
+CAUTIONS = rules_in(globals())

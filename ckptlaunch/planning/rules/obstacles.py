@@ -1,0 +1,133 @@
+"""Setups that would crash, or would not do what their estimate assumes. The search never chooses one."""
+
+from ckptlaunch.job.choices import CALIBRATED_QUANTS
+from ckptlaunch.libraries.optimizers import find_optimizer
+from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, job_rule, rules_in
+from ckptlaunch.spec import Spec
+from ckptlaunch.spec.widths import HALF
+
+
+@job_rule("error")
+def optimizer_cannot_shard(case: Case) -> Problems:
+    """A bitsandbytes optimizer under FSDP2, a GPU-only optimizer on the host, or Adafactor over shards."""
+    name, layout = case.spec.training.optimizer, case.spec.layout
+    optimizer = find_optimizer(name)
+    if optimizer.library == "bitsandbytes" and layout.uses_fsdp2:
+        yield Problem(
+            f"{name} cannot step FSDP2's sharded tensors",
+            keys=("optimizer", "strategy"),
+            fix="Use adamw_torch_fused, or FSDP1.",
+        )
+    elif optimizer.library in ("bitsandbytes", "torchao") and layout.offload.moves_state:
+        yield Problem(
+            f"{name} runs on the GPU only, so it cannot be offloaded",
+            keys=("optimizer", "offload"),
+            fix="Use adamw_torch.",
+            severity="warning",
+        )
+    elif optimizer.factored and layout.strategy.is_sharded:
+        yield Problem(
+            "Adafactor factors whole matrices, which sharding cuts up",
+            keys=("optimizer", "strategy"),
+            fix="Use adamw_torch_fused.",
+            severity="warning",
+        )
+
+
+@job_rule("error")
+def fp16_trainable_weights(case: Case) -> Problems:
+    """fp16 mixed precision with trainable weights that are loaded in 16 bits, outside FSDP and DeepSpeed."""
+    training, widths = case.spec.training, case.spec.widths
+    if training.mixed_precision != "fp16" or case.spec.layout.strategy.is_sharded:
+        return
+    # PEFT's trainable copy of a module keeps the model's dtype.
+    trains_copies = training.has_adapters and bool(training.lora_modules_to_save)
+    if widths.trained == HALF or (trains_copies and widths.frozen == HALF):
+        yield Problem(
+            "fp16 mixed precision cannot unscale the gradients of 16-bit weights",
+            keys=("dtype", "mixed_precision", "strategy"),
+            fix="Load the weights as float32.",
+        )
+
+
+@job_rule("warning")
+def deepspeed_widens_weights(case: Case) -> Problems:
+    """16-bit weights under DeepSpeed with neither bf16 nor fp16 turned on."""
+    training, layout = case.spec.training, case.spec.layout
+    if layout.strategy.uses_deepspeed and not training.is_mixed and layout.dtype != "fp32":
+        yield Problem(
+            "without mixed precision DeepSpeed makes 16-bit weights or their gradients fp32",
+            keys=("dtype", "mixed_precision", "strategy"),
+            fix="Turn bf16 on.",
+        )
+
+
+@job_rule("error")
+def qlora_integer_storage(case: Case) -> Problems:
+    """Quantised weights stored as integers, which FSDP1 refuses and FSDP2 and ZeRO-3 leave whole."""
+    layout = case.spec.layout
+    if layout.strategy.shards_weights and case.spec.training.quant == "int8":
+        yield Problem(
+            "int8 weights are integers, which cannot be sharded",
+            keys=("quant", "strategy"),
+            fix="Use 4 bits.",
+            severity=None if layout.uses_fsdp1 else "warning",
+        )
+
+
+@job_rule("warning")
+def quantised_buffers_not_sharded(case: Case) -> Problems:
+    """GPTQ and AWQ layers keep their weights in buffers, which FSDP and ZeRO-3 leave whole."""
+    quant = case.spec.training.quant
+    if case.spec.layout.strategy.shards_weights and quant in CALIBRATED_QUANTS:
+        yield Problem(
+            f"stock {quant} layers keep their weights in buffers, which are not sharded unless "
+            "the script makes them parameters",
+            keys=("strategy", "quant"),
+            fix="Use DDP, or quantise a 16-bit checkpoint with bitsandbytes.",
+        )
+
+
+@job_rule("warning")
+def fsdp1_adapters_in_own_loop(case: Case) -> Problems:
+    """Adapters under FSDP1 in a hand-written loop, which does not set PEFT's wrap policy by itself."""
+    training = case.spec.training
+    if case.spec.layout.uses_fsdp1 and training.has_adapters and training.is_own_loop:
+        yield Problem(
+            "FSDP1 needs PEFT's wrap policy for adapters, which only the Trainer sets by itself",
+            keys=("strategy", "mode", "trainer"),
+            fix="Use FSDP2, or set PEFT's fsdp_auto_wrap_policy in the script.",
+        )
+
+
+@job_rule("error")
+def fsdp_mixed_dtypes(case: Case) -> Problems:
+    """FSDP1 cannot flatten 4-bit storage of one dtype with weights of another."""
+    training = case.spec.training
+    if case.spec.layout.uses_fsdp1 and training.is_quantised and training.kbit_upcast:
+        yield Problem(
+            "FSDP1 cannot flatten fp32 norms together with 4-bit weights",
+            keys=("strategy", "kbit_upcast"),
+            fix="Leave out the call of prepare_model_for_kbit_training, which makes the norms fp32.",
+        )
+
+
+@job_rule("error")
+def peft_zero3_checkpoint_mode(case: Case) -> Problems:
+    """Before DeepSpeed 0.19.3, adapters under ZeRO-3 need reentrant checkpointing."""
+    training, layout = case.spec.training, case.spec.layout
+    is_affected = layout.strategy.partitions_on_load and training.has_adapters and not layout.reentrant
+    if is_affected and not training.has("zero3_non_reentrant_lora"):
+        yield Problem(
+            "this DeepSpeed release fails on adapters with non-reentrant checkpointing",
+            keys=("activation_checkpointing", "reentrant", "strategy", "mode"),
+            fix="Upgrade DeepSpeed, or set use_reentrant to true.",
+        )
+
+
+OBSTACLES = rules_in(globals())
+
+
+def obstacle(spec: Spec) -> str | None:
+    """The first thing that stands in the way of a job, if anything does."""
+    return next((problem.what for rule in OBSTACLES for problem in rule.find(Case(spec))), None)

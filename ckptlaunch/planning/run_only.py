@@ -1,0 +1,39 @@
+"""The parts of a plan that its rendered files cannot apply without `ckptlaunch run`."""
+
+from collections.abc import Iterator
+
+from ckptlaunch.estimate.memory import Memory
+from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.spec import Spec
+
+
+def run_only(spec: Spec, shape: ModelShape, memory: Memory) -> Iterator[str]:
+    """Names each such part, with what `launch.sh` does in its place."""
+    layout = spec.layout
+    layers = layout.checkpointed_layers(shape.layers)
+    if 0 < layers < shape.layers:
+        yield f"checkpointing exactly {layers} layers (launch.sh checkpoints at least as many)"
+    if layout.offload.activations and not spec.training.has("checkpoint_offload"):
+        yield "activation offload (this transformers release has no switch for it, so launch.sh needs more memory)"
+    elif layout.offload.activations and layout.offload_overlap:
+        yield "activation offload that overlaps with compute (launch.sh uses the blocking copy)"
+    if memory.loads_on_host:
+        yield "loading the quantised model on the host (for launch.sh, pass device_map='cpu' to from_pretrained)"
+    if layout.ddp_bucket_view and layout.strategy.uses_ddp:
+        yield "gradients as views into DDP's buckets (launch.sh keeps a second copy)"
+    if layout.reduce_dtype and layout.strategy.uses_fsdp:
+        yield f"reducing gradients in {layout.reduce_dtype} (launch.sh reduces in the mixed precision)"
+    if shape.has_grouped_queries and _sdpa_has_no_flash_kernel(spec):
+        yield (
+            "SDPA's memory-efficient kernel for grouped queries (launch.sh falls back to the math "
+            "kernel on unpadded batches)"
+        )
+
+
+def _sdpa_has_no_flash_kernel(spec: Spec) -> bool:
+    training = spec.training
+    if training.attention != "sdpa" or spec.machine.on_cpu:
+        return False
+    has_fp32_weights = spec.layout.dtype == "fp32" or (training.kbit_upcast and training.has_adapters)
+    computes_in_fp32 = has_fp32_weights and not training.is_mixed
+    return computes_in_fp32 or not spec.machine.gpu.has_flash_attention

@@ -1,0 +1,108 @@
+"""What a script says about its job: the values that it sets, and those that it leaves to its library."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.tasks import SUPERVISED, task_named
+from ckptlaunch.libraries.optimizers import OPTIMIZERS
+from ckptlaunch.libraries.script import Script
+from ckptlaunch.libraries.trainer_table import (
+    KEY_OF_ARGUMENT,
+    job_keys,
+    model_config_defaults,
+    readable_job_keys,
+    trainer_defaults,
+)
+from ckptlaunch.planning.layers import Layer
+
+_SPLIT = ("micro_batch", "grad_accum")
+
+
+class ScriptBatch(NamedTuple):
+    """A Trainer's own batch, which the plan keeps however it splits it."""
+
+    samples_per_rank: int
+    origin: Origin
+
+
+class ScriptLayers(NamedTuple):
+    stated: Layer
+    defaults: Layer
+    batch: ScriptBatch | None
+
+
+def script_layers(
+    script: Script,
+    observed: Mapping[str, Any],
+    *,
+    asked_for: Collection[str],
+    preset_keys: Collection[str],
+    keep_settings: bool,
+) -> ScriptLayers:
+    """Reads a script's layers, less the batch split and the checkpointing where those are the planner's to choose.
+
+    `observed` holds job keys that running the script showed, which count as set by it. `asked_for` names the
+    keys of the flags and the job file.
+    """
+    stated = _stated_by(script) | dict(observed)
+    defaults = _left_to_its_library(script, stated.get("trainer"))
+    has_trainer = stated.get("trainer") not in ("custom", None)
+    batch = None
+    if has_trainer:
+        own = defaults | stated
+        origin = Origin.SCRIPT_DEFAULT if stated.keys().isdisjoint(_SPLIT) else Origin.SCRIPT
+        batch = ScriptBatch(own["micro_batch"] * own["grad_accum"], origin)
+    else:
+        defaults.setdefault("grad_accum", 1)
+        knows_its_batch = "micro_batch" in {*defaults, *stated, *preset_keys, *asked_for}
+        if not knows_its_batch and "global_batch" not in asked_for:
+            own = {**script.flag_defaults, **script.settings}
+            defaults |= readable_job_keys({"per_device_train_batch_size": own.get("batch_size")})
+            defaults.setdefault("micro_batch", 1)  # the ranks check it against the first real batch
+
+    task = task_named(stated.get("task", SUPERVISED.name))
+    opened = set()
+    if not keep_settings:
+        opened.add("activation_checkpointing")
+        if has_trainer and task.split_is_free:
+            opened.update(_SPLIT)
+    if "global_batch" in asked_for:
+        opened.add("grad_accum")
+    return ScriptLayers(
+        stated=Layer(Origin.SCRIPT, _without(stated, opened)),
+        defaults=Layer(Origin.SCRIPT_DEFAULT, _without(defaults, opened)),
+        batch=batch,
+    )
+
+
+def _stated_by(script: Script) -> dict[str, Any]:
+    stated = job_keys(script.settings)
+    if "prepare_model_for_kbit_training" in script.names:
+        stated["kbit_upcast"] = True
+    if script.trainer:
+        stated["trainer"] = script.trainer
+    if script.task:
+        stated["task"] = script.task.name
+    return stated
+
+
+def _left_to_its_library(script: Script, trainer: str | None) -> dict[str, Any]:
+    defaults = dict(trainer_defaults(trainer))
+    if trainer == "custom":
+        defaults["keep_logits"] = True  # `outputs = model(...)` is how most loops are written
+        clipping = script.settings.get("max_grad_norm")
+        if isinstance(clipping, int | float):
+            defaults["deepspeed"] = {"gradient_clipping": clipping}
+    if script.has_model_config:
+        defaults |= model_config_defaults(script.settings)
+    declared = {name: value for name, value in script.flag_defaults.items() if name in KEY_OF_ARGUMENT}
+    if declared.get("optim") not in OPTIMIZERS:  # a flag of its own, with names of its own
+        declared.pop("optim", None)
+    if "use_peft" in script.switches:
+        declared["use_peft"] = False
+    return defaults | readable_job_keys(declared)
+
+
+def _without(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}

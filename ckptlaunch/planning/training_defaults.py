@@ -1,0 +1,105 @@
+"""Fill in what a job leaves out about its training."""
+
+from copy import deepcopy
+from typing import Any
+
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.hardware.gpus import Gpu
+from ckptlaunch.job.choices import ALL_LINEAR
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.tasks import DISTILLATION, SUPERVISED, task_named
+from ckptlaunch.libraries import versions
+from ckptlaunch.libraries.optimizers import find_optimizer
+from ckptlaunch.libraries.trainer_table import default_optimizer
+from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.draft import Draft
+
+_CONSTANTS: dict[str, Any] = {
+    "revision": "main",
+    "seq_len": 2048,
+    "attention": "sdpa",
+    "trainer": "transformers",
+    "keep_logits": False,
+    "lora_rank": 16,
+    "lora_alpha": 32,
+    "lora_targets": ALL_LINEAR,
+    "lora_dropout": 0.05,
+    "lora_modules_to_save": (),
+    "kbit_upcast": False,
+    "extra_memory": 0,
+    "extra_resident": 0,
+    "trust_remote_code": False,
+    "reentrant": False,
+    "offload_overlap": True,
+    "ddp_bucket_view": False,
+    "accelerate": {},
+    "deepspeed": {},
+    "env": {},
+    "slurm": {"setup": [], "options": {}},
+}
+
+
+def fill_constants(draft: Draft) -> None:
+    """Fills in the defaults that depend on nothing else in the job."""
+    for key, value in deepcopy(_CONSTANTS).items():
+        draft.default(key, value)
+    in_use = versions.in_use(draft["versions"] or {})
+    draft.set("versions", in_use, draft.origins.get("versions", Origin.MACHINE))
+    draft.default("optimizer", default_optimizer(in_use))
+
+
+def usual_fsdp_version(draft: Draft) -> int:
+    """2, unless the optimizer is bitsandbytes', which cannot step FSDP2's tensors."""
+    return 1 if find_optimizer(draft["optimizer"]).library == "bitsandbytes" else 2
+
+
+def fill_training(draft: Draft, shape: ModelShape | None, gpu: Gpu) -> None:
+    """Fills in the defaults that depend on the model, the GPU or other keys."""
+    draft.default("task", DISTILLATION.name if draft["teacher"] else SUPERVISED.name)
+    _fill_mode(draft, shape)
+    _fill_precision(draft, gpu)
+    draft.default("fsdp_version", usual_fsdp_version(draft))
+    trl_fuses = draft["trainer"] == "trl" and versions.has("trl_fused_head", draft["versions"])
+    draft.default("loss", "fused" if trl_fuses and task_named(draft["task"]).has_fused_loss else "plain")
+
+
+def _fill_mode(draft: Draft, shape: ModelShape | None) -> None:
+    stored = shape.quantization if shape else None
+    if stored and stored.stays_packed:
+        _take_quantised_checkpoint(draft, stored.method)
+        draft.default("double_quant", stored.double)
+    draft.default("mode", "qlora" if draft["quant"] else "lora")
+    draft.default("double_quant", True)
+    if draft["mode"] == "qlora":
+        draft.default("quant", "nf4")
+        return
+    if draft["quant"] is not None:
+        draft.notes.append(f"quant: {draft['quant']} applies to mode qlora only.")
+    draft.set("quant", None, Origin.DEFAULT)
+
+
+def _take_quantised_checkpoint(draft: Draft, method: str) -> None:
+    model = draft["model"]
+    if draft["mode"] == "full":
+        raise InputError(
+            f"{model} is a {method} checkpoint, whose weights cannot be trained. Use --mode qlora."
+        )
+    if draft["quant"] not in (None, method):
+        raise InputError(f"quant is {draft['quant']}, but {model} is a {method} checkpoint. Leave quant out.")
+    if draft["mode"] == "lora":
+        draft.set("mode", "qlora", draft.origins["mode"])
+        draft.notes.append(f"mode: qlora, as adapters on a {method} checkpoint are that.")
+    draft.default("quant", method)
+
+
+def _fill_precision(draft: Draft, gpu: Gpu) -> None:
+    is_trls_default = (
+        draft["mixed_precision"] == "bf16" and draft.origins["mixed_precision"] is Origin.SCRIPT_DEFAULT
+    )
+    if is_trls_default and not gpu.has_bf16:
+        draft.set("mixed_precision", "fp16", Origin.PLANNER)
+        draft.notes.append(
+            f"mixed_precision: bf16 → fp16, as TRL's default needs hardware that a {gpu.name} lacks."
+        )
+    half = "fp16" if draft["dtype"] == "fp16" or not gpu.has_bf16 else "bf16"
+    draft.default("mixed_precision", "no" if gpu.is_cpu else half)

@@ -1,0 +1,56 @@
+"""Plan a request that may name a script: when to discover its job, and when to go on without an estimate."""
+
+from collections.abc import Callable
+
+from ckptlaunch.common.errors import CannotEstimateError, InputError
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.job.schema import flag
+from ckptlaunch.libraries.trainer_table import switch
+from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
+from ckptlaunch.planning.plan import Plan
+from ckptlaunch.planning.planner import plan_request, plan_without_estimate
+from ckptlaunch.planning.request import Request
+
+
+def plan_discovering(request: Request, say: Callable[[str], None], without_gpus: str = ASSUMED_GPU) -> Plan:
+    """Plans a request. A script that nothing describes is first run without weights, to discover its job."""
+    script = request.script
+    if script is None or not script.shows_training or not request.undescribed:
+        return plan_as_described(request, without_gpus)
+    if request.stored_is_final or _uses_vllm(request):
+        return plan_as_described(request, without_gpus)
+    from ckptlaunch.rehearsal.child_process import read_limits
+    from ckptlaunch.rehearsal.discovery import NotDiscoveredError, discovered
+
+    try:
+        request = discovered(request, script, without_gpus, read_limits(), say, trace=True)
+    except (NotDiscoveredError, CannotEstimateError) as error:
+        say(f"the job was not discovered. {error}\n")
+        return plan_as_described(request, without_gpus, also_tried=", or from running it")
+    return plan_as_described(request, without_gpus)
+
+
+def plan_as_described(request: Request, without_gpus: str, also_tried: str = "") -> Plan:
+    """Plans a request as it stands. A script that cannot be estimated still gets a plan if its strategy is pinned."""
+    if request.script is None:
+        return plan_request(request, without_gpus=without_gpus)
+    try:
+        if _uses_vllm(request):
+            raise CannotEstimateError("vLLM shares the GPUs with training, and its memory is its own to set.")
+        if missing := request.undescribed:
+            message = (
+                f"The script's {', '.join(missing)} cannot be read from its arguments{also_tried}. Give "
+                f"{', '.join(map(flag, missing))}."
+            )
+            raise (CannotEstimateError if "model" in missing else InputError)(message)
+        return plan_request(request, without_gpus=without_gpus)
+    except CannotEstimateError as error:
+        if "strategy" not in request.values:
+            raise InputError(f"{error} To launch with no estimate, pin --strategy.") from None
+        if "mode" not in request.values:  # our usual default would add adapters to it
+            request = request.with_values({"mode": "full"}, Origin.DEFAULT)
+        return plan_without_estimate(request, str(error), without_gpus=without_gpus)
+
+
+def _uses_vllm(request: Request) -> bool:
+    return bool(request.script and switch(request.script.settings, "use_vllm"))

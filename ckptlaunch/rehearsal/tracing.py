@@ -1,0 +1,55 @@
+"""Plan a script's job and trace it, planning again if the trace shows more than the formula knew."""
+
+from typing import NamedTuple
+
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.launch.script_flags import script_words
+from ckptlaunch.libraries.script import Script
+from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
+from ckptlaunch.planning.plan import Plan
+from ckptlaunch.planning.request import Request
+from ckptlaunch.rehearsal.child_process import Limits, Rehearsed, Say, Trace, rehearse_plan
+from ckptlaunch.rehearsal.comparison import Comparison, compare, traceable
+from ckptlaunch.rehearsal.script_planning import plan_as_described
+
+
+class TracedPlan(NamedTuple):
+    request: Request  # with what the script holds beyond the formula
+    plan: Plan  # for that request, by the formula
+    trace: Trace
+    comparison: Comparison
+
+
+def plan_and_trace(request: Request, script: Script, limits: Limits, say: Say) -> TracedPlan:
+    plan = plan_as_described(request, ASSUMED_GPU)
+    rehearsed, trace = _trace(plan, script, limits, say)
+    comparison = compare(plan, rehearsed, trace)
+    if all(size == getattr(plan.spec.training, key) for key, size in comparison.extras.items()):
+        return TracedPlan(request, plan, trace, comparison)
+
+    traced_layout = plan.spec.layout
+    request = request.with_values(comparison.extras, Origin.SCRIPT)
+    plan = plan_as_described(request, ASSUMED_GPU)
+    if plan.spec.layout != traced_layout:
+        say("the script holds more than the formula knew, which changes the plan")
+        rehearsed, trace = _trace(plan, script, limits, say)
+    return TracedPlan(request, plan, trace, compare(plan, rehearsed, trace))
+
+
+def _trace(plan: Plan, script: Script, limits: Limits, say: Say) -> tuple[Rehearsed, Trace]:
+    nearest = traceable(plan)
+    strategy = nearest.spec.layout.strategy
+    say(f"rehearsing as rank 0 of {plan.spec.machine.gpus}, under {strategy.name}")
+    steps = 3 if strategy.uses_ddp else 2  # DDP rebuilds its buckets in the second
+    words = script_words(script, nearest.spec, nearest.origins, nearest.shape)
+    rehearsed = rehearse_plan(nearest, words, steps=steps, limits=limits, say=say)
+    if rehearsed.trace is not None and not rehearsed.failure:
+        return rehearsed, rehearsed.trace
+    if rehearsed.failure in ("script", "exit", "library"):  # a real run may well fail the same way
+        raise InputError(rehearsed.why_not())
+    training = plan.spec.training
+    raise InputError(
+        f"{rehearsed.why_not()}\n\n`ckptlaunch run` needs no rehearsal when the job is described. Give it\n"
+        f"  --model {training.model} --mode {training.mode} --seq-len {training.seq_len}"
+    )

@@ -1,0 +1,41 @@
+"""What a script must set by itself, because no file or flag reaches it."""
+
+from collections.abc import Iterator
+
+from ckptlaunch.job.choices import FOUR_BIT_QUANTS
+from ckptlaunch.libraries.trainer_table import TORCH_DTYPES
+from ckptlaunch.spec import Spec
+
+
+def script_must_set(spec: Spec) -> Iterator[str]:
+    """The duties of a script that is launched without `ckptlaunch run`."""
+    training = spec.training
+    if training.uses_trl:
+        return
+    if training.is_own_loop:
+        yield from loop_must_set(spec)
+        yield f"activation checkpointing: {spec.layout.activation_checkpointing}, non-reentrant"
+    dtype = TORCH_DTYPES[spec.layout.dtype]
+    yield f"from_pretrained(dtype=torch.{dtype}), and samples of at most {training.seq_len} tokens"
+    if training.has_adapters:
+        yield f"LoRA of rank {training.lora_rank} on {', '.join(training.lora_targets)}"
+    if training.quant in FOUR_BIT_QUANTS:
+        yield f"{training.quant} weights with bnb_4bit_quant_storage=torch.{dtype}, or they are not sharded"
+
+
+def loop_must_set(spec: Spec) -> Iterator[str]:
+    """The duties that stay with a hand-written loop, even under `ckptlaunch run`."""
+    training, layout = spec.training, spec.layout
+    yield (
+        f"a batch of {layout.micro_batch} a rank, {spec.grad_accum} pass(es) a step, "
+        f"and the optimizer {training.optimizer}"
+    )
+    if training.loss == "fused":
+        yield "a fused loss, such as Liger's"
+    if layout.strategy.shards_weights:
+        yield "saving through accelerator.get_state_dict(model), which gathers the shards"
+    if layout.strategy.uses_deepspeed:
+        clipping = spec.overrides.deepspeed.get("gradient_clipping", "off")
+        yield (
+            f"clipping through the job's deepspeed.gradient_clipping (now {clipping}), as DeepSpeed ignores the loop's"
+        )
