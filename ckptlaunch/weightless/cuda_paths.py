@@ -176,7 +176,7 @@ def _patch_transformers(padded: bool, has_flash: bool, real_batches: bool) -> It
 
 def trl_kernels() -> contextlib.ExitStack:
     """Makes TRL's tiled loss allocate nothing, as with Triton. Its CPU fallback makes fp32 copies of each tile."""
-    if installed_has("trl_fused_head"):
+    if installed_has("trl_fused_head_on_cpu"):
         return patching.replace(
             "trl.kernels.chunked_logprob:_forward_tile",
             "trl.kernels.chunked_logprob:_backward_tile",
