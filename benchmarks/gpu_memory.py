@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 
 import torch
+from ckptlaunch.estimate.legacy import checkpointed_layers
 
 from ckptlaunch import Job, make_plan
-from ckptlaunch.estimate.legacy import checkpointed_layers
 from ckptlaunch.libraries.versions import installed
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.runtime import checkpoint_blocks

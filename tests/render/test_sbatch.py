@@ -60,3 +60,12 @@ def test_an_edited_job_sbatch_is_kept(here):
 def test_bad_settings_write_nothing(here, arguments, words):
     assert words in refusal("plan", "--slurm", *arguments, "--out", "plan")
     assert list(here.iterdir()) == []
+
+
+def test_the_tensors_of_cpu_ranks_are_asked_for_once(here):
+    cpu_ranks = ("--model", "1b", "--mode", "full", "--gpus", 2, "--gpu-type", "cpu", "--gpu-memory", "64GiB")
+    cli("plan", *cpu_ranks, "--slurm", "--out", "plan")
+    memory = json.loads((here / "plan" / "plan.json").read_text())["memory"]
+    assert memory["host_bytes"] > 2 * memory["required_bytes"]  # it holds both ranks' tensors already
+    (asked,) = (int(line[6:-1]) * 2**20 for line in directives(here / "plan") if line.startswith("--mem="))
+    assert 1.2 * memory["host_bytes"] < asked < 1.2 * memory["host_bytes"] + 2 * 2**30

@@ -12,6 +12,7 @@ import site
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import warnings
 import weakref
@@ -30,30 +31,35 @@ class Forker:
         self.set_by_imports = dict(os.environ.items() - variables_at_start.items())
         self.installed_path = sys.path[1:]  # the warm process is started without PYTHONPATH
 
-    def start(self, command):
-        """Returns the id of a child that runs the command, or None if the libraries would load differently."""
+    def start(self, command, *, as_orphan=False):
+        """Returns the id of a child that runs the command, or None if the libraries would load differently.
+
+        `as_orphan` makes the child wait until this process has ended and another has adopted it.
+        """
         if import_settings(self.set_by_imports | command.variables) != self.settings:
             return None
         wait_end, ready_end = os.pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        leaving_parent = os.getpid() if as_orphan else None
         pid = os.fork()
         if pid == 0:
-            self._live_as_child(command, mask)
+            self._live_as_child(command, mask, leaving_parent)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(ready_end)
-        os.read(
-            wait_end, 1
-        )  # returns when the child closes its descriptors, and so has its session and group
+        # This returns when the child closes its descriptors, and so has its session and group.
+        os.read(wait_end, 1)
         os.close(wait_end)
         return pid
 
-    def _live_as_child(self, command, mask):
+    def _live_as_child(self, command, mask, leaving_parent):
         """Never returns, since the frames below belong to the parent."""
         exit_code = 1
         try:
             _disown_parents_objects()
             _reset_signals(mask)
             _become_process(command)
+            while os.getppid() == leaving_parent:
+                time.sleep(0.001)
             self._become_interpreter(command)
             with starting_python_with(self.start):
                 exit_code = _run(command.words)

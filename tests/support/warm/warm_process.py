@@ -101,7 +101,7 @@ def _start_as_orphan(forker, command):
     go_between = os.fork()
     if go_between == 0:
         try:
-            os.write(theirs, pickle.dumps(forker.start(command)))
+            os.write(theirs, pickle.dumps(forker.start(command, as_orphan=True)))
         finally:
             os._exit(0)
     os.close(theirs)

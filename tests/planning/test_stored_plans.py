@@ -1,0 +1,97 @@
+"""A stored plan keeps its choices, and nothing in it goes stale when a flag changes the job."""
+
+import pytest
+
+from ckptlaunch.job.schema import flag, spelled
+from tests.support.commands import cli, plan_json, refusal
+
+pytestmark = pytest.mark.usefixtures("here")
+JOB = ("--model", "1b", "--gpu-type", "a100-80gb")
+CHOICES = ("strategy", "micro_batch", "activation_checkpointing", "offload", "sync_each_batch")
+SEARCHED_AGAIN = "were searched again"
+
+
+def stored(*words):
+    cli("plan", "--out", "stored", *words)
+    return plan_json(*words)
+
+
+def was_searched_again(plan):
+    return any(SEARCHED_AGAIN in line for line in plan["reasons"])
+
+
+def test_it_plans_the_same_again():
+    first = stored(*JOB, "--gpus", 2)
+    for source in (("--plan", "stored"), ("--job", "stored/plan.json")):
+        again = plan_json(*source)
+        assert (again["job"], again["memory"]) == (first["job"], first["memory"])
+
+
+@pytest.mark.parametrize("source", [("--plan", "stored"), ("--job", "stored/plan.json")])
+def test_padding_and_evaluation_follow_a_new_micro_batch(source):
+    job = (*JOB, "--seq-len", "32k", "--loss", "fused")
+    assert stored(*job, "--global-batch", 2)["job"]["micro_batch"] == 1
+    changed = plan_json(*source, "--micro-batch", 2)
+    assert (changed["job"]["padded"], changed["job"]["eval_batch"]) == (True, 2)
+
+
+def test_what_the_user_stated_stays():
+    stored(*JOB, "--micro-batch", 1, "--padded", "false", "--eval-batch", 3, "--mixed-precision", "bf16")
+    job = plan_json("--plan", "stored", "--micro-batch", 2, "--gpu-type", "t4")["job"]
+    assert (job["padded"], job["eval_batch"], job["mixed_precision"]) == (False, 3, "bf16")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("--micro-batch", 1),
+        ("--seq-len", 512),
+        ("--trainer", "trl"),
+        ("--teacher", "135m"),
+        ("--optimizer", "adamw_bnb_8bit"),
+        ("--versions", "torch=2.7"),
+        ("--model", "Qwen3-30B-A3B"),
+        ("--gpu-type", "h100-80gb"),
+        ("--strategy", "zero2"),
+    ],
+    ids=lambda change: change[0],
+)
+def test_a_change_gives_the_plan_of_the_same_choices_made_afresh(change):
+    first = stored(*JOB)["job"]
+    pins = [word for key in CHOICES for word in (flag(key), spelled(first[key]))]
+    changed, afresh = plan_json("--plan", "stored", *change), plan_json(*JOB, *pins, *change)
+    assert (changed["job"], changed["memory"]) == (afresh["job"], afresh["memory"])
+    assert not was_searched_again(changed)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("--mode", "full"),
+        ("--mode", "qlora"),
+        ("--quant", "int8"),
+        ("--gpu-type", "t4"),
+        ("--mixed-precision", "fp16"),
+        ("--dtype", "fp16"),
+        ("--gpus", 4),
+        ("--backend", "deepspeed"),
+        ("--offload", "optimizer"),
+    ],
+    ids=lambda change: change[0],
+)
+def test_choices_are_made_again_when_a_change_outdates_them(change):
+    stored(*JOB)
+    changed, afresh = plan_json("--plan", "stored", *change), plan_json(*JOB, *change)
+    assert (changed["job"], changed["memory"]) == (afresh["job"], afresh["memory"])
+    assert was_searched_again(changed)
+
+
+def test_the_users_own_pins_are_never_reopened():
+    stored(*JOB, "--strategy", "single")
+    assert "strategy single uses one GPU" in refusal("plan", "--plan", "stored", "--gpus", 4)
+
+
+def test_trls_default_precision_gives_way_to_an_older_card():
+    script = ("-m", "trl.scripts.sft", "--model_name_or_path", "Qwen/Qwen3-0.6B")
+    assert stored("--gpu-type", "a100-80gb", *script)["job"]["mixed_precision"] == "bf16"
+    assert plan_json("--plan", "stored", "--gpu-type", "t4", *script)["job"]["mixed_precision"] == "fp16"
