@@ -122,21 +122,32 @@ def _is_job(data: Mapping[str, Any]) -> bool:
 
 
 def _launch_script(text: str, path: Path) -> Document:
-    """In the shape of a job file with an accelerate_launch_args block. What the shell expands is left as None."""
-    command = text.partition(_LAUNCH_COMMAND)[2].replace("\\\n", " ").partition("\n")[0]
+    """Reads our launch.sh into the shape of a job file with an accelerate_launch_args block."""
+    from_the_command_on = text.partition(_LAUNCH_COMMAND)[2]
+    command = from_the_command_on.replace("\\\n", " ").partition("\n")[0]
+    before_the_script, _, after_the_script = command.partition('"$@"')
     try:
-        launcher, arguments = (parse_flags(shlex.split(part)) for part in command.partition('"$@"')[::2])
+        launcher_flags = parse_flags(shlex.split(before_the_script))
+        arguments = parse_flags(shlex.split(after_the_script))
     except ValueError as error:
         raise InputError(f"{path}: cannot read the accelerate command: {error}. Fix its quotes.") from None
-    for name, value in launcher.items():
-        beside = str(value).replace("$here/", "")
-        launcher[name] = None if "$" in beside else value if value is True else beside
+    launcher = {name: _without_shell_variables(value) for name, value in launcher_flags.items()}
     lines: dict[KeyPath, int] = {}
     for number, line in enumerate(text.split("\n"), start=1):
         for name in re.findall(r"--(\w+)", line):
-            lines[(LAUNCH_ARGUMENTS, name) if name in launcher else (name,)] = number
+            key_path = (LAUNCH_ARGUMENTS, name) if name in launcher else (name,)
+            lines[key_path] = number
     variables = dict.fromkeys(re.findall(r"(?m)^export (\w+)=", text), "")
-    return Document(str(path), text, {**arguments, LAUNCH_ARGUMENTS: launcher, "env": variables}, lines=lines)
+    data = {**arguments, LAUNCH_ARGUMENTS: launcher, "env": variables}
+    return Document(name=str(path), source=text, data=data, lines=lines)
+
+
+def _without_shell_variables(value: Any) -> Any:
+    """A flag's value, with a path made relative to launch.sh. None if only the shell can tell it."""
+    if value is True:
+        return value
+    text = str(value).replace("$here/", "")
+    return None if "$" in text else text
 
 
 def json_fault(document: Document) -> json.JSONDecodeError | None:

@@ -9,10 +9,9 @@ from ckptlaunch.common.errors import InputError, did_you_mean, shown
 from ckptlaunch.job import values
 from ckptlaunch.job.schema import KEYS, flag, key_named
 
-_EVERYDAY = (
-    *("model", "mode", "gpus", "gpu_type", "seq_len", "global_batch"),
-    *("job", "preset", "plan", "out", "as_json", "dry_run", "help"),
-)
+_EVERYDAY_KEYS = ("model", "mode", "gpus", "gpu_type", "seq_len", "global_batch")
+_EVERYDAY = (*_EVERYDAY_KEYS, "job", "preset", "plan", "out", "as_json", "dry_run", "help")
+# The key at which each group of --help starts, and the group's heading.
 _HEADINGS = {"model": "What to train", "gpus": "On what", "strategy": "How (each one given is a pin)"}
 
 
@@ -77,7 +76,9 @@ class JobCommand(click.Command):
         heading = ""
         for name in KEYS:
             heading = _HEADINGS.get(name, heading)
-            groups.setdefault(heading, []).extend([name] * (name not in _EVERYDAY))
+            group = groups.setdefault(heading, [])
+            if name not in _EVERYDAY:
+                group.append(name)
         groups["More options"] = [name for name in records if name and name not in (*KEYS, *_EVERYDAY)]
         for heading, names in groups.items():
             with formatter.section(heading):

@@ -11,6 +11,7 @@ from ckptlaunch.libraries.trainer_table import SHORT_DTYPES
 from ckptlaunch.rehearsal.comparison import Comparison
 
 _ROWS = 6
+_AXIS_WIDTH = 12
 
 
 def size_text(size: float) -> str:
@@ -55,17 +56,27 @@ def show_trace(screen: Screen, trace: Mapping[str, Any], result: Comparison) -> 
 
 
 def chart(timeline: Sequence[Sequence[Any]], levels: str) -> list[str]:
-    """A column for each (bytes, phase), with the phases named below."""
-    top, steps = max(size for size, _ in timeline), len(levels) - 1
-    heights = [round(size / top * _ROWS * steps) for size, _ in timeline]
-    lines = [
-        f"{size_text(top) if row == _ROWS - 1 else '0' if row == 0 else '':>12} |"
-        + "".join(levels[min(max(height - row * steps, 0), steps)] for height in heights).rstrip()
-        for row in reversed(range(_ROWS))
-    ]
-    runs = ((phase, len(list(columns))) for phase, columns in groupby(phase for _, phase in timeline))
-    names = "".join(
-        phase.ljust(width, "-") if len(phase) <= width else phase[0].upper().ljust(width, "-")
-        for phase, width in runs
-    )
-    return [*lines, " " * 14 + names]
+    """Draws a column for each (bytes, phase), with the phases named below.
+
+    `levels` holds the characters for a cell, from empty to full.
+    """
+    top = max(size for size, _ in timeline)
+    steps_per_row = len(levels) - 1
+    heights = [round(size / top * _ROWS * steps_per_row) for size, _ in timeline]
+    axis_labels = {_ROWS - 1: size_text(top), 0: "0"}
+    lines = []
+    for row in reversed(range(_ROWS)):
+        above_the_floor = (max(height - row * steps_per_row, 0) for height in heights)
+        cells = "".join(levels[min(steps, steps_per_row)] for steps in above_the_floor)
+        lines.append(f"{axis_labels.get(row, ''):>{_AXIS_WIDTH}} |{cells.rstrip()}")
+    return [*lines, f"{'':{_AXIS_WIDTH}}  {_phase_names(timeline)}"]
+
+
+def _phase_names(timeline: Sequence[Sequence[Any]]) -> str:
+    """Each phase's name, as wide as its columns. Its initial stands in where the name has no room."""
+    names = ""
+    for phase, columns in groupby(phase for _, phase in timeline):
+        width = len(list(columns))
+        name = phase if len(phase) <= width else phase[0].upper()
+        names += name.ljust(width, "-")
+    return names

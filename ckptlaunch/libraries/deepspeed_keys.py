@@ -2,35 +2,27 @@
 
 from typing import Any
 
+from ckptlaunch.libraries.name_lists import name_list
+
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-TOP_LEVEL = (
-    *BATCH_KEYS,
-    "gradient_clipping",
-    *("zero_optimization", "fp16", "bf16", "bfloat16", "optimizer", "scheduler", "steps_per_print"),
-    *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "activation_checkpointing", "aio"),
-    *(
-        "autotuning",
-        "checkpoint",
-        "comet",
-        "comms_logger",
-        "communication_data_type",
-        "compile",
-        "csv_monitor",
-    ),
-    *("data_efficiency", "data_types", "dataloader_drop_last", "datastates_ckpt", "deterministic_mode"),
-    *("disable_allgather", "disable_python_gc", "dump_state", "expert_parallel", "flops_profiler"),
-    *("gradient_allreduce_op", "gradient_predivide_factor", "hybrid_engine", "log_level", "memory_breakdown"),
-    *("managed_gradient_accumulation", "pipeline", "prescale_gradients", "quantization", "tensor_parallel"),
-    *("seq_parallel_communication_data_type", "tensorboard", "timers", "torch_autocast", "vocabulary_size"),
-    *("use_data_before_expert_parallelism", "wall_clock_breakdown", "wandb", "weight_quantization"),
+TOP_LEVEL = BATCH_KEYS + name_list(
+    """gradient_clipping zero_optimization fp16 bf16 bfloat16 optimizer scheduler steps_per_print
+    zero_allow_untested_optimizer zero_force_ds_cpu_optimizer activation_checkpointing aio autotuning
+    checkpoint comet comms_logger communication_data_type compile csv_monitor data_efficiency data_types
+    dataloader_drop_last datastates_ckpt deterministic_mode disable_allgather disable_python_gc dump_state
+    expert_parallel flops_profiler gradient_allreduce_op gradient_predivide_factor hybrid_engine log_level
+    memory_breakdown managed_gradient_accumulation pipeline prescale_gradients quantization
+    tensor_parallel seq_parallel_communication_data_type tensorboard timers torch_autocast vocabulary_size
+    use_data_before_expert_parallelism wall_clock_breakdown wandb weight_quantization"""
 )
 READ_BY_THE_ENGINE = ("sequence_parallel_size", "data_parallel_size")
-REMOVED = (
-    *("amp", "compression_training", "curriculum_learning", "eigenvalue", "elasticity", "graph_harvesting"),
-    *("nebula", "progressive_layer_drop", "quantize_training", "sparse_attention", "sparse_gradients"),
-    *("zero_optimization.mics_shard_size", "zero_optimization.mics_hierarchical_params_gather"),
-    "zero_optimization.zeropp_loco_param",
+REMOVED = name_list(
+    """amp compression_training curriculum_learning eigenvalue elasticity graph_harvesting nebula
+    progressive_layer_drop quantize_training sparse_attention sparse_gradients
+    zero_optimization.mics_shard_size zero_optimization.mics_hierarchical_params_gather
+    zero_optimization.zeropp_loco_param"""
 )
+# Old keys of zero_optimization, each with its new name.
 DEPRECATED = {
     "cpu_offload": "offload_optimizer",
     "cpu_offload_param": "offload_param",
@@ -38,57 +30,42 @@ DEPRECATED = {
     "stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
 }
 # What accelerate or the Trainer puts a value in place of, where the file says "auto".
-FILLED_BY_ACCELERATE = (
-    *BATCH_KEYS,
-    "gradient_clipping",
-    *("fp16.enabled", "bf16.enabled", "optimizer.params.lr", "optimizer.params.weight_decay"),
-    *(
-        f"scheduler.params.{key}"
-        for key in ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps")
-    ),
-    *(
-        f"zero_optimization.{key}"
-        for key in (
-            *(
-                "stage",
-                "reduce_bucket_size",
-                "stage3_prefetch_bucket_size",
-                "stage3_param_persistence_threshold",
-            ),
-            *(
-                "stage3_gather_16bit_weights_on_model_save",
-                "offload_optimizer.device",
-                "offload_param.device",
-            ),
-            *("offload_optimizer.nvme_path", "offload_param.nvme_path"),
-        )
-    ),
+FILLED_BY_ACCELERATE = BATCH_KEYS + name_list(
+    """gradient_clipping fp16.enabled bf16.enabled optimizer.params.lr optimizer.params.weight_decay
+    scheduler.params.warmup_min_lr scheduler.params.warmup_max_lr scheduler.params.warmup_num_steps
+    scheduler.params.total_num_steps zero_optimization.stage zero_optimization.reduce_bucket_size
+    zero_optimization.stage3_prefetch_bucket_size zero_optimization.stage3_param_persistence_threshold
+    zero_optimization.stage3_gather_16bit_weights_on_model_save zero_optimization.offload_optimizer.device
+    zero_optimization.offload_param.device zero_optimization.offload_optimizer.nvme_path
+    zero_optimization.offload_param.nvme_path"""
 )
 FILLED_BY_THE_TRAINER = ("optimizer.params.betas", "optimizer.params.eps")
 
 OPTIMIZERS = ("adam", "adamw", "adagrad", "lamb", "lion", "muon", "muadam", "muadamw", "musgd")  # in any case
-TORCH_OPTIMIZERS = (
-    *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "LBFGS", "Muon", "NAdam"),
-    *("RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
+TORCH_OPTIMIZERS = name_list(
+    """ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax LBFGS Muon NAdam RAdam RMSprop Rprop SGD
+    SparseAdam"""
 )
 SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
-TORCH_SCHEDULERS = (
-    *("ChainedScheduler", "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "CyclicLR"),
-    *("ExponentialLR", "LambdaLR", "LinearLR", "MultiStepLR", "MultiplicativeLR", "OneCycleLR"),
-    *("PolynomialLR", "ReduceLROnPlateau", "SequentialLR", "StepLR"),
+TORCH_SCHEDULERS = name_list(
+    """ChainedScheduler ConstantLR CosineAnnealingLR CosineAnnealingWarmRestarts CyclicLR ExponentialLR
+    LambdaLR LinearLR MultiStepLR MultiplicativeLR OneCycleLR PolynomialLR ReduceLROnPlateau SequentialLR
+    StepLR"""
 )
 
 
 def _keys(kind: Any, names: str) -> dict[str, Any]:
-    return dict.fromkeys(names.split(), kind)
+    """Keys that all hold one kind of value."""
+    return dict.fromkeys(name_list(names), kind)
 
 
 def _stage3(kind: Any, names: str) -> dict[str, Any]:
-    """These are taken with or without their prefix."""
-    return {prefix + name: kind for name in names.split() for prefix in ("stage3_", "")}
+    """Like `_keys`, for keys that DeepSpeed takes with or without the prefix stage3_."""
+    return {prefix + name: kind for name in name_list(names) for prefix in ("stage3_", "")}
 
 
-SIZE, POSITIVE = range(2**63), range(1, 2**63)
+SIZE = range(2**63)
+POSITIVE = range(1, 2**63)
 _OFFLOAD = {"device": ("none", "cpu", "nvme"), "nvme_path": object, "buffer_count": SIZE, "pin_memory": bool}
 _BF16 = _keys(
     bool,

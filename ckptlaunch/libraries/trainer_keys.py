@@ -1,16 +1,12 @@
 """The arguments of the Trainer and of TRL's scripts, past and present. A test holds them to the libraries."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from ckptlaunch.libraries.name_lists import name_list
 from ckptlaunch.libraries.optimizers import OPTIMIZERS, UNMODELLED
 from ckptlaunch.libraries.trainer_table import TRAINER_DEFAULTS, as_arguments
 
-
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(text.split())
-
-
-TRAINER = _names(
+TRAINER = name_list(
     """accelerator_config activation_checkpointing activation_checkpointing_kwargs adam_beta1 adam_beta2
     adam_epsilon auto_find_batch_size average_tokens_across_devices batch_eval_metrics bf16 bf16_full_eval
     data_seed dataloader_drop_last dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers
@@ -33,7 +29,7 @@ TRAINER = _names(
     warmup_steps weight_decay"""
 )
 # Of SFTConfig, DPOConfig, ModelConfig and ScriptArguments.
-TRL = _names(
+TRL = name_list(
     """model_init_kwargs trust_remote_code router_aux_loss_coef chat_template_path dataset_text_field
     dataset_kwargs dataset_num_proc eos_token max_length truncation_mode shuffle_dataset packing packing_strategy
     padding_free pad_to_multiple_of eval_packing completion_only_loss assistant_only_loss loss_type
@@ -46,33 +42,44 @@ TRL = _names(
     dataset_test_split dataset_streaming ignore_bias_buffers"""
 )
 # Names that other scripts seldom borrow, so that one of them marks a script as TRL's.
-TRL_MARKERS = _names(
+TRL_MARKERS = name_list(
     """use_peft packing_strategy dataset_text_field model_init_kwargs use_bnb_nested_quant completion_only_loss
     assistant_only_loss activation_offloading precompute_ref_log_probs"""
 )
 # Common scripts declare these themselves, so they are no misspellings.
-OF_OTHER_SCRIPTS = _names(
+OF_OTHER_SCRIPTS = name_list(
     """dataset_config_name max_eval_samples max_train_samples max_new_tokens max_prompt_length lora_rank
     lora_target use_bnb_4bit_quant_type bnb_4bit_quant_storage_dtype use_nested_quant log_interval eval_split
     dataset_split eval_datasets eval_dataset dataset_names dataset_dir chat_template model_path data_path
     num_epochs max_train_steps num_warmup_steps lr_scheduler use_lora use_qlora target_modules modules_to_save"""
 )
 
+
+class Removal(NamedTuple):
+    """An argument that the Trainer once had."""
+
+    feature: str  # the one that marks the releases without it
+    fix: str
+
+
 DELETE = "Delete it."
-# Name → the feature that marks its removal, and what to do.
-REMOVED = {
-    "evaluation_strategy": ("eval_strategy_only", "Rename it to eval_strategy."),
-    "dispatch_batches": ("eval_strategy_only", "Move it into accelerator_config."),
-    "split_batches": ("eval_strategy_only", "Move it into accelerator_config."),
-    "group_by_length": ("train_sampling_strategy", "Use train_sampling_strategy group_by_length."),
-    "warmup_ratio": (
-        "warmup_steps_only",
-        "Rename it to warmup_steps, which reads a value below 1 as a ratio.",
-    ),
-    "logging_dir": ("warmup_steps_only", "Set the TENSORBOARD_LOGGING_DIR variable."),
-} | {
-    name: ("version_5_arguments", advice)
-    for name, advice in {
+_DROPPED_IN_VERSION_5 = name_list(
+    """fp16_backend fp16_opt_level half_precision_backend jit_mode_eval mp_parameters overwrite_output_dir
+    past_index ray_scope save_safetensors tpu_metrics_debug tpu_num_cores use_ipex use_legacy_prediction_loop
+    use_mps_device"""
+)
+_FIXES_BY_FEATURE = {
+    "eval_strategy_only": {
+        "evaluation_strategy": "Rename it to eval_strategy.",
+        "dispatch_batches": "Move it into accelerator_config.",
+        "split_batches": "Move it into accelerator_config.",
+    },
+    "train_sampling_strategy": {"group_by_length": "Use train_sampling_strategy group_by_length."},
+    "warmup_steps_only": {
+        "warmup_ratio": "Rename it to warmup_steps, which reads a value below 1 as a ratio.",
+        "logging_dir": "Set the TENSORBOARD_LOGGING_DIR variable.",
+    },
+    "version_5_arguments": {
         "adafactor": "Use optim adafactor.",
         "fsdp_min_num_params": "Move it into fsdp_config.",
         "fsdp_transformer_layer_cls_to_wrap": "Delete it: the model names its own layers.",
@@ -85,15 +92,11 @@ REMOVED = {
         "push_to_hub_organization": "Put the organisation in hub_model_id.",
         "push_to_hub_token": "Rename it to hub_token.",
         "torchdynamo": "Rename it to torch_compile_backend.",
-        **dict.fromkeys(
-            _names(
-                """fp16_backend fp16_opt_level half_precision_backend jit_mode_eval mp_parameters
-                overwrite_output_dir past_index ray_scope save_safetensors tpu_metrics_debug tpu_num_cores
-                use_ipex use_legacy_prediction_loop use_mps_device"""
-            ),
-            DELETE,
-        ),
-    }.items()
+        **dict.fromkeys(_DROPPED_IN_VERSION_5, DELETE),
+    },
+}
+REMOVED = {
+    name: Removal(feature, fix) for feature, fixes in _FIXES_BY_FEATURE.items() for name, fix in fixes.items()
 }
 RENAMED_BY_TRL = {"max_seq_length": "max_length", "torch_dtype": "dtype", "use_liger": "use_liger_kernel"}
 
@@ -103,7 +106,7 @@ CHOICES = {
     "eval_strategy": _INTERVALS,
     "logging_strategy": _INTERVALS,
     "save_strategy": (*_INTERVALS, "best"),
-    "lr_scheduler_type": _names(
+    "lr_scheduler_type": name_list(
         """linear cosine cosine_with_restarts polynomial constant constant_with_warmup inverse_sqrt
         reduce_lr_on_plateau cosine_with_min_lr cosine_warmup_with_min_lr warmup_stable_decay greedy"""
     ),
@@ -119,12 +122,12 @@ DEFAULTS: dict[str, Any] = {
     "weight_decay": 0.0,
     "warmup_steps": 0,
 }
-ACCELERATOR_CONFIG = _names(
+ACCELERATOR_CONFIG = name_list(
     """split_batches dispatch_batches even_batches use_seedable_sampler non_blocking
     gradient_accumulation_kwargs use_configured_state"""
 )
 # The Trainer's own fsdp_config, whose keys may also start with fsdp_.
-FSDP_CONFIG = _names(
+FSDP_CONFIG = name_list(
     """version min_num_params transformer_layer_cls_to_wrap cpu_offload auto_wrap_policy
     cpu_ram_efficient_loading state_dict_type activation_checkpointing reshard_after_forward forward_prefetch
     backward_prefetch use_orig_params sync_module_states limit_all_gathers xla xla_fsdp_v2 xla_fsdp_grad_ckpt

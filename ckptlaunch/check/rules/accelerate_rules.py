@@ -1,11 +1,14 @@
 """Keys and values that `accelerate launch` refuses or drops."""
 
+from collections.abc import Iterator
+
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, not_a, not_one_of, rename_or_delete, rule
 from ckptlaunch.common.errors import shown
 from ckptlaunch.libraries import accelerate_keys as keys
 from ckptlaunch.libraries import deepspeed_keys
 from ckptlaunch.libraries.configs.launcher import option_name
+from ckptlaunch.libraries.configs.settings import Config, Setting
 
 _LAUNCHER = "accelerate launch"
 _SECTION_TYPES = {"fsdp_config": "FSDP", "deepspeed_config": "DEEPSPEED"}
@@ -55,24 +58,32 @@ def accelerate_nested_key_ignored(launch: Launch) -> Faults:
 @rule("warning")
 def accelerate_setting_ignored(launch: Launch) -> Faults:
     """A valid key or section that has no effect where it stands."""
-    if launch.accelerate is None or not _is_local(launch):
+    config = launch.accelerate
+    if config is None or not _is_local(launch):
         return
-    backend, affinity = launch.accelerate.at("rdzv_backend"), launch.accelerate.at("enable_cpu_affinity")
-    for setting in [backend] * (backend.value not in (None, "static")) + [affinity] * bool(affinity.switch):
+    for setting in _lost_to_the_launchers_defaults(config):
         if not launch.launcher.is_flag(launch.option(setting.key)):
             message = f"{setting.key} is ignored in a config file: the launcher's own default wins."
             yield Fault(setting, message, f"Pass --{setting.key} to {_LAUNCHER}.")
     for name in ("offload_optimizer_nvme_path", "offload_param_nvme_path"):
-        if (path := launch.option(name)).value not in (None, "none"):
+        path = launch.option(name)
+        if path.value not in (None, "none"):
             yield Fault(path, f"{name} never reaches DeepSpeed.", "Set nvme_path in a DeepSpeed JSON file.")
     for name, needed in _SECTION_TYPES.items():
-        if (section := launch.accelerate.at(name)).value and launch.distributed_type not in (needed, None):
+        section = config.at(name)
+        if section.value and launch.distributed_type not in (needed, None):
             message = f"{name} is ignored, since distributed_type is {launch.distributed_type}."
             yield Fault(section, message, f"Set distributed_type to {needed}, or delete the section.")
-    if launch.accelerate.at("fp16").switch and launch.accelerate.at("mixed_precision").given:
-        yield Fault(
-            launch.accelerate.at("fp16"), "The old fp16 key is ignored beside mixed_precision.", "Delete it."
-        )
+    if config.at("fp16").switch and config.at("mixed_precision").given:
+        yield Fault(config.at("fp16"), "The old fp16 key is ignored beside mixed_precision.", "Delete it.")
+
+
+def _lost_to_the_launchers_defaults(config: Config) -> Iterator[Setting]:
+    """The settings that work only as flags, where the file gives them another value than the default."""
+    if config.at("rdzv_backend").value not in (None, "static"):
+        yield config.at("rdzv_backend")
+    if config.at("enable_cpu_affinity").switch:
+        yield config.at("enable_cpu_affinity")
 
 
 @rule("error")

@@ -22,11 +22,13 @@ _SAME_AS_ARGUMENT = {
     "scheduler.params.warmup_max_lr": "learning_rate",
 }
 _GATHER_KEYS = (
-    *("stage3_gather_16bit_weights_on_model_save", "gather_16bit_weights_on_model_save"),
+    "stage3_gather_16bit_weights_on_model_save",
+    "gather_16bit_weights_on_model_save",
     "stage3_gather_fp16_weights_on_model_save",
 )
 _LEAVES_BY_DEFAULT = ("mixtral", "qwen2_moe", "qwen3_moe")
 _TORCH_ADAMW = ("adamw_torch", "adamw_torch_fused")
+_LAST_STAGE = 3
 _LEAST_STAGE_TO_OFFLOAD: dict[Offloadable, int] = {"param": 3, "optimizer": 1}
 
 
@@ -128,7 +130,8 @@ def deepspeed_trainer_mismatch(launch: Launch) -> Faults:
         ):
             continue
         if value is None:
-            unchecked += [setting] * (setting.value is not False)
+            if setting.value is not False:
+                unchecked.append(setting)
             continue
         ours = (
             f"{setting.name} is {launch.option(setting.key).value if config.moved else shown(setting.value)}"
@@ -193,7 +196,8 @@ def deepspeed_no_op_setting(launch: Launch) -> Faults:
     for what, least in _LEAST_STAGE_TO_OFFLOAD.items():
         if (setting := launch.offloads(what)) and launch.stage < least:
             message = f"offload_{what} does nothing at stage {launch.stage}."
-            yield Fault(setting, message, f"Use stage {least}{' or above' * (least < 3)}, or delete it.")
+            stages = f"{least} or above" if least < _LAST_STAGE else least
+            yield Fault(setting, message, f"Use stage {stages}, or delete it.")
     flag = launch.option("zero3_init_flag")
     if launch.stage == 3 and flag.switch is False and launch.trainer != "custom":
         message = "transformers shards the weights as they load at stage 3, whatever this says."

@@ -8,11 +8,12 @@ from ckptlaunch.check.rules.definition import Fault, Faults, not_a, not_one_of, 
 from ckptlaunch.common.errors import nearest, shown
 from ckptlaunch.libraries import deepspeed_keys as keys
 from ckptlaunch.libraries.configs.settings import Setting
+from ckptlaunch.libraries.name_lists import name_list
 
-_MAY_BE_NULL = {
-    *("overlap_comm", "offload_param", "offload_optimizer", "zenflow", "reflow"),
-    *("cpu_offload", "cpu_offload_param", "cpu_offload_use_pin_memory"),
-}
+_MAY_BE_NULL = name_list(
+    """overlap_comm offload_param offload_optimizer zenflow reflow cpu_offload cpu_offload_param
+    cpu_offload_use_pin_memory"""
+)
 _TOP_LEVEL = (*keys.TOP_LEVEL, *keys.READ_BY_THE_ENGINE)
 
 

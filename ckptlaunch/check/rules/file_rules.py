@@ -57,19 +57,20 @@ def missing_file(launch: Launch) -> Faults:
 @rule("warning")
 def unused_deepspeed_file(launch: Launch) -> Faults:
     """A DeepSpeed file is given beside a launch that would not read it."""
-    if unused := launch.unused_deepspeed:
-        why = (
-            "names another DeepSpeed file"
-            if launch.names_deepspeed_file
-            else "uses FSDP"
-            if launch.fsdp
-            else "holds its own DeepSpeed settings, which accelerate refuses beside a file"
-        )
-        yield Fault(
-            launch.option("distributed_type"),
-            f"This launch {why}. {unused.name} has no effect on it, and was checked alone.",
-            "To use that file, name it in deepspeed_config_file and keep the stage and precision in it alone.",
-        )
+    unused = launch.unused_deepspeed
+    if not unused:
+        return
+    if launch.names_deepspeed_file:
+        why = "names another DeepSpeed file"
+    elif launch.fsdp:
+        why = "uses FSDP"
+    else:
+        why = "holds its own DeepSpeed settings, which accelerate refuses beside a file"
+    yield Fault(
+        launch.option("distributed_type"),
+        f"This launch {why}. {unused.name} has no effect on it, and was checked alone.",
+        "To use that file, name it in deepspeed_config_file and keep the stage and precision in it alone.",
+    )
 
 
 @rule("warning")
