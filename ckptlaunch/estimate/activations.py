@@ -51,6 +51,7 @@ def profiles_of(workload: Workload, checkpointed: int, *, training: bool) -> tup
 
         return traced_profiles(workload, checkpointed, training=training)
 
+    workload = _as_replayed(workload, training=training)
     blocks: list[Profile] = []
     for block, layers in recipe.shape.runs:
         assert isinstance(block, Block)
@@ -67,6 +68,15 @@ def profiles_of(workload: Workload, checkpointed: int, *, training: bool) -> tup
         first = recipe.shape.blocks[0]
         blocks[0] = block_profile(workload, first, checkpointed=False, input_needs_grad=False, training=True)
     return embedding_profile(workload, training=training), *blocks, head_profile(workload, training=training)
+
+
+def _as_replayed(workload: Workload, *, training: bool) -> Workload:
+    """Blanks what a replay does not read, so that strategies which differ only in that share their profiles."""
+    in_passes = workload.recipe.widths._replace(frozen=0, trained=0)  # these two are widths at rest
+    return workload._replace(
+        recipe=workload.recipe._replace(widths=in_passes),
+        linears_save_inputs=workload.linears_save_inputs and training,
+    )
 
 
 @lru_cache(maxsize=256)

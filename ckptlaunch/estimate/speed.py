@@ -1,11 +1,12 @@
 """The time of one optimizer step: compute, collectives and offload traffic, less what overlaps."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from ckptlaunch.estimate.activations import offloaded_checkpoints, work_of
 from ckptlaunch.estimate.frozen_models import frozen_models
 from ckptlaunch.estimate.profile import Work
-from ckptlaunch.estimate.recipe import recipe_for
+from ckptlaunch.estimate.recipe import Recipe, recipe_for
 from ckptlaunch.estimate.strategies import traffic_of
 from ckptlaunch.estimate.strategies.footprint import Traffic
 from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings, settings_for
@@ -13,11 +14,11 @@ from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.estimate.workload import Workload, workload_for
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.hardware.machine import Machine
-from ckptlaunch.job.strategies import unsharded_strategy
+from ckptlaunch.job.choices import Dtype
 from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.models.shape import ModelShape
-from ckptlaunch.spec import Spec
-from ckptlaunch.spec.widths import HALF, SINGLE
+from ckptlaunch.spec import Spec, Training
+from ckptlaunch.spec.widths import HALF, SINGLE, widths_as_loaded
 
 
 class Efficiency(NamedTuple):
@@ -47,7 +48,6 @@ _HOST_BYTES_PER_SECOND = 60e9  # what a node's cores stream through the CPU opti
 _BACKWARD_SHARE = 2 / 3
 _GIGA = 1e9
 _TERA = 1e12
-_ONE_GPU = unsharded_strategy(one_process=True)
 
 
 class Speed(NamedTuple):
@@ -87,11 +87,14 @@ def _computed_workload(spec: Spec, shape: ModelShape) -> Workload:
     """
     training = spec.training
     steps_fp32_weights = not training.has_adapters and training.is_mixed and spec.master_weights
-    alone = spec.with_layout(strategy=_ONE_GPU, dtype="fp32" if steps_fp32_weights else spec.layout.dtype)
-    workload = workload_for(alone, shape)
-    if not alone.widths.autocast:
-        return workload
-    return workload._replace(recipe=recipe_for(training, shape, alone.widths._replace(adapters=HALF)))
+    recipe = _computed_recipe(training, shape, "fp32" if steps_fp32_weights else spec.layout.dtype)
+    return workload_for(spec, shape)._replace(recipe=recipe, linears_save_inputs=False)
+
+
+@lru_cache(maxsize=16)
+def _computed_recipe(training: Training, shape: ModelShape, dtype: Dtype) -> Recipe:
+    widths = widths_as_loaded(training, dtype)
+    return recipe_for(training, shape, widths._replace(adapters=HALF) if widths.autocast else widths)
 
 
 def _seconds(work: Work, gpu: Gpu, hooks: float = 0) -> float:

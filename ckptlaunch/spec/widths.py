@@ -22,7 +22,7 @@ class Widths(NamedTuple):
 
 def widths_of(training: Training, layout: Layout) -> Widths:
     """The widths once the strategy has wrapped the model."""
-    loaded = _as_loaded(training, layout.dtype)
+    loaded = widths_as_loaded(training, layout.dtype)
     if layout.strategy.uses_deepspeed:
         return _under_deepspeed(loaded, training, layout)
     if layout.strategy.uses_fsdp and training.is_mixed:
@@ -30,7 +30,7 @@ def widths_of(training: Training, layout: Layout) -> Widths:
     return loaded
 
 
-def _as_loaded(training: Training, dtype: Dtype) -> Widths:
+def widths_as_loaded(training: Training, dtype: Dtype) -> Widths:
     """The widths that transformers and PEFT leave, which one GPU and DDP train with."""
     frozen = SINGLE if training.upcasts_frozen_weights else WIDTHS[dtype]
     adapters = HALF if training.has_half_adapters else SINGLE

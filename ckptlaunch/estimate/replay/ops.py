@@ -16,9 +16,13 @@ def _views(grad: Tensor, node: Node) -> list[Tensor]:
     return [Tensor(grad.storage, numel, grad.width) for _, numel, _ in node.inputs]
 
 
-def _needed_by_backward(a: Tensor, b: Tensor) -> list[Tensor]:
+def _needed_by_backward(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     """What a product saves: each operand's gradient is made from the other operand."""
-    return [other for operand, other in ((a, b), (b, a)) if operand.node]
+    if a.node and b.node:
+        return b, a
+    if a.node:
+        return (b,)
+    return (a,) if b.node else ()
 
 
 class Ops(Tape):
@@ -47,6 +51,9 @@ class Ops(Tape):
 
     def fresh(self, grad: Tensor, node: Node) -> list[Tensor]:
         """The usual backward: a new gradient shaped like each input."""
+        if len(node.inputs) == 1:  # the commonest call of a replay, and quicker without a comprehension
+            _, numel, width = node.inputs[0]
+            return [self.new(numel, width)]
         return [self.new(numel, width) for _, numel, width in node.inputs]
 
     def with_temporaries(self, size: int) -> Backward:

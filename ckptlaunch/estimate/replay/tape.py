@@ -69,7 +69,7 @@ class Node:
     def __init__(self, inputs: "list[tuple[Node, int, int]]", backward: Backward) -> None:
         self.inputs = inputs
         self.backward = backward
-        self.saved: list[Storage | None] | None = []  # None: dropped by checkpointing
+        self.saved: Sequence[Storage | None] | None = ()  # None: dropped by checkpointing
         self.grad: Tensor | None = None
 
 
@@ -103,30 +103,40 @@ class Tape:
 
     def leaf(self, backward: Backward) -> Node | None:
         """A node with no inputs, such as a trained weight's."""
-        return self._register(Node([], backward)) if self.grad_enabled else None
-
-    def node(self, inputs: Sequence[Tensor], backward: Backward, saved: Sequence[Tensor] = ()) -> Node | None:
-        """The node of an operation on `inputs`, or None if no gradient flows through it."""
-        edges = [(tensor.node, tensor.numel, tensor.width) for tensor in inputs if tensor.node]
-        if not edges or not self.grad_enabled:
+        if not self.grad_enabled:
             return None
-        node = self._register(Node(edges, backward))
-        if saved:
-            if self._dropped is not None:
-                node.saved = None
-                self._dropped.append(node)
-            elif self._refilling is not None:
-                self._refilling.pop().saved = [tensor.storage for tensor in saved]
-                if not self._refilling:
-                    raise _RecomputedError
-            else:
-                node.saved = [tensor.storage for tensor in saved]
-        return node
-
-    def _register(self, node: Node) -> Node:
+        node = Node([], backward)
         if self._refilling is None:
             self._nodes.append(node)
         return node
+
+    def node(self, inputs: Sequence[Tensor], backward: Backward, saved: Sequence[Tensor] = ()) -> Node | None:
+        """The node of an operation on `inputs`, or None if no gradient flows through it."""
+        if not self.grad_enabled:
+            return None
+        edges = []
+        for tensor in inputs:
+            if tensor.node:
+                edges.append((tensor.node, tensor.numel, tensor.width))
+        if not edges:
+            return None
+        node = Node(edges, backward)
+        if self._refilling is None:
+            self._nodes.append(node)
+        if saved:
+            self._save(node, saved)
+        return node
+
+    def _save(self, node: Node, tensors: Sequence[Tensor]) -> None:
+        if self._dropped is not None:
+            node.saved = None
+            self._dropped.append(node)
+        elif self._refilling is not None:  # the node of the first run takes them, and this one is never run
+            self._refilling.pop().saved = [tensor.storage for tensor in tensors]
+            if not self._refilling:
+                raise _RecomputedError
+        else:
+            node.saved = [tensor.storage for tensor in tensors]
 
     def checkpoint(self, block: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Keeps the input alone, and runs the block again when backward first needs a saved tensor."""
@@ -153,7 +163,7 @@ class Tape:
                 if node.saved is None and self._recompute:
                     self._recompute()
                 self._run(node)
-            node.saved = []
+            node.saved = ()
         self._recompute = None
 
     def _run(self, node: Node) -> None:
@@ -164,7 +174,8 @@ class Tape:
                 grads[index] = self.new(numel, grads[index].width)
             if grads[index].width != width:
                 grads[index] = self.new(numel, width)
-        node.grad, node.saved = None, []
+        node.grad = None
+        node.saved = ()
         for target, numel, width in node.inputs:
             if target.grad is None:
                 target.grad = grads.pop(0)
