@@ -12,7 +12,6 @@ from peft.utils.constants import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPP
 from ckptlaunch import Job, make_plan
 from ckptlaunch.estimate.lora_targets import PEFT_DEFAULTS
 from ckptlaunch.estimate.recipe import AdapterPlacement, adapter_placement
-from ckptlaunch.spec.job_keys import spec_from_keys
 from tests.oracle.draws import FAMILIES, draw_config
 
 PINNED = {"gpu_type": "a100-80gb", "strategy": "single", "seq_len": 64, "micro_batch": 1, "grad_accum": 1}
@@ -71,7 +70,7 @@ def test_adapters_over_a_quantised_model_are_as_wide_as_trl_leaves_them(tiny, tm
     job = Job(
         model=str(tiny / "model"), mode="qlora", trainer="trl", mixed_precision=mixed_precision, **PINNED
     )
-    assert {spec_from_keys(make_plan(job).job.given()).widths.trained} == real
+    assert {make_plan(job).spec.widths.trained} == real
 
 
 @pytest.mark.parametrize(
@@ -85,4 +84,4 @@ def test_adapters_over_a_quantised_model_are_as_wide_as_trl_leaves_them(tiny, tm
 def test_where_targets_reach_in_a_mixture(targets, transformers_version, expected):
     versions = {"transformers": transformers_version}
     plan = make_plan(Job(model="Mixtral-8x7B-v0.1", lora_targets=targets, versions=versions, **PINNED))
-    assert adapter_placement(spec_from_keys(plan.job.given()).training, plan.shape) == expected
+    assert adapter_placement(plan.spec.training, plan.shape) == expected

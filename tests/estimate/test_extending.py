@@ -14,14 +14,13 @@ from ckptlaunch.estimate.speed import estimate_speed
 from ckptlaunch.estimate.weights import trainable_parameters
 from ckptlaunch.models.block_parts import Linear
 from ckptlaunch.models.resolve import Shapes, find_shapes
-from ckptlaunch.spec.job_keys import spec_from_keys
 from tests.support.commands import GIB
 
 PINNED = {"gpu_type": "a100-80gb", "micro_batch": 1, "grad_accum": 1, "activation_checkpointing": "none"}
 
 
 def planned(**keys):
-    spec = spec_from_keys(make_plan(Job(model="1b", offload=[], **PINNED | keys)).job.given())
+    spec = make_plan(Job(model="1b", offload=[], **PINNED | keys)).spec
     return spec, find_shapes(spec.training)
 
 

@@ -9,7 +9,6 @@ from ckptlaunch.estimate import margin
 from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.estimate.workload import workload_for
 from ckptlaunch.models.resolve import find_shapes
-from ckptlaunch.spec.job_keys import spec_from_keys
 from tests.support.launching import torchrun_environment
 from tests.support.paths import ROOT
 
@@ -18,7 +17,7 @@ TWO_RANKS = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 
 
 def formula(job):
     """The estimated peak under accelerate, less the temporaries inside kernels, which no trace can see."""
-    spec = spec_from_keys(make_plan(Job(**job)).job.given())
+    spec = make_plan(Job(**job)).spec
     shapes = find_shapes(spec.training)
     memory = estimate_memory(spec, shapes, kernel_scratch=False)
     with_fp32_output = memory.phases["loss"] + margin.output_upcast(workload_for(spec, shapes.trained))

@@ -24,7 +24,8 @@ def _route(ops: Ops, x: Tensor, experts: Experts) -> Tensor:
     if fused:
         weight = _fused_weight(ops, experts, experts.router, stacked=1)
         if experts.style == "deepseek":
-            x, weight = ops.cast(x, SINGLE), ops.cast(weight, SINGLE)
+            x = ops.cast(x, SINGLE)
+            weight = ops.cast(weight, SINGLE)
         logits = dense(ops, x, weight, experts.hidden)
     else:
         logits = linear(ops, x, experts.router)

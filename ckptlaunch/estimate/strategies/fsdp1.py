@@ -10,7 +10,7 @@ from ckptlaunch.estimate.strategies.fsdp import UnitBuffers, Wrapping
 from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings
 from ckptlaunch.estimate.weights import Weights
 
-_REFERENCE_UNITS_GATHERED = 4  # an allowance, in units of the average size, for the root and two blocks
+_REFERENCE_UNITS_GATHERED = 4  # an allowance, in units of the average size: it is wrapped block by block
 
 
 def _buffers(settings: StrategySettings, wrapping: Wrapping, unit: int) -> UnitBuffers:

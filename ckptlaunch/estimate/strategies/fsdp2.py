@@ -18,8 +18,10 @@ The backward peak is the fullest of the last three, over all units. `estimate.ph
     + the buffers in this file
     + the activations that the earlier units saved, and the running unit's own tensors and new gradients
 
-As backward goes on, activations are freed and gradients pile up. So the peak is usually at the last block
-when the batch is large, and at the first block or the embeddings when it is small.
+For a block in `backward`, the buffers are usually three of about a block's size: its own whole weights, the
+previous unit's staging buffer, and the next unit's reduce input. As backward goes on, activations are freed
+and gradients pile up. So the peak is near the head when the batch is large, and near the embeddings when it
+is small. docs/memory.md works an example through.
 """
 
 from typing import Literal, NamedTuple
@@ -30,11 +32,13 @@ from ckptlaunch.estimate.strategies.fsdp import Accumulation, UnitBuffers, Wrapp
 from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings
 from ckptlaunch.estimate.weights import Weights
 
+_Place = Literal["embeddings", "block", "head"]
+
 
 class _Unit(NamedTuple):
     """A unit, with what its neighbours add to its turns. "Previous" is in the order of forward."""
 
-    place: Literal["embeddings", "block", "head"]
+    place: _Place
     weights: int  # bytes, whole; 0 if they are in the root
     previous_weights: int
     gather: int  # bytes of the all-gather that starts its forward, which for the first unit may be the root's
@@ -89,9 +93,11 @@ class _Turns:
         return unit.weights + prefetched + self._later_reduce_input(unit)
 
     def after_backward(self, unit: _Unit) -> int:
-        # The unit's whole weights are gone by now, and so is the later unit's reduce input.
+        # The unit's whole weights are gone by now, and so is the later unit's reduce input. Its new gradients
+        # were among its own tensors during `backward`, and are counted here from now on.
         new_gradients = self._new_gradients(unit)
         reducing = new_gradients + self._reduce_input(unit) + self._reduce_output(unit, new_gradients)
+        # The root counts as gathered throughout, but it is resharded before its own reduction, which is the last.
         resharded_root = self.wrapping.root if unit.place == "embeddings" else 0
         return self._prefetched(unit) + reducing - resharded_root
 
@@ -136,20 +142,25 @@ class _Turns:
 
 
 def _units(wrapping: Wrapping) -> list[_Unit]:
-    weights = wrapping.gathered
-    gathers = [weights[0] or wrapping.root, *weights[1:]]
-    blocks: list[Literal["block"]] = ["block"] * (len(weights) - 2)
-    columns = zip(
-        ["embeddings", *blocks, "head"],
-        weights,
-        [0, *weights[:-1]],
-        gathers,
-        [0, *gathers[:-1]],
-        wrapping.trained,
-        _still_reducing(wrapping),
-        strict=True,
-    )
-    return list(map(_Unit._make, columns))
+    places: dict[int, _Place] = {0: "embeddings", len(wrapping.gathered) - 1: "head"}
+    still_reducing = _still_reducing(wrapping)
+    units = []
+    previous_weights = previous_gather = 0
+    for index, weights in enumerate(wrapping.gathered):
+        gather = wrapping.root if index == 0 and not weights else weights
+        unit = _Unit(
+            place=places.get(index, "block"),
+            weights=weights,
+            previous_weights=previous_weights,
+            gather=gather,
+            previous_gather=previous_gather,
+            trained=wrapping.trained[index],
+            still_reducing=still_reducing[index],
+        )
+        units.append(unit)
+        previous_weights = weights
+        previous_gather = gather
+    return units
 
 
 def _still_reducing(wrapping: Wrapping) -> list[int]:
