@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 import torch
-from ckptlaunch.estimate.legacy import checkpointed_layers
 
 from ckptlaunch import Job, make_plan
 from ckptlaunch.libraries.versions import installed
@@ -23,8 +22,10 @@ from ckptlaunch.runtime import checkpoint_blocks
 from ckptlaunch.runtime.blocks import find_blocks
 from ckptlaunch.runtime.observe import DTYPES
 from ckptlaunch.runtime.sdpa import group_queries_only_for_flash
-from ckptlaunch.weightless import training
 from ckptlaunch.weightless.fake import config_from
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the oracle is not in the wheel
+from tests.oracle import real_training
 
 SECONDS = 7 * 60
 STEPS = 4  # the first two are warm-up
@@ -64,9 +65,9 @@ def build(plan, config, device):
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=DTYPES[job.dtype], **attention)
     if job.mode == "qlora":
-        model = training.quantised(job, model)
-    model = training.adapted(job, model).to(device).train()
-    if layers := checkpointed_layers(job, plan.shape):
+        model = real_training.quantised(job, model)
+    model = real_training.adapted(job, model).to(device).train()
+    if layers := plan.spec.layout.checkpointed_layers(plan.shape.layers):
         blocks = find_blocks(model)
         checkpoint_blocks(
             blocks[:layers], offload="activations" in job.offload, keep_last=layers == len(blocks)
@@ -77,14 +78,14 @@ def build(plan, config, device):
 def train(plan, config, device):
     """Returns the seconds of one steady step. On a GPU, the peak statistics then cover the steady steps."""
     job, model = plan.job, build(plan, config, device)
-    optimizer = training.make_optimizer(job, model)
+    optimizer = real_training.make_optimizer(job, model)
     ids = torch.randint(plan.shape.vocab, (job.micro_batch, job.seq_len), device=device)
     mask = (torch.arange(job.seq_len, device=device) < job.seq_len - 1).expand_as(ids) if job.padded else None
 
-    def forward():
+    def loss():
         mixed = job.mixed_precision != "no"
         with torch.autocast(device, DTYPES[job.mixed_precision] if mixed else torch.bfloat16, enabled=mixed):
-            return [model(input_ids=ids, attention_mask=mask, labels=ids).loss]
+            return model(input_ids=ids, attention_mask=mask, labels=ids).loss
 
     for step in range(STEPS):
         if step == 2:
@@ -92,7 +93,10 @@ def train(plan, config, device):
             if device == "cuda":
                 torch.cuda.reset_peak_memory_stats()
             start = time.perf_counter()
-        training.train_step(job, None, model, optimizer, forward, [])
+        for _ in range(job.grad_accum):
+            loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
     torch.get_device_module(device).synchronize()
     return (time.perf_counter() - start) / (STEPS - 2)
 
