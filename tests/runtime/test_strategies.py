@@ -223,3 +223,12 @@ def test_a_moved_folder_trains_through_its_launch_script(tiny, reference, tmp_pa
     ] * 2
     assert logged_losses(tmp_path / "out") == pytest.approx(logged_losses(reference), abs=2e-3)
     assert_same_weights(tmp_path / "out", reference)
+
+
+@pytest.mark.slow
+def test_replicas_that_the_overrides_ask_for_are_what_runs(tiny, reference, tmp_path):
+    two_replicas = "{parallelism_config: {parallelism_config_dp_replicate_size: 2}}"
+    run = Run(tmp_path, *full_job(tiny), "--gpus", 4, "--accelerate", two_replicas, EXAMPLE, *TRAINING)
+    assert run.each_rank("strategy") == ["fsdp-hybrid"] * 4
+    assert run.each_rank("local_parameters") == [HALF] * 4
+    assert run.losses == pytest.approx(logged_losses(reference), abs=2e-3)
