@@ -15,21 +15,27 @@ _MOST_A_RULE = 50  # of one launch; a file with more is not a config
 def faults(launch: Launch, rules: Iterable[Rule] = RULES) -> Iterator[tuple[Rule, Fault]]:
     for rule in rules:
         for fault in islice(rule.function(launch), _MOST_A_RULE):
-            yield (
-                rule,
-                fault._replace(severity="note") if rule.weighed_by_plan and launch.as_planned else fault,
-            )
+            if rule.weighed_by_plan and launch.as_planned:
+                fault = fault._replace(severity="note")
+            yield rule, fault
 
 
 def finding(rule: Rule, fault: Fault) -> Finding:
-    file, message, fix = (_printable(hide(text)) for text in (fault.at.file, fault.message, fault.fix))
-    return Finding(rule.name, fault.severity or rule.severity, file, fault.at.line, message, fix)
+    """A fault as it is reported, with no secret or control character in it."""
+    return Finding(
+        rule=rule.name,
+        severity=fault.severity or rule.severity,
+        file=_safe_to_print(fault.at.file),
+        line=fault.at.line,
+        message=_safe_to_print(fault.message),
+        fix=_safe_to_print(fault.fix),
+    )
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    """By file and line. A file that two launches share reports each finding once."""
+    """Sorts findings by file and line. A file that two launches share reports each finding once."""
     return sorted(dict.fromkeys(findings), key=lambda found: (found.file, found.line or 0))
 
 
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
+def _safe_to_print(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in hide(text))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckptlaunch.check.apply import faults, finding, in_order
 from ckptlaunch.check.before_run import run_findings
-from ckptlaunch.check.config_files import ConfigFile, Kind, NotAConfigError, read_config_file
+from ckptlaunch.check.config_files import ConfigFile, Kind, NotAConfigError, read_config_file, real_paths
 from ckptlaunch.check.findings import Finding
 from ckptlaunch.check.grouping import groups, launches
 from ckptlaunch.check.launch import COMMAND_LINE, Launch
@@ -38,17 +38,15 @@ def check_files(
     if "gpu_type" in asked.values:
         find_gpu(asked.values["gpu_type"], asked.values.get("gpu_memory"))
     flags = {key: value for key, value in asked.values.items() if asked.origins[key] is Origin.FLAG}
-    base = Launch(
-        flags=flags, job_file={key: value for key, value in asked.values.items() if key not in flags}
-    )
+    job_file = {key: value for key, value in asked.values.items() if key not in flags}
+    base = Launch(flags=flags, job_file=job_file)
     command_line = Config(COMMAND_LINE, parse_flags(arguments)) if arguments else None
-    report = Report(findings=[], launches=[], unreadable=[])
-    config_files = list({realpath(s.path): s for s in _read(paths, each, report.unreadable)}.values())
-    for group in (
-        [[config_file] for config_file in config_files]
-        if each or (paths and not config_files)
-        else groups(config_files)
-    ):
+    config_files, unreadable = _read(paths, skip_others=each)
+    report = Report(findings=[], launches=[], unreadable=unreadable)
+    if paths and not config_files:
+        return report
+    file_groups = [[file] for file in config_files] if each else groups(config_files)
+    for group in file_groups:
         try:
             found = list(launches(group, command_line, base))
         except InputError as error:
@@ -64,29 +62,41 @@ def check_files(
     return report._replace(findings=in_order(report.findings))
 
 
-def _read(paths: Sequence[Path], skip_others: bool, unreadable: list[str]) -> Iterator[ConfigFile]:
+def _read(paths: Sequence[Path], skip_others: bool) -> tuple[list[ConfigFile], list[str]]:
+    """The configs at these paths, each once, and a message for each file or folder that cannot be read."""
+    by_real_path: dict[str, ConfigFile] = {}
+    unreadable = []
     for path in paths:
-        is_folder, count = isdir(path), 0  # noqa: PTH112  Path.is_dir raises on an overlong name
-        inside = (file for file in path.glob("*") if file.suffix in _CONFIG_SUFFIXES and file.is_file())
-        for file in sorted(inside) if is_folder else [path]:
+        is_folder = isdir(path)  # noqa: PTH112  Path.is_dir raises on an overlong name
+        holds_configs = False
+        for file in _files_in(path) if is_folder else [path]:
             try:
-                yield read_config_file(file)
-                count += 1
+                config_file = read_config_file(file)
             except InputError as error:
-                if not (isinstance(error, NotAConfigError) and (skip_others or is_folder)):
-                    unreadable.append(str(error))
-                    count += 1
-        if is_folder and not count and not skip_others:
+                if isinstance(error, NotAConfigError) and (skip_others or is_folder):
+                    continue
+                unreadable.append(str(error))
+            else:
+                by_real_path[realpath(file)] = config_file
+            holds_configs = True
+        if is_folder and not holds_configs and not skip_others:
             unreadable.append(f"{path} holds no config files. Name the files, or the folder that has them.")
+    return list(by_real_path.values()), unreadable
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("*") if file.suffix in _CONFIG_SUFFIXES and file.is_file())
 
 
 def _reads_the_same(launch: Launch, other: Launch) -> bool:
-    return {realpath(s.path) for s in launch.files} == {realpath(s.path) for s in other.files}
+    return real_paths(launch.files) == real_paths(other.files)
 
 
 def _findings(launch: Launch) -> Iterator[Finding]:
     yield from (finding(rule, fault) for rule, fault in faults(launch))
     plan = launch.plan
-    if plan and [config_file.kind for config_file in launch.files] == [Kind.JOB]:
+    is_a_job_alone = [file.kind for file in launch.files] == [Kind.JOB]
+    if plan and is_a_job_alone:
         # A job's overrides are checked as they would be rendered.
-        yield from (found._replace(file=launch.files[0].document.name) for found in run_findings(plan, None))
+        for found in run_findings(plan, script=None):
+            yield found._replace(file=launch.files[0].document.name)

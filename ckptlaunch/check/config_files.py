@@ -3,8 +3,9 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
+from os.path import realpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,11 @@ from ckptlaunch.libraries.script_arguments import parse_flags
 LAUNCH_ARGUMENTS = "accelerate_launch_args"
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|(?<!:)//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _LAUNCH_COMMAND = "\nexec accelerate launch "
+
+# For telling a file's kind from its keys.
+_ENOUGH_ARGUMENTS = 3  # training arguments come mixed with the script's own, so a few known ones are enough
+_FEW_KEYS = 20  # in a file with fewer, a misspelt key counts as known
+_LIKE_A_MISSPELLING = 0.92  # a similarity, from 0 to 1
 
 
 class Kind(Enum):
@@ -38,8 +44,12 @@ class NotAConfigError(InputError):
     """The file is of no kind that `check` reads."""
 
 
+def real_paths(files: Iterable[ConfigFile]) -> set[str]:
+    return {realpath(file.path) for file in files}
+
+
 def read_config_file(path: Path, kind: Kind | None = None) -> ConfigFile:
-    """`kind` is for a file that another names, and so says what it is."""
+    """Reads a file. Its kind is told from its content, unless `kind` comes from the file that names it."""
     text = read_text(path)
     if text.startswith("#!"):
         if "Written by ckptlaunch" not in text:
@@ -67,13 +77,20 @@ def _parse(text: str, name: str) -> Document:
 
 
 def _without_comments(text: str) -> str:
-    """JSON with comments is read as it was meant, so that its other faults are found too."""
+    """Takes the comments out of JSON, so that it is read as it was meant and its other faults are found too."""
     if not text.lstrip().startswith(("{", "//", "/*")):
         return text
-    return _STRING_OR_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
+
+    def kept(found: re.Match[str]) -> str:
+        string = found[1]
+        line_breaks = "\n" * found[0].count("\n")  # so that every key stays on its line
+        return string or line_breaks
+
+    return _STRING_OR_COMMENT.sub(kept, text)
 
 
 def _kind(document: Document) -> Kind | None:
+    """Tells a file's kind by a key that only one kind has, and else by most of its keys."""
     data = document.data
     keys = data.keys()
     if not data:
@@ -88,6 +105,11 @@ def _kind(document: Document) -> Kind | None:
         return Kind.JOB
     if keys & {"model_type", "architectures", "peft_type", "log_history", "format"}:
         return None  # what a model's folder or a run leaves behind
+    return _kind_by_vocabulary(data)
+
+
+def _kind_by_vocabulary(data: Mapping[str, Any]) -> Kind | None:
+    """The kind that knows the most of these keys, if it knows enough of them."""
     arguments = {
         *trainer_keys.TRAINER,
         *trainer_keys.TRL,
@@ -96,29 +118,33 @@ def _kind(document: Document) -> Kind | None:
     }
     # bf16 and fp16 are switches among training arguments, and sections in a DeepSpeed config.
     sections = {key for key in ("bf16", "fp16") if isinstance(data.get(key), dict)}
+    trainer_fsdp = {prefix + key for key in trainer_keys.FSDP_CONFIG for prefix in ("", "fsdp_")}
     vocabularies = {
         Kind.ARGUMENTS: arguments - sections,
         Kind.ACCELERATE: set(accelerate_keys.TOP_LEVEL),
         Kind.DEEPSPEED: {*deepspeed_keys.TOP_LEVEL, *deepspeed_keys.REMOVED},
-        Kind.TRAINER_FSDP: {prefix + key for key in trainer_keys.FSDP_CONFIG for prefix in ("", "fsdp_")}
-        - {"version"},
+        Kind.TRAINER_FSDP: trainer_fsdp - {"version"},
     }
-    known = {kind: _known(list(keys), names) for kind, names in vocabularies.items()}
+    known = {kind: _count_known(list(data), names) for kind, names in vocabularies.items()}
     kind = max(known, key=known.__getitem__)
-    # Training arguments come mixed with the script's own, so a few known ones are enough.
-    return kind if 2 * known[kind] >= len(keys) or (kind is Kind.ARGUMENTS and known[kind] >= 3) else None
+    knows_half = 2 * known[kind] >= len(data)
+    knows_enough_arguments = kind is Kind.ARGUMENTS and known[kind] >= _ENOUGH_ARGUMENTS
+    return kind if knows_half or knows_enough_arguments else None
 
 
-def _known(keys: list[str], names: set[str]) -> int:
-    return sum(
-        key in names or (len(keys) < 20 and nearest(key, names, 0.92) not in (None, key)) for key in keys
-    )
+def _count_known(keys: list[str], names: set[str]) -> int:
+    def is_misspelt(key: str) -> bool:
+        return len(keys) < _FEW_KEYS and nearest(key, names, _LIKE_A_MISSPELLING) is not None
+
+    return len([key for key in keys if key in names or is_misspelt(key)])
 
 
 def _is_job(data: Mapping[str, Any]) -> bool:
+    """Whether one of a job's main keys is there, and two thirds of all the keys are a job's."""
     spellings = {spelling for name, key in KEYS.items() for spelling in (name, *key.aliases)}
-    ours = data.keys() & {"model", "mode", "gpus", "gpu_type", "strategy", "seq_len"}
-    return bool(ours) and 3 * len(data.keys() & spellings) >= 2 * len(data)
+    has_a_main_key = bool(data.keys() & {"model", "mode", "gpus", "gpu_type", "strategy", "seq_len"})
+    job_keys = data.keys() & spellings
+    return has_a_main_key and 3 * len(job_keys) >= 2 * len(data)
 
 
 def _launch_script(text: str, path: Path) -> Document:
@@ -151,6 +177,7 @@ def _without_shell_variables(value: Any) -> Any:
 
 
 def json_fault(document: Document) -> json.JSONDecodeError | None:
+    """Why a strict JSON reader would refuse the file, if it would."""
     try:
         json.loads(document.source.replace("\xa0", " ").rstrip("\x1a"))
     except json.JSONDecodeError as error:
@@ -162,15 +189,22 @@ def json_fault(document: Document) -> json.JSONDecodeError | None:
 
 def saving_faults(config_file: ConfigFile) -> Iterator[str]:
     """Ways of saving that change no finding here, but that the libraries' own readers refuse."""
-    text = config_file.document.source
-    is_json = text.lstrip().startswith("{")
     if config_file.kind in (Kind.JOB, Kind.LAUNCH_SCRIPT) or not config_file.path.is_file():
         return
-    try:
-        plain = config_file.path.read_bytes().decode()
-    except (UnicodeDecodeError, OSError):
-        plain = "\0"
-    if "\0" in plain or (is_json and plain.startswith("\ufeff")):
+    text = config_file.document.source
+    is_json = text.lstrip().startswith("{")
+    if not _is_plain_utf8(config_file.path, is_json):
         yield "is not saved as plain UTF-8"
-    if re.search(r"(?m)^ *\xa0" if is_json else r"(?m)^ *[\t\xa0]", text):
+    refused_indent = r"(?m)^ *\xa0" if is_json else r"(?m)^ *[\t\xa0]"  # JSON takes tabs
+    if re.search(refused_indent, text):
         yield "is indented with tabs or no-break spaces"
+
+
+def _is_plain_utf8(path: Path, is_json: bool) -> bool:
+    try:
+        text = path.read_bytes().decode()
+    except (UnicodeDecodeError, OSError):
+        return False
+    is_utf16 = "\0" in text
+    has_refused_mark = is_json and text.startswith("\ufeff")  # YAML's reader takes a byte order mark
+    return not is_utf16 and not has_refused_mark

@@ -4,11 +4,12 @@ from ckptlaunch.check.rules import RULES_BY_TOPIC
 
 
 def tables() -> str:
-    lines = []
+    sections = []
     for topic, rules in RULES_BY_TOPIC.items():
-        lines += ["", f"### {topic}", "", "| Rule | At worst | What it finds |", "|---|---|---|"]
-        lines += [f"| `{rule.name}` | {rule.severity} | {rule.summary} |" for rule in rules]
-    return "\n".join(lines[1:])
+        heading = [f"### {topic}", "", "| Rule | At worst | What it finds |", "|---|---|---|"]
+        rows = [f"| `{rule.name}` | {rule.severity} | {rule.summary} |" for rule in rules]
+        sections.append("\n".join(heading + rows))
+    return "\n\n".join(sections)
 
 
 if __name__ == "__main__":

@@ -16,33 +16,39 @@ _DEEPSPEED_KEYS = {*deepspeed_keys.TOP_LEVEL, *deepspeed_keys.STRICT["zero_optim
 
 
 def _is_local(launch: Launch) -> bool:
-    """SageMaker configs have keys of their own, which are not checked."""
+    """Whether the launch is not for SageMaker, whose configs have keys of their own that are not checked."""
     return not launch.option("compute_environment").choice(("AMAZON_SAGEMAKER",))
 
 
 @rule("error")
 def accelerate_unknown_key(launch: Launch) -> Faults:
     """A top-level key or a launcher flag that accelerate does not have."""
-    for setting in launch.accelerate.settings() if launch.accelerate and _is_local(launch) else ():
-        if setting.key not in (*keys.TOP_LEVEL, *keys.OLD_TOP_LEVEL):
-            home = next((name for name, known in keys.SECTION_KEYS.items() if setting.key in known), None)
-            fix = (
-                f"Move it under {home}, or delete it."
-                if home
-                else rename_or_delete(setting.key, keys.TOP_LEVEL)
-            )
-            yield Fault(setting, f"{_LAUNCHER} refuses the unknown key {shown(setting.key)}.", fix)
-    for setting in (setting for flags in launch.launcher_flags for setting in flags.settings()):
-        if setting.key not in keys.FLAGS and not setting.key.startswith(keys.UNLISTED_FLAG_PREFIXES):
-            message = f"{_LAUNCHER} has no option {shown(setting.key)}, and stops."
-            yield Fault(setting, message, rename_or_delete(setting.key, keys.FLAGS))
+    if launch.accelerate and _is_local(launch):
+        for setting in launch.accelerate.settings():
+            if setting.key not in (*keys.TOP_LEVEL, *keys.OLD_TOP_LEVEL):
+                message = f"{_LAUNCHER} refuses the unknown key {shown(setting.key)}."
+                yield Fault(setting, message, _top_level_fix(setting.key))
+    for flags in launch.launcher_flags:
+        for setting in flags.settings():
+            if setting.key not in keys.FLAGS and not setting.key.startswith(keys.UNLISTED_FLAG_PREFIXES):
+                message = f"{_LAUNCHER} has no option {shown(setting.key)}, and stops."
+                yield Fault(setting, message, rename_or_delete(setting.key, keys.FLAGS))
+
+
+def _top_level_fix(key: str) -> str:
+    for section, known in keys.SECTION_KEYS.items():
+        if key in known:
+            return f"Move it under {section}, or delete it."
+    return rename_or_delete(key, keys.TOP_LEVEL)
 
 
 @rule("warning")
 def accelerate_nested_key_ignored(launch: Launch) -> Faults:
     """A key inside a section that the launcher drops without a word."""
+    if launch.accelerate is None:
+        return
     for section, known in keys.SECTION_KEYS.items():
-        for setting in launch.accelerate.settings(section) if launch.accelerate else ():
+        for setting in launch.accelerate.settings(section):
             name = option_name(setting)
             if name in (*keys.FLAGS, *keys.FILE_ONLY):
                 continue
@@ -89,31 +95,40 @@ def _lost_to_the_launchers_defaults(config: Config) -> Iterator[Setting]:
 @rule("error")
 def accelerate_invalid_value(launch: Launch) -> Faults:
     """A value that the launcher refuses or crashes on, such as an unquoted `mixed_precision: no`."""
-    if not _is_local(launch):
-        return
+    if _is_local(launch):
+        yield from _invalid_choices(launch)
+        yield from _invalid_types(launch)
+        yield from _invalid_numbers(launch)
+
+
+def _invalid_choices(launch: Launch) -> Faults:
     kind = launch.option("distributed_type")
     if launch.accelerate and not kind.given:
         yield Fault(kind, f"{_LAUNCHER} needs a distributed_type.", 'Add MULTI_GPU, FSDP, DEEPSPEED or "NO".')
     elif isinstance(kind.value, str) and kind.value not in keys.DISTRIBUTED_TYPES:
-        fault = not_one_of(kind, keys.DISTRIBUTED_TYPES, _LAUNCHER)
-        yield fault._replace(fix="Use MULTI_GPU.") if kind.value.upper() == "DDP" else fault
-    if (where := launch.option("compute_environment")).given and where.value != "LOCAL_MACHINE":
-        yield not_one_of(where, ["LOCAL_MACHINE"], _LAUNCHER)
+        if kind.value.upper() == "DDP":
+            yield not_a(kind, "MULTI_GPU", _LAUNCHER)
+        else:
+            yield not_one_of(kind, keys.DISTRIBUTED_TYPES, _LAUNCHER)
+    environment = launch.option("compute_environment")
+    if environment.given and environment.value != "LOCAL_MACHINE":
+        yield not_one_of(environment, ["LOCAL_MACHINE"], _LAUNCHER)
     for name, choices in (("mixed_precision", keys.PRECISIONS), ("dynamo_backend", keys.DYNAMO_BACKENDS)):
         setting = launch.option(name)
-        unread = name == "dynamo_backend" and launch.distributed_type == "DEEPSPEED"
-        if setting.value is not None and not setting.choice(choices) and not unread:
+        is_unread = name == "dynamo_backend" and launch.distributed_type == "DEEPSPEED"
+        if setting.value is not None and not setting.choice(choices) and not is_unread:
             yield not_one_of(setting, [choice.lower() for choice in choices], _LAUNCHER)
+
+
+def _invalid_types(launch: Launch) -> Faults:
     for name in keys.SECTIONS:
-        if (section := launch.option(name)).value and not isinstance(section.value, dict):
+        section = launch.option(name)
+        if section.value and not isinstance(section.value, dict):
             yield not_a(section, "a section of indented `key: value` lines", _LAUNCHER)
-    if (
-        (ids := launch.option("gpu_ids")).value is not None
-        and not isinstance(ids.value, str)
-        and not launch.launcher.is_flag(ids)
-    ):
+    ids = launch.option("gpu_ids")
+    is_text = isinstance(ids.value, str) or launch.launcher.is_flag(ids)
+    if ids.value is not None and not is_text:
         yield not_a(ids, 'text in quotes, such as "0" or "0,1"', _LAUNCHER)
-    yield from _invalid_numbers(launch)
 
 
 def _invalid_numbers(launch: Launch) -> Faults:
@@ -127,13 +142,15 @@ def _invalid_numbers(launch: Launch) -> Faults:
     }
     for name, may_be_text in quotes_allowed.items():
         setting = launch.option(name)
-        if setting.value is None or (name, setting.value) == ("num_processes", -1):
+        if setting.value is None:
             continue
+        if name == "num_processes" and setting.value == -1:
+            continue  # accelerate's way to leave it unset
         if name == "num_processes" and setting.value in ("auto", "gpu") and may_be_text:
             continue  # torchrun counts the GPUs
         if name == "machine_rank" and not several_nodes:
             continue
-        least = int(name.startswith("num_"))
+        least = 1 if name in ("num_processes", "num_machines") else 0
         if setting.whole is None or setting.whole < least:
             yield not_a(setting, f"a whole number from {least}", _LAUNCHER)
         elif isinstance(setting.value, str) and not may_be_text and not launch.launcher.is_flag(setting):
@@ -143,16 +160,15 @@ def _invalid_numbers(launch: Launch) -> Faults:
 @rule("warning")
 def precision_overruled(launch: Launch) -> Faults:
     """The script's `bf16` or `fp16`, or TRL's default, beats a different `mixed_precision`."""
-    option, script = launch.option("mixed_precision"), launch.script_precision
-    if (asked := option.choice(("bf16", "fp16"))) is None or not launch.knows_arguments:
+    option = launch.option("mixed_precision")
+    asked = option.choice(("bf16", "fp16"))
+    if asked is None or not launch.knows_arguments:
         return
+    script = launch.script_precision
     if script not in ("no", asked):
-        by = f"the script's {script}" if launch.argument(script).given else "TRL's default, bf16"
-        yield Fault(
-            option,
-            f"mixed_precision {asked} loses to {by}.",
-            f"Pass --{asked} to the script, or drop this key.",
-        )
+        winner = f"the script's {script}" if launch.argument(script).given else "TRL's default, bf16"
+        message = f"mixed_precision {asked} loses to {winner}."
+        yield Fault(option, message, f"Pass --{asked} to the script, or drop this key.")
     elif launch.argument(asked).switch is False and launch.deepspeed is None:
         message = f"Training is in {asked}: setting the script's {asked} to false does not undo this key."
         yield Fault(option, message, "Set mixed_precision to 'no'.")

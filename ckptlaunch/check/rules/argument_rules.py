@@ -15,15 +15,16 @@ _TRAINER = "the Trainer"
 _KNOWN = (*keys.TRAINER, *keys.TRL)
 _NO_MISSPELLING = {*_KNOWN, *keys.REMOVED, *keys.RENAMED_BY_TRL, *keys.OF_OTHER_SCRIPTS, *KEY_OF_ARGUMENT}
 _MOST_SEARCHED = 500  # the search for a near name is slow, and no script has more arguments
+_LIKE_A_MISSPELLING = 0.86  # a similarity, from 0 to 1
 _COUNTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 _NUMBERS = (*keys.DEFAULTS, "num_train_epochs", "max_steps", "save_steps", "eval_steps", "logging_steps")
 _SWITCHES = ("bf16", "fp16", "tf32", "gradient_checkpointing", "activation_checkpointing", "use_liger_kernel")
 _MAPPINGS = ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs", "lr_scheduler_kwargs")
-_STEPS_BETWEEN = 500  # saves, and logs, by default
+_DEFAULT_SAVE_STEPS = 500
 
 
 def _library_arguments(launch: Launch) -> Iterator[Setting]:
-    """Those that are not the script's own, which it may name and read as it likes."""
+    """The arguments that a library reads. The script may name and read its own as it likes."""
     if launch.trainer != "custom":
         yield from (setting for name, setting in launch.arguments.items() if name not in launch.own_arguments)
 
@@ -33,27 +34,26 @@ def removed_trainer_argument(launch: Launch) -> Faults:
     """An argument that this release of transformers or TRL does not have, such as `evaluation_strategy`."""
     release = f"transformers {launch.versions['transformers']}"
     renamed = launch.has("activation_checkpointing_argument")
+    is_trl = launch.trainer == "trl"
     for setting in _library_arguments(launch):
         name = setting.key
-        if name in keys.REMOVED and launch.has(keys.REMOVED[name][0]):
-            fix = keys.REMOVED[name][1]
+        removal = keys.REMOVED.get(name)
+        if removal and launch.has(removal.feature):
             # TRL's scripts pass over unknown keys in a file, and nothing is lost with one that has no successor.
-            is_harmless = fix == keys.DELETE and launch.trainer == "trl" and setting.line is not None
+            is_in_a_file = setting.line is not None
+            is_harmless = is_trl and is_in_a_file and removal.fix == keys.DELETE
             message = f"{release} has no {name}, so it is refused or ignored."
-            yield Fault(setting, message, fix, "warning" if is_harmless else None)
+            yield Fault(setting, message, removal.fix, "warning" if is_harmless else None)
         elif name in keys.RENAMED_BY_TRL and launch.has("trl_max_length_only") and not launch.is_fms_job:
-            is_trl = launch.trainer == "trl"
-            message = (
-                f"TRL has no {name}, so it is refused or "
-                f"ignored{'' if is_trl else ' unless the script declares it'}."
-            )
-            yield Fault(
-                setting, message, f"Rename it to {keys.RENAMED_BY_TRL[name]}.", None if is_trl else "warning"
-            )
+            outcome = f"TRL has no {name}, so it is refused or ignored"
+            fix = f"Rename it to {keys.RENAMED_BY_TRL[name]}."
+            if is_trl:
+                yield Fault(setting, f"{outcome}.", fix)
+            else:
+                yield Fault(setting, f"{outcome} unless the script declares it.", fix, "warning")
         elif name.startswith("activation_checkpointing") and name in keys.TRAINER and not renamed:
-            yield Fault(
-                setting, f"{release} has no {name} yet.", f"Use {name.replace('activation', 'gradient')}."
-            )
+            old_name = name.replace("activation", "gradient")
+            yield Fault(setting, f"{release} has no {name} yet.", f"Use {old_name}.")
         elif name == "gradient_checkpointing" and renamed:
             message = "gradient_checkpointing is deprecated, and goes in transformers 6."
             yield Fault(setting, message, "Rename it to activation_checkpointing.", "note")
@@ -64,11 +64,9 @@ def misspelt_argument(launch: Launch) -> Faults:
     """An argument that is nearly one of the Trainer's or TRL's. Others are taken to be the script's own."""
     for setting in islice(_library_arguments(launch), _MOST_SEARCHED):
         name = setting.key.removeprefix("no_") if setting.value is True else setting.key
-        if (
-            name not in _NO_MISSPELLING
-            and setting.key not in _NO_MISSPELLING
-            and (match := nearest(name, _KNOWN, 0.86))
-        ):
+        if name in _NO_MISSPELLING or setting.key in _NO_MISSPELLING:
+            continue
+        if match := nearest(name, _KNOWN, _LIKE_A_MISSPELLING):
             message = f"No library has {shown(setting.key)}, so it is refused or ignored unless the script declares it."
             yield Fault(setting, message, f"Rename it to {match}.")
 
@@ -79,7 +77,9 @@ def invalid_argument(launch: Launch) -> Faults:
     for setting in _library_arguments(launch):
         name = setting.key
         if name in keys.CHOICES and setting.value not in keys.CHOICES[name]:
-            if setting.value != "adamw_hf" or launch.has("eval_strategy_only"):  # they went together
+            # adamw_hf was removed in the same release as evaluation_strategy.
+            is_still_there = setting.value == "adamw_hf" and not launch.has("eval_strategy_only")
+            if not is_still_there:
                 yield not_one_of(setting, keys.CHOICES[name], _TRAINER)
         elif name in _COUNTS and not setting.positive:
             yield not_a(setting, "a whole number from 1", _TRAINER)
@@ -91,8 +91,10 @@ def invalid_argument(launch: Launch) -> Faults:
             yield not_a(setting, "a mapping; as a flag, JSON with double quotes", _TRAINER)
     for setting in launch.nested("accelerator_config").settings():
         if setting.key not in keys.ACCELERATOR_CONFIG:
-            fix = rename_or_delete(setting.key, keys.ACCELERATOR_CONFIG)
-            fix = "Move it under gradient_accumulation_kwargs." if setting.key == "sync_each_batch" else fix
+            if setting.key == "sync_each_batch":
+                fix = "Move it under gradient_accumulation_kwargs."
+            else:
+                fix = rename_or_delete(setting.key, keys.ACCELERATOR_CONFIG)
             yield Fault(setting, f"The Trainer refuses {shown(setting.key)} in accelerator_config.", fix)
 
 
@@ -103,79 +105,61 @@ def conflicting_arguments(launch: Launch) -> Faults:
     for one, other in (("fp16", "bf16"), ("load_in_8bit", "load_in_4bit")):
         if argument(one).switch and argument(other).switch:
             yield Fault(argument(one), f"{one} and {other} cannot both be on.", "Keep one.")
-    if (best := argument("load_best_model_at_end")).switch:
+    best = argument("load_best_model_at_end")
+    if best.switch:
         if argument("save_only_model").switch and (launch.fsdp or launch.deepspeed):
-            yield Fault(
-                best, "FSDP and DeepSpeed cannot load the best model from save_only_model.", "Drop one."
-            )
+            message = "FSDP and DeepSpeed cannot load the best model from save_only_model."
+            yield Fault(best, message, "Drop one.")
         yield from _saves_off_the_evaluations(launch, best)
-    if (search := argument("auto_find_batch_size")).switch and launch.stage == 3:
-        yield Fault(
-            search, "The Trainer refuses auto_find_batch_size under ZeRO-3.", "Set the batch size yourself."
-        )
+    search = argument("auto_find_batch_size")
+    if search.switch and launch.stage == 3:
+        message = "The Trainer refuses auto_find_batch_size under ZeRO-3."
+        yield Fault(search, message, "Set the batch size yourself.")
     quantised = argument("load_in_4bit", "load_in_8bit")
-    if (
-        quantised.switch
-        and launch.job_value("mode") == "qlora"
-        and launch.trainer == "trl"
-        and not argument("use_peft").switch
-    ):
-        yield Fault(
-            quantised, "The Trainer refuses a quantised model without adapters.", "Add use_peft.", "warning"
-        )
+    trl_adds_no_adapters = launch.trainer == "trl" and not argument("use_peft").switch
+    if quantised.switch and launch.job_value("mode") == "qlora" and trl_adds_no_adapters:
+        message = "The Trainer refuses a quantised model without adapters."
+        yield Fault(quantised, message, "Add use_peft.", "warning")
 
 
 def _saves_off_the_evaluations(launch: Launch, best: Setting) -> Faults:
+    """The faults of saves that do not fall on evaluations, so that none can be called the best."""
     evaluation = launch.argument("eval_strategy", "evaluation_strategy").value or "no"
     saving = launch.argument("save_strategy").value or "steps"
-    every = launch.argument("eval_steps", "logging_steps")
+    eval_steps = launch.argument("eval_steps", "logging_steps").positive
+    save_steps = launch.argument("save_steps").number or _DEFAULT_SAVE_STEPS
     if saving not in ("best", evaluation):
         message = (
             f"load_best_model_at_end needs eval_strategy ({shown(evaluation)}) to equal save_strategy "
             f"({shown(saving)})."
         )
         yield Fault(best, message, "Make them equal.")
-    elif (
-        saving == "steps"
-        and every.positive
-        and (launch.argument("save_steps").number or _STEPS_BETWEEN) % every.positive
-    ):
-        yield Fault(
-            best, "load_best_model_at_end needs save_steps to be a multiple of eval_steps.", "Change one."
-        )
+    elif saving == "steps" and eval_steps and save_steps % eval_steps != 0:
+        message = "load_best_model_at_end needs save_steps to be a multiple of eval_steps."
+        yield Fault(best, message, "Change one.")
 
 
 @rule("warning", repaired_by_run=True)
 def eval_batch_larger(launch: Launch) -> Faults:
     """Evaluation runs at a larger batch than training, 8 by default, and may be what runs out of memory."""
-    batch = launch.argument_keys.get("eval_batch")
-    training = launch.number("per_device_train_batch_size")
-    if not (launch.evaluates and batch and training and batch > training):
+    eval_batch = launch.argument_keys.get("eval_batch")
+    train_batch = launch.number("per_device_train_batch_size")
+    if not (launch.evaluates and eval_batch and train_batch and eval_batch > train_batch):
         return
     setting = launch.argument("per_device_eval_batch_size", "eval_strategy", "do_eval")
-    plan = launch.plan
     message = (
-        f"Evaluation takes {batch} samples a GPU and training {training:g}, so memory may run out at "
+        f"Evaluation takes {eval_batch} samples a GPU and training {train_batch:g}, so memory may run out at "
         "the first evaluation."
     )
-    yield Fault(
-        setting,
-        message,
-        f"Set per_device_eval_batch_size to {training:g}.",
-        "note" if plan and plan.fits else None,
-    )
+    fix = f"Set per_device_eval_batch_size to {train_batch:g}."
+    fits_anyway = launch.plan and launch.plan.fits
+    yield Fault(setting, message, fix, "note" if fits_anyway else None)
 
 
 @rule("note", repaired_by_run=True)
 def trl_truncates(launch: Launch) -> Faults:
     """TRL cuts samples at 1024 tokens unless `max_length` is set."""
-    if (
-        launch.trainer == "trl"
-        and launch.knows_arguments
-        and not any("max_length" in layer.data for layer in launch.argument_layers)
-    ):
-        yield Fault(
-            launch.argument("max_length"),
-            "TRL cuts every sample at 1024 tokens by default.",
-            "Set max_length.",
-        )
+    sets_max_length = any("max_length" in layer.data for layer in launch.argument_layers)
+    if launch.trainer == "trl" and launch.knows_arguments and not sets_max_length:
+        message = "TRL cuts every sample at 1024 tokens by default."
+        yield Fault(launch.argument("max_length"), message, "Set max_length.")

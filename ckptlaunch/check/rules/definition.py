@@ -8,8 +8,13 @@ from ckptlaunch.common.errors import nearest, shown
 from ckptlaunch.libraries.configs.settings import Setting
 from ckptlaunch.planning.rules.job_rule import Severity, rule_name, rule_summary
 
+_NEAR_ENOUGH_TO_SUGGEST = 0.7  # a similarity, from 0 to 1
+_MOST_CHOICES_LISTED = 8
+
 
 class Fault(NamedTuple):
+    """What a rule has found: where, what will happen, and what to do."""
+
     at: Setting
     message: str
     fix: str
@@ -32,6 +37,8 @@ class Rule(NamedTuple):
 def rule(
     severity: Severity, *, repaired_by_run: bool = False, weighed_by_plan: bool = False
 ) -> Callable[[Function], Rule]:
+    """Makes a Rule of the function that it decorates. `severity` is that of its worst fault."""
+
     def make(function: Function) -> Rule:
         return Rule(
             name=rule_name(function),
@@ -46,24 +53,23 @@ def rule(
 
 
 def rename_or_delete(key: str, valid: Iterable[str]) -> str:
-    match = nearest(key, valid, 0.7)
+    """The fix for an unknown key, with the nearest valid one if any is near."""
+    match = nearest(key, valid, _NEAR_ENOUGH_TO_SUGGEST)
     return f"Rename it to {match}, or delete it." if match else "Delete it."
 
 
 def not_one_of(setting: Setting, choices: Iterable[str], reader: str) -> Fault:
+    """The fault of a value that is not among the choices of `reader`, a library."""
     choices = list(choices)
-    match = nearest(str(setting.value), choices)
     if setting.value is False and "no" in choices:
-        return Fault(
-            setting,
-            f"A bare no is read as false, which {reader} refuses for {setting.name}.",
-            "Write 'no' in quotes.",
-        )
-    fix = f"Use {match}." if match else f"Use one of {', '.join(choices[:8])}."
-    return Fault(setting, f"{setting.name} is {shown(setting.value)}, which {reader} refuses.", fix)
+        message = f"A bare no is read as false, which {reader} refuses for {setting.name}."
+        return Fault(setting, message, "Write 'no' in quotes.")
+    match = nearest(str(setting.value), choices)
+    expected = match or f"one of {', '.join(choices[:_MOST_CHOICES_LISTED])}"
+    return not_a(setting, expected, reader)
 
 
 def not_a(setting: Setting, expected: str, reader: str) -> Fault:
-    return Fault(
-        setting, f"{setting.name} is {shown(setting.value)}, which {reader} refuses.", f"Use {expected}."
-    )
+    """The fault of a value that `reader`, a library, refuses. `expected` says what it takes."""
+    message = f"{setting.name} is {shown(setting.value)}, which {reader} refuses."
+    return Fault(setting, message, f"Use {expected}.")

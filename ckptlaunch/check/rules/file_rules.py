@@ -2,7 +2,7 @@
 
 import re
 
-from ckptlaunch.check.config_files import Kind, json_fault
+from ckptlaunch.check.config_files import ConfigFile, Kind, json_fault
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, rule
 from ckptlaunch.common.errors import shown
@@ -13,10 +13,10 @@ from ckptlaunch.libraries.configs.settings import Config, Setting
 def duplicate_key(launch: Launch) -> Faults:
     """A key is set twice, and the first value is lost."""
     for config_file in launch.files:
-        for path, first, second in config_file.document.duplicates:
+        for path, first_line, later_line in config_file.document.duplicates:
             yield Fault(
-                Setting(path, None, config_file.document.name, second),
-                f"{shown('.'.join(path))} is already set on line {first}, and that value is lost.",
+                Setting(path=path, value=None, file=config_file.document.name, line=later_line),
+                f"{shown('.'.join(path))} is already set on line {first_line}, and that value is lost.",
                 "Keep one.",
             )
 
@@ -24,22 +24,24 @@ def duplicate_key(launch: Launch) -> Faults:
 @rule("error")
 def invalid_json(launch: Launch) -> Faults:
     """A file that is read as JSON has comments, a trailing comma or YAML syntax."""
-    for config_file in launch.files:
-        must_be_json = config_file.kind in (Kind.DEEPSPEED, Kind.TRAINER_FSDP)
-        # accelerate and the Trainer choose their reader by the file's name.
-        named_json = config_file.path.suffix == ".json" and config_file.document.source.lstrip().startswith(
-            ("{", "/")
-        )
-        if (
-            (must_be_json or named_json)
-            and config_file.kind is not Kind.JOB
-            and (fault := json_fault(config_file.document))
-        ):
+    for config_file in filter(_is_read_as_json, launch.files):
+        document = config_file.document
+        if error := json_fault(document):
             yield Fault(
-                Setting((), None, config_file.document.name, fault.lineno),
-                f"This is not strict JSON, so loading it fails: {fault.msg}.",
+                Setting(path=(), value=None, file=document.name, line=error.lineno),
+                f"This is not strict JSON, so loading it fails: {error.msg}.",
                 "Use double quotes and lower-case true and false, with no comments or trailing commas.",
             )
+
+
+def _is_read_as_json(config_file: ConfigFile) -> bool:
+    if config_file.kind is Kind.JOB:
+        return False
+    if config_file.kind in (Kind.DEEPSPEED, Kind.TRAINER_FSDP):
+        return True
+    # accelerate and the Trainer choose their reader by the file's name.
+    looks_like_json = config_file.document.source.lstrip().startswith(("{", "/"))
+    return config_file.path.suffix == ".json" and looks_like_json
 
 
 @rule("warning", repaired_by_run=True)
@@ -76,13 +78,12 @@ def unused_deepspeed_file(launch: Launch) -> Faults:
 @rule("warning")
 def yaml_number_read_as_text(launch: Launch) -> Faults:
     """YAML reads `2e-5` as text, and only TRL's parser converts it."""
+    if launch.trainer == "trl":
+        return
     for config_file in launch.files:
         document = config_file.document
-        if (
-            config_file.kind is not Kind.ARGUMENTS
-            or document.source.lstrip().startswith("{")
-            or launch.trainer == "trl"
-        ):
+        is_json = document.source.lstrip().startswith("{")
+        if config_file.kind is not Kind.ARGUMENTS or is_json:
             continue
         for setting in Config.of(document).settings():
             written = document.texts[setting.key]

@@ -8,7 +8,8 @@ from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, not_a, not_one_of, rename_or_delete, rule
 from ckptlaunch.common.errors import nearest, shown
 from ckptlaunch.libraries import accelerate_keys as keys
-from ckptlaunch.libraries.configs.fsdp_settings import fsdp_words
+from ckptlaunch.libraries.configs.fsdp_settings import Fsdp, fsdp_words
+from ckptlaunch.libraries.configs.settings import Setting
 from ckptlaunch.libraries.trainer_keys import FSDP_CONFIG
 from ckptlaunch.models.sizes import parameters_named
 
@@ -19,7 +20,11 @@ _SWITCHES = (
     "activation_checkpointing_offload",
 )
 _VERSION_SWITCHES = {1: ("use_orig_params", "sync_module_states", "forward_prefetch"), 2: ()}
+_FSDP2_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP")
+_STRATEGY_OF_A_SWITCH = {True: "FULL_SHARD", False: "SHARD_GRAD_OP", None: None}  # reshard_after_forward's
+_PARTIAL_STATE_DICTS = ("LOCAL_STATE_DICT", "SHARDED_STATE_DICT")
 _TRL_LORA_DROPOUT = 0.05
+_FAINTLY_ALIKE = 0.3  # a similarity, from 0 to 1; another family's layer shares little but its ending
 
 
 @rule("error")
@@ -32,35 +37,42 @@ def fsdp_invalid_value(launch: Launch) -> Faults:
     types = [name for name in keys.STATE_DICT_TYPES if fsdp.version == 1 or name != "LOCAL_STATE_DICT"]
     if fsdp.state_dict.value not in types:
         yield not_one_of(fsdp.state_dict, types, "accelerate")
-    if fsdp.by_trainer:
-        return
-    if (version := launch.option("fsdp_version")).given and str(version.value) not in ("1", "2"):
+    if not fsdp.by_trainer:
+        yield from _invalid_launcher_values(launch, fsdp)
+        yield from _invalid_pairs(launch, fsdp)
+
+
+def _invalid_launcher_values(launch: Launch, fsdp: Fsdp) -> Faults:
+    version = launch.option("fsdp_version")
+    if version.given and str(version.value) not in ("1", "2"):
         yield not_a(version, "2, or 1", "accelerate")
     for name in (*_SWITCHES, *_VERSION_SWITCHES[fsdp.version]):
-        if (setting := launch.option(f"fsdp_{name}")).given and setting.switch is None:
+        setting = launch.option(f"fsdp_{name}")
+        if setting.given and setting.switch is None:
             yield not_a(setting, "true or false", "accelerate")
-    strategy, prefetch = launch.option("fsdp_sharding_strategy"), launch.option("fsdp_backward_prefetch")
+    strategy = launch.option("fsdp_sharding_strategy")
     if fsdp.version == 1 and strategy.given and not strategy.choice(keys.SHARDING_STRATEGIES, numbered=True):
         yield not_one_of(strategy, keys.SHARDING_STRATEGIES, "accelerate")
-    known = prefetch.choice(keys.BACKWARD_PREFETCHES, numbered=True) or prefetch.choice(("NO_PREFETCH",))
-    if prefetch.value is not None and not known:
+    prefetch = launch.option("fsdp_backward_prefetch")
+    is_known = prefetch.choice(keys.BACKWARD_PREFETCHES, numbered=True) or prefetch.choice(("NO_PREFETCH",))
+    if prefetch.value is not None and not is_known:
         yield not_one_of(prefetch, (*keys.BACKWARD_PREFETCHES, "NO_PREFETCH"), "accelerate")
     least = launch.option("fsdp_min_num_params")
     if fsdp.wrap_policy.value == "SIZE_BASED_WRAP" and least.given and not str(least.value).isdigit():
         yield not_a(least, "a whole number written out, such as 100000000", "accelerate")
+
+
+def _invalid_pairs(launch: Launch, fsdp: Fsdp) -> Faults:
     offload = launch.option("fsdp_activation_checkpointing_offload")
-    if (
-        offload.switch
-        and launch.has("fsdp_checkpoint_offload")
-        and not (fsdp.version == 2 and fsdp.checkpointing.value)
-    ):
+    fsdp2_checkpoints = fsdp.version == 2 and fsdp.checkpointing.value
+    if offload.switch and launch.has("fsdp_checkpoint_offload") and not fsdp2_checkpoints:
         message = "accelerate refuses to offload checkpoints without FSDP2's own checkpointing."
-        yield Fault(
-            offload, message, "Set fsdp_version: 2 and fsdp_activation_checkpointing: true, or delete it."
-        )
+        fix = "Set fsdp_version: 2 and fsdp_activation_checkpointing: true, or delete it."
+        yield Fault(offload, message, fix)
     sync = launch.option("fsdp_sync_module_states")
     # The launcher tests the raw values, and a flag's "false" is text, which counts as true.
-    if sync.given and not sync.value and not launch.launcher.is_flag(sync) and fsdp.one_rank_loads.value:
+    sync_is_off = sync.given and not sync.value and not launch.launcher.is_flag(sync)
+    if sync_is_off and fsdp.one_rank_loads.value:
         message = "accelerate refuses this while fsdp_cpu_ram_efficient_loading is on, as it is by default."
         yield Fault(sync, message, "Set fsdp_sync_module_states to true.")
 
@@ -68,26 +80,35 @@ def fsdp_invalid_value(launch: Launch) -> Faults:
 @rule("error")
 def fsdp_version_key_mixup(launch: Launch) -> Faults:
     """A key of one FSDP version under the other, where it is ignored or refused."""
-    if (fsdp := launch.fsdp) is None or fsdp.by_trainer:
+    fsdp = launch.fsdp
+    if fsdp is None or fsdp.by_trainer:
         return
-    strategy, reshard = launch.option("fsdp_sharding_strategy"), launch.option("fsdp_reshard_after_forward")
-    if fsdp.version == 2 and reshard.given and reshard.switch is None:
+    reshard = launch.option("fsdp_reshard_after_forward")
+    if fsdp.version == 1:
+        yield from _ignored_sharding(fsdp, reshard)
+        return
+    if reshard.given and reshard.switch is None:
         message = f"FSDP2 takes true or false for {reshard.key}, and crashes on {shown(reshard.value)}."
         yield Fault(reshard, message, "Use true for full sharding, or false to keep weights for backward.")
-    ignored = reshard if fsdp.version == 1 else strategy
-    by_switch = {True: "FULL_SHARD", False: "SHARD_GRAD_OP", None: None}[ignored.switch]
-    meant = ignored.choice(keys.SHARDING_STRATEGIES, numbered=True) or by_switch
-    if ignored.given:
-        fix = (
-            f"Set fsdp_sharding_strategy: {meant or fsdp.sharding.value}, or fsdp_version: 2 with true or false here."
-            if fsdp.version == 1
-            else "Delete it. fsdp_reshard_after_forward and parallelism_config choose the sharding."
-        )
-        message = f"FSDP{fsdp.version} ignores {ignored.key}, and runs as {fsdp.sharding.value}."
-        yield Fault(ignored, message, fix, "note" if meant == fsdp.sharding.value else "warning")
-    for name in ("fsdp_forward_prefetch", "fsdp_backward_prefetch") if fsdp.version == 2 else ():
-        if (setting := launch.option(name)).value not in (None, False, "NO_PREFETCH"):
+    yield from _ignored_sharding(fsdp, launch.option("fsdp_sharding_strategy"))
+    for name in ("fsdp_forward_prefetch", "fsdp_backward_prefetch"):
+        setting = launch.option(name)
+        if setting.value not in (None, False, "NO_PREFETCH"):
             yield Fault(setting, f"FSDP2 ignores {name}.", "Delete it.", "warning")
+
+
+def _ignored_sharding(fsdp: Fsdp, ignored: Setting) -> Faults:
+    """The fault of choosing the sharding by the other version's key. It is mild if both choose the same."""
+    if not ignored.given:
+        return
+    in_force = fsdp.sharding.value
+    meant = ignored.choice(keys.SHARDING_STRATEGIES, numbered=True) or _STRATEGY_OF_A_SWITCH[ignored.switch]
+    if fsdp.version == 1:
+        fix = f"Set fsdp_sharding_strategy: {meant or in_force}, or fsdp_version: 2 with true or false here."
+    else:
+        fix = "Delete it. fsdp_reshard_after_forward and parallelism_config choose the sharding."
+    message = f"FSDP{fsdp.version} ignores {ignored.key}, and runs as {in_force}."
+    yield Fault(ignored, message, fix, "note" if meant == in_force else "warning")
 
 
 @rule("note")
@@ -117,8 +138,10 @@ def fsdp_no_wrap_policy(launch: Launch) -> Faults:
 @rule("error")
 def fsdp_wrong_layer_class(launch: Launch) -> Faults:
     """A class to wrap that the model does not have, or a space after a comma."""
-    if (fsdp := launch.fsdp) is None or (setting := fsdp.layer_classes).value is None:
+    fsdp = launch.fsdp
+    if fsdp is None or fsdp.layer_classes.value is None:
         return
+    setting = fsdp.layer_classes
     if fsdp.wrap_policy.value != "TRANSFORMER_BASED_WRAP":
         fix = f"Set {fsdp.wrap_policy.key} to TRANSFORMER_BASED_WRAP."
         yield Fault(setting, f"{setting.key} is ignored under this wrap policy.", fix, "warning")
@@ -133,21 +156,26 @@ def fsdp_wrong_layer_class(launch: Launch) -> Faults:
             return
         if classes and name not in classes:
             blocks = [known for known in classes if known.endswith(("DecoderLayer", "Block", "Layer"))]
-            match = nearest(name, blocks, 0.3)
-            fix = "Delete the key, and the model names its own layers" + (
-                f"; or use {match}." if match else "."
-            )
+            match = nearest(name, blocks, _FAINTLY_ALIKE)
+            alternative = f"; or use {match}" if match else ""
+            fix = f"Delete the key, and the model names its own layers{alternative}."
             yield Fault(setting, f"accelerate stops, as the model has no layer class {name}.", fix)
 
 
 def _model_classes(launch: Launch) -> set[str]:
-    """Read as text from the installed transformers, since importing a model's code would import torch."""
-    plan, package = launch.plan, find_spec("transformers")
-    if not (plan and plan.shape and package and package.origin) or parameters_named(plan.shape.name):
+    """The names of the classes that the model's code defines or takes from torch. Empty if they are not known.
+
+    The code is read as text from the installed transformers, since importing it would import torch.
+    """
+    shape = launch.shape
+    if shape is None or parameters_named(shape.name):
         return set()
-    if not plan.shape.uses_every_weight or launch.job_value("trust_remote_code"):
+    if not shape.uses_every_weight or launch.job_value("trust_remote_code"):
         return set()  # its classes may come from anywhere
-    family = plan.shape.model_type.removesuffix("_text")
+    package = find_spec("transformers")
+    if package is None or not package.origin:
+        return set()
+    family = shape.model_type.removesuffix("_text")
     path = Path(package.origin).parent / "models" / family / f"modeling_{family}.py"
     code = path.read_text(encoding="utf-8") if path.is_file() else ""
     return set(re.findall(r"(?:^class |\bnn\.)([A-Z]\w+)", code, re.MULTILINE))
@@ -157,13 +185,11 @@ def _model_classes(launch: Launch) -> set[str]:
 def sharded_state_dict_saves_nothing(launch: Launch) -> Faults:
     """Under `SHARDED_STATE_DICT`, FSDP2's default, `trainer.save_model()` writes no weights."""
     fsdp = launch.fsdp
-    if fsdp is None or fsdp.state_dict.value not in keys.STATE_DICT_TYPES[1:] or launch.trainer == "custom":
+    if fsdp is None or fsdp.state_dict.value not in _PARTIAL_STATE_DICTS or launch.trainer == "custom":
         return
     setting = fsdp.state_dict
-    fix, named = (
-        f"Set {setting.key} to FULL_STATE_DICT.",
-        setting.value + ("" if setting.given else ", FSDP2's default"),
-    )
+    named = setting.value if setting.given else f"{setting.value}, FSDP2's default"
+    fix = f"Set {setting.key} to FULL_STATE_DICT."
     if launch.argument("save_only_model").switch and setting.value == "SHARDED_STATE_DICT":
         yield Fault(setting, f"The Trainer refuses save_only_model with {named}.", fix)
     else:
@@ -195,9 +221,8 @@ def fsdp2_checkpoint_dropout_wrong_gradients(launch: Launch) -> Faults:
     fix = "Set it to false and use the Trainer's checkpointing, which keeps the masks."
     cause = "FSDP2's checkpointing recomputes with new dropout masks, so"
     if dropout and launch.job_value("mode") != "full":
-        yield Fault(
-            fsdp.checkpointing, f"{cause} lora_dropout {dropout} silently gives wrong gradients.", fix
-        )
+        message = f"{cause} lora_dropout {dropout} silently gives wrong gradients."
+        yield Fault(fsdp.checkpointing, message, fix)
     elif shape and shape.has_dropout:
         yield Fault(fsdp.checkpointing, f"{cause} this model's dropout silently gives wrong gradients.", fix)
     elif dropout is None and launch.has_adapters:
@@ -211,14 +236,10 @@ def fsdp2_checkpoint_dropout_wrong_gradients(launch: Launch) -> Faults:
 def fsdp_accumulation_unshards_gradients(launch: Launch) -> Faults:
     """With accumulation, each rank holds whole gradients unless `sync_each_batch` is set."""
     passes = launch.argument("gradient_accumulation_steps")
-    chosen = launch.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch").given
-    if (
-        launch.fsdp
-        and launch.fsdp.sharding.value != "NO_SHARD"
-        and (passes.positive or 1) > 1
-        and not chosen
-        and launch.gpus != 1
-    ):
+    accumulates = (passes.positive or 1) > 1
+    shards = launch.fsdp and launch.fsdp.sharding.value != "NO_SHARD" and launch.gpus != 1
+    sync = launch.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch")
+    if shards and accumulates and not sync.given:
         yield Fault(
             passes,
             "Between passes FSDP keeps whole gradients on every GPU, so accumulating takes more memory than not.",
@@ -232,13 +253,14 @@ def lora_fsdp1_orig_params(launch: Launch) -> Faults:
     """Adapters under FSDP1 need `fsdp_use_orig_params` false with the Trainer, and true in a hand-written loop."""
     if (fsdp := launch.fsdp) is None or fsdp.version != 1 or not launch.has_adapters:
         return
-    setting, custom = fsdp.original_parameters, launch.trainer == "custom"
-    if setting.value and not custom:
+    setting = fsdp.original_parameters
+    is_own_loop = launch.trainer == "custom"
+    if setting.value and not is_own_loop:
         message = (
             f"With {setting.key} true, frozen weights get gradient memory too, and LoRA's saving is lost."
         )
         yield Fault(setting, message, "Set it to false, or use FSDP2.")
-    elif custom and not setting.value:
+    elif is_own_loop and not setting.value:
         message = "FSDP1 cannot flatten frozen and trained weights together, unless the loop uses PEFT's wrap policy."
         yield Fault(setting, message, "Set it to true, or use FSDP2.")
 
@@ -259,12 +281,14 @@ def trainer_fsdp_flag(launch: Launch) -> Faults:
     elif launch.distributed_type == "FSDP":
         message = "The Trainer builds its own FSDP settings, which replace the accelerate config's."
         yield Fault(fsdp.at, message, "Configure FSDP in one place.", "warning")
-    strategies = keys.SHARDING_STRATEGIES[: 2 if fsdp.version == 2 else None]
+    strategies = _FSDP2_STRATEGIES if fsdp.version == 2 else keys.SHARDING_STRATEGIES
     options = (*(name.lower() for name in strategies), "auto_wrap", "offload")
     for word in fsdp_words(fsdp.at):
         if word not in options:
-            yield not_one_of(fsdp.at._replace(value=word), options, f"the Trainer's FSDP{fsdp.version}")
-    for setting in config.settings() if launch.has("trainer_fsdp2_by_default") else ():
+            yield not_one_of(fsdp.at.holding(word), options, f"the Trainer's FSDP{fsdp.version}")
+    if not launch.has("trainer_fsdp2_by_default"):
+        return
+    for setting in config.settings():
         if setting.key.removeprefix("fsdp_") not in FSDP_CONFIG:
             message = f"The Trainer ignores {shown(setting.key)} in fsdp_config."
             yield Fault(setting, message, rename_or_delete(setting.key, FSDP_CONFIG), "warning")

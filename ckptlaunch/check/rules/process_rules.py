@@ -11,8 +11,9 @@ _MESH = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 @rule("warning")
 def num_processes_missing(launch: Launch) -> Faults:
     """No `num_processes`, so the launch needs it as a flag."""
-    setting, kind = launch.option("num_processes"), launch.option("distributed_type")
-    if launch.accelerate and kind.value not in ("NO", None) and setting.value in (None, -1):
+    setting = launch.option("num_processes")
+    is_distributed = launch.option("distributed_type").value not in ("NO", None)
+    if launch.accelerate and is_distributed and setting.value in (None, -1):
         message = "accelerate launch stops unless --num_processes is passed."
         yield Fault(setting, message, "Add num_processes, the GPUs of all nodes together.")
 
@@ -20,26 +21,28 @@ def num_processes_missing(launch: Launch) -> Faults:
 @rule("error")
 def num_processes_is_total(launch: Launch) -> Faults:
     """`num_processes` does not match the nodes, the GPU ids or the GPUs that you named."""
-    setting, ids = launch.option("num_processes"), launch.option("gpu_ids")
-    total, nodes = setting.positive, launch.option("num_machines").positive or 1
+    setting = launch.option("num_processes")
+    total = setting.positive
     if total is None or launch.distributed_type in ("NO", None):
         return
+    nodes = launch.option("num_machines").positive or 1
+    per_node = total // nodes
+    ids = launch.option("gpu_ids")
     listed = len(ids.value.split(",")) if isinstance(ids.value, str) and ids.value != "all" else None
-    if total % nodes:
+    gpus = launch.flags.get("gpus", total)
+    if total % nodes != 0:
         yield Fault(
             setting,
-            f"num_processes counts all nodes, so {total} over {nodes} starts {total // nodes} on each and "
+            f"num_processes counts all nodes, so {total} over {nodes} starts {per_node} on each and "
             "changes the global batch.",
             f"Use {nodes} × the GPUs of one node.",
         )
     elif listed == 1 and nodes == 1 and launch.distributed_type == "MULTI_GPU":
         yield Fault(ids, "MULTI_GPU refuses a single GPU id.", 'List more, or use distributed_type "NO".')
-    elif listed and listed < total // nodes:
-        message = (
-            f"{total // nodes} processes on a node would share {listed} GPU ids, and the extra ones crash."
-        )
+    elif listed and listed < per_node:
+        message = f"{per_node} processes on a node would share {listed} GPU ids, and the extra ones crash."
         yield Fault(ids, message, "List one id for each process, or write all.")
-    elif (gpus := launch.flags.get("gpus", total)) != total:
+    elif gpus != total:
         outcome = f"{gpus - total} stay idle" if gpus > total else "the extra processes crash"
         message = f"num_processes is {total} in all, and there are {gpus} GPUs: {outcome}."
         yield Fault(setting, message, f"Set it to {gpus}, or pass --num_processes {gpus}.", "warning")
@@ -51,7 +54,6 @@ def rendezvous_fails(launch: Launch) -> Faults:
     nodes = launch.option("num_machines").positive or 1
     if nodes == 1 or launch.accelerate is None:
         return
-    address, port, rank = map(launch.option, ("main_process_ip", "main_process_port", "machine_rank"))
     launcher = launch.option("deepspeed_multinode_launcher")
     if launch.distributed_type == "DEEPSPEED" and launcher.value != "standard":
         if not launch.option("deepspeed_hostfile").value:
@@ -60,18 +62,20 @@ def rendezvous_fails(launch: Launch) -> Faults:
             )
             yield Fault(launcher, message, "Set deepspeed_multinode_launcher to standard.", "warning")
         return
+    address = launch.option("main_process_ip")
     if not address.value and not launch.launcher.is_flag(address):
         message = "The nodes have no main_process_ip, so they hang unless it is passed as a flag."
         yield Fault(address, message, "Add the address of node 0.", "warning")
     elif address.value in ("127.0.0.1", "localhost"):
         message = "main_process_ip is each node's own loopback, so nodes on different machines never meet."
         yield Fault(address, message, "Use the address of node 0.", "warning")
+    port = launch.option("main_process_port")
     if port.whole == 0:
         yield Fault(port, "With port 0 each node picks another port, and they never meet.", "Use 29500.")
+    rank = launch.option("machine_rank")
     if (rank.whole or 0) >= nodes:
-        yield Fault(
-            rank, f"machine_rank is {rank.whole}, and {nodes} nodes count from 0.", f"Use 0 to {nodes - 1}."
-        )
+        message = f"machine_rank is {rank.whole}, and {nodes} nodes count from 0."
+        yield Fault(rank, message, f"Use 0 to {nodes - 1}.")
     elif not launch.launcher.is_flag(rank):
         message = "Nodes that share this file all get the same machine_rank, and hang."
         yield Fault(rank, message, "Pass each node its own --machine_rank.", "note")
@@ -80,11 +84,13 @@ def rendezvous_fails(launch: Launch) -> Faults:
 @rule("warning", repaired_by_run=True)
 def accidental_dataparallel(launch: Launch) -> Faults:
     """One process sees several GPUs, so the Trainer falls back to `nn.DataParallel`."""
-    ids = launch.option("gpu_ids")
     if launch.distributed_type != "NO" or launch.sets_variable("CUDA_VISIBLE_DEVICES"):
         return
-    listed = str(ids.value).count(",") + 1 if ids.value not in (None, "all") else None
-    seen = listed or max(launch.told("gpus") or 1, launch.option("num_processes").positive or 1)
+    ids = launch.option("gpu_ids").value
+    if ids in (None, "all"):
+        seen = max(launch.told("gpus") or 1, launch.option("num_processes").positive or 1)
+    else:
+        seen = len(str(ids).split(","))
     if seen > 1 and launch.job_value("mode") != "qlora":
         yield Fault(
             launch.option("distributed_type"),
@@ -98,11 +104,9 @@ def accidental_dataparallel(launch: Launch) -> Faults:
 def multi_cpu_starts_one_process(launch: Launch) -> Faults:
     """`MULTI_CPU` without an MPI hostfile starts a single process."""
     setting = launch.option("num_processes")
-    if (
-        launch.distributed_type == "MULTI_CPU"
-        and (setting.positive or 1) > 1
-        and not launch.option("mpirun_hostfile").value
-    ):
+    asks_for_several = (setting.positive or 1) > 1
+    has_hostfile = launch.option("mpirun_hostfile").value
+    if launch.distributed_type == "MULTI_CPU" and asks_for_several and not has_hostfile:
         message = f"MULTI_CPU starts one process, not {setting.positive}, unless it goes through mpirun."
         yield Fault(setting, message, "Add mpirun_config with an mpirun_hostfile.")
 
@@ -111,26 +115,27 @@ def multi_cpu_starts_one_process(launch: Launch) -> Faults:
 def parallelism_mismatch(launch: Launch) -> Faults:
     """The sizes in `parallelism_config` do not suit the processes or the FSDP version."""
     sizes = {name: launch.option(f"parallelism_config_{name}_size").positive or 1 for name in _MESH}
-    total, processes, at = (
-        prod(sizes.values()),
-        launch.option("num_processes").positive,
-        launch.option("parallelism_config"),
-    )
+    total = prod(sizes.values())
     if total == 1 or launch.distributed_type == "NO":
         return
+    section = launch.option("parallelism_config")
+    processes = launch.option("num_processes").positive
+    if launch.fsdp:
+        lacks_fsdp2 = launch.fsdp.version == 1
+    else:
+        lacks_fsdp2 = sizes["cp"] > 1  # without FSDP, only this size is refused
     if sizes["cp"] > 1 and sizes["sp"] > 1:
-        yield Fault(at, "accelerate refuses context and sequence parallelism together.", "Keep one.")
+        yield Fault(section, "accelerate refuses context and sequence parallelism together.", "Keep one.")
     elif processes and total != processes and sizes["sp"] == 1:
         product = " × ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
-        yield Fault(
-            at, f"accelerate stops, as {product} is not num_processes ({processes}).", "Make them equal."
-        )
-    elif (launch.fsdp.version == 1) if launch.fsdp else sizes["cp"] > 1:
-        yield Fault(at, "accelerate refuses these sizes without FSDP2.", "Use FSDP with fsdp_version: 2.")
+        message = f"accelerate stops, as {product} is not num_processes ({processes})."
+        yield Fault(section, message, "Make them equal.")
+    elif lacks_fsdp2:
+        message = "accelerate refuses these sizes without FSDP2."
+        yield Fault(section, message, "Use FSDP with fsdp_version: 2.")
     elif launch.fsdp and sizes["dp_shard"] == sizes["cp"] == 1:
-        yield Fault(
-            at, "accelerate stops, as FSDP has no ranks to shard over.", "Raise dp_shard_size above 1."
-        )
+        message = "accelerate stops, as FSDP has no ranks to shard over."
+        yield Fault(section, message, "Raise dp_shard_size above 1.")
 
 
 @rule("warning", repaired_by_run=True)
@@ -139,6 +144,7 @@ def nccl_p2p_hang(launch: Launch) -> Faults:
     gpu = launch.gpu
     if gpu is None or gpu.peer_to_peer or (launch.gpus or 1) == 1 or launch.sets_variable("NCCL_P2P_DISABLE"):
         return
-    if not (launch.accelerate and gpu.name.startswith("rtx-40")):  # accelerate sets it for these
+    accelerate_turns_it_off = launch.accelerate and gpu.name.startswith("rtx-40")
+    if not accelerate_turns_it_off:
         message = f"The {gpu.name} has no working peer-to-peer, so NCCL can hang at the first collective."
         yield Fault(launch.option("num_processes"), message, "Export NCCL_P2P_DISABLE=1.")

@@ -13,11 +13,8 @@ def fp16_overflow(launch: Launch) -> Faults:
     shape = launch.shape
     # The families with LayerNorm are older than bf16 training.
     was_trained_in_bf16 = shape is not None and not shape.is_traced and not shape.uses_layer_norm
-    if (
-        launch.precision.value == "fp16"
-        and was_trained_in_bf16
-        and (launch.gpu is None or launch.gpu.has_bf16)
-    ):
+    may_have_bf16 = launch.gpu is None or launch.gpu.has_bf16
+    if launch.precision.value == "fp16" and was_trained_in_bf16 and may_have_bf16:
         message = (
             "A model that was trained in bf16 can overflow fp16: steps are skipped, and the run may "
             "stop hours in."
@@ -31,7 +28,8 @@ def device_map_under_launcher(launch: Launch) -> Faults:
     setting = launch.argument("device_map")
     if not setting.given and launch.fsdp:  # under DDP and DeepSpeed, TRL clears its own
         setting = launch.nested("model_init_kwargs").at("device_map")
-    if setting.value and (launch.stage == 3 or (setting.value in _SPREADING_MAPS and (launch.gpus or 1) > 1)):
+    every_rank_spreads = setting.value in _SPREADING_MAPS and (launch.gpus or 1) > 1
+    if setting.value and (launch.stage == 3 or every_rank_spreads):
         message = (
             f"A model loaded with device_map {shown(setting.value)} cannot be trained by several processes."
         )
@@ -42,7 +40,8 @@ def device_map_under_launcher(launch: Launch) -> Faults:
 def reentrant_checkpoint_ddp(launch: Launch) -> Faults:
     """Reentrant checkpointing while DDP searches for unused weights, as it does by default with adapters."""
     search = launch.argument("ddp_find_unused_parameters")
-    if launch.is_ddp and launch.is_reentrant and (search.switch if search.given else launch.has_adapters):
+    searches = search.switch if search.given else launch.has_adapters
+    if launch.is_ddp and launch.is_reentrant and searches:
         yield Fault(
             search if search.given else launch.checkpointing,
             'Reentrant checkpointing under DDP\'s search for unused weights fails with "marked ready twice".',
@@ -62,7 +61,7 @@ def reentrant_by_accident(launch: Launch) -> Faults:
 @rule("warning", repaired_by_run=True, weighed_by_plan=True)
 def reentrant_frozen_inputs(launch: Launch) -> Faults:
     """On transformers 4, reentrant checkpointing gives adapters no gradient."""
-    old = not launch.has("checkpointing_reaches_frozen_inputs")
-    if old and launch.is_reentrant and launch.has_adapters and launch.trainer != "trl":
+    is_old_release = not launch.has("checkpointing_reaches_frozen_inputs")
+    if is_old_release and launch.is_reentrant and launch.has_adapters and launch.trainer != "trl":
         message = "The adapters get no gradient, unless the script calls enable_input_require_grads()."
         yield Fault(launch.checkpointing, message, "Set use_reentrant to false in the checkpointing kwargs.")
