@@ -10,6 +10,8 @@ from ckptlaunch import __version__
 from ckptlaunch.job import InputError
 
 _COMMANDS = ("plan", "run", "rehearse", "check", "compare", "presets", "models", "gpus")
+_EXIT_BAD_INPUT = 2
+_EXIT_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 class _Commands(click.Group):
@@ -19,9 +21,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(
-            importlib.import_module(f"ckptlaunch.cli.{cmd_name}_command"), cmd_name
-        )
+        module = importlib.import_module(f"ckptlaunch.cli.{cmd_name}_command")
+        command: click.Command = getattr(module, cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -29,9 +30,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except InputError as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(2)
+            ctx.exit(_EXIT_BAD_INPUT)
         except KeyboardInterrupt:
-            ctx.exit(130)
+            ctx.exit(_EXIT_INTERRUPTED)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

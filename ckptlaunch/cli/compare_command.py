@@ -1,7 +1,9 @@
 """`ckptlaunch compare`"""
 
 import json
+from collections.abc import Mapping
 from itertools import product
+from math import prod
 from typing import Any
 
 import click
@@ -19,7 +21,7 @@ from ckptlaunch.spec import Layout
 
 _LISTS = ("gpu_type", "gpus", "mode")
 _MOST_PLANS = 256
-_BAR = 14
+_BAR_WIDTH = 14
 
 
 @click.command(cls=JobCommand, short_help="Tabulate modes, GPU counts and cards.")
@@ -31,19 +33,7 @@ def compare(as_json: bool, **options: Any) -> None:
       ckptlaunch compare --model 8b --mode full,lora,qlora --gpus 1,2,8
       ckptlaunch compare --model 70b --gpus 8 --gpu-type a100-80gb,h100,h200
     """
-    lists = [
-        [None] if options[key] is None else list(dict.fromkeys(options[key].split(","))) for key in _LISTS
-    ]
-    if all(len(values) == 1 for values in lists) and options["mode"] is None:
-        lists[-1] = ["full", "lora", "qlora"]
-    combinations = list(product(*lists))
-    if len(combinations) > _MOST_PLANS:
-        raise InputError(
-            f"That is {len(combinations)} plans, over the limit of {_MOST_PLANS}. Shorten the lists."
-        )
-    plans = [
-        plan_for(read_request(options | dict(zip(_LISTS, values, strict=True)))) for values in combinations
-    ]
+    plans = [plan_for(read_request(options | combination)) for combination in _combinations(options)]
     if as_json:
         click.echo(json.dumps([plan.to_dict() for plan in plans], indent=2))
     else:
@@ -51,9 +41,26 @@ def compare(as_json: bool, **options: Any) -> None:
     raise SystemExit(0 if any(plan.fits for plan in plans) else 1)
 
 
+def _combinations(options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Every way to take one value from each list. With no list and no --mode, the three modes are compared."""
+    lists = {key: _listed(options[key]) for key in _LISTS}
+    if options["mode"] is None and all(len(values) == 1 for values in lists.values()):
+        lists["mode"] = ["full", "lora", "qlora"]
+    count = prod(map(len, lists.values()))
+    if count > _MOST_PLANS:
+        raise InputError(f"That is {count} plans, over the limit of {_MOST_PLANS}. Shorten the lists.")
+    return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
+
+
+def _listed(option: str | None) -> list[str | None]:
+    """The distinct values of a comma list. An option that is left out has the one value None."""
+    return [None] if option is None else list(dict.fromkeys(option.split(",")))
+
+
 def _show(plans: list[Plan]) -> None:
     screen = Screen()
-    training, shape = plans[0].spec.training, plans[0].estimated().shapes.trained
+    training = plans[0].spec.training
+    shape = plans[0].estimated().shapes.trained
     screen.line(f"{training.model} at {training.seq_len:,} tokens; {shape.origin}", hang=2)
     screen.line()
     headings = ("GPUs", "mode", "GiB", "of the card", "tokens/s", "setup")
@@ -66,16 +73,16 @@ def _show(plans: list[Plan]) -> None:
     _savings(screen, plans)
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
         screen.line(("Note: ", "cyan"), note, hang=6)
-    for warning in dict.fromkeys(w for plan in plans for w in plan.warnings if not w.startswith("QLoRA")):
-        screen.line(("Warning: ", "yellow"), warning, hang=9)
+    for warning in dict.fromkeys(warning for plan in plans for warning in plan.warnings):
+        if not warning.startswith("QLoRA"):
+            screen.line(("Warning: ", "yellow"), warning, hang=9)
 
 
 def _row(plan: Plan) -> tuple[str | Text, ...]:
     _, memory, speed = plan.estimated()
     weights = min(memory.parts.get("weights", 0), memory.required_bytes)
-    bar = memory_bar(
-        {"weights": weights, "rest": memory.required_bytes - weights}, memory.capacity_bytes, _BAR
-    )
+    parts = {"weights": weights, "rest": memory.required_bytes - weights}
+    bar = memory_bar(parts, memory.capacity_bytes, _BAR_WIDTH)
     return (
         _cards(plan),
         plan.spec.training.mode,

@@ -23,9 +23,8 @@ def gpus() -> None:
         for gpu in GPUS.values()
     ]
     screen = Screen()
-    screen.table(
-        ("gpu_type", "GiB", "bf16", "TFLOPS", "GPU link GB/s", "host link GB/s"), rows, right=(1, 3, 4, 5)
-    )
+    headings = ("gpu_type", "GiB", "bf16", "TFLOPS", "GPU link GB/s", "host link GB/s")
+    screen.table(headings, rows, right=(1, 3, 4, 5))
     found = ", ".join(f"{device.name} ({gib(device.usable)})" for device in detect.visible_devices())
     screen.line()
     screen.line(f"This machine: {found or 'no GPU'}; {gib(detect.host_memory())} of host memory.", hang=2)

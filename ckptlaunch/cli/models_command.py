@@ -11,10 +11,10 @@ from ckptlaunch.models.families import known_shape
 def models() -> None:
     """List the models that plan offline, with no token."""
     shapes = filter(None, (known_shape(name, config) for name, config in CATALOGUE.items()))
+    rows = [
+        (shape.name, count_text(shape.parameters), str(len(shape.blocks)), shape.model_type)
+        for shape in shapes
+    ]
     screen = Screen()
-    screen.table(
-        ("model", "parameters", "layers", "family"),
-        [(s.name, count_text(s.parameters), str(len(s.blocks)), s.model_type) for s in shapes],
-        right=(1, 2),
-    )
+    screen.table(("model", "parameters", "layers", "family"), rows, right=(1, 2))
     screen.line("Instruct and chat variants work too. Any other model is read from the hub or a folder.")

@@ -13,15 +13,17 @@ _EVERYDAY_KEYS = ("model", "mode", "gpus", "gpu_type", "seq_len", "global_batch"
 _EVERYDAY = (*_EVERYDAY_KEYS, "job", "preset", "plan", "out", "as_json", "dry_run", "help")
 # The key at which each group of --help starts, and the group's heading.
 _HEADINGS = {"model": "What to train", "gpus": "On what", "strategy": "How (each one given is a pin)"}
+_WIDEST_OPTION_COLUMN = 28
 
 
 def job_options() -> list[click.Parameter]:
     path = click.Path(path_type=Path)
+    for_keys = [
+        click.Option([flag(name)], help=key.help, metavar="[BOOL]" if _is_switch(name) else "VALUE")
+        for name, key in KEYS.items()
+    ]
     return [
-        *(
-            click.Option([flag(name)], help=key.help, metavar="[BOOL]" if _is_switch(name) else "VALUE")
-            for name, key in KEYS.items()
-        ),
+        *for_keys,
         click.Option(["--job"], type=path, metavar="FILE", help="A job file. [./ckptlaunch.yaml]"),
         click.Option(["--preset"], metavar="NAME", help="A name from `ckptlaunch presets`."),
         click.Option(["--plan"], type=path, metavar="DIR", help="A folder written by --out."),
@@ -46,32 +48,29 @@ class JobCommand(click.Command):
         super().__init__(*args, **kwargs)
         self.params = [*self.params, *job_options()]
 
+    def _options(self, ctx: click.Context) -> list[click.Option]:
+        return [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        own = {
-            name: option
-            for option in self.get_params(ctx)
-            if isinstance(option, click.Option)
-            for name in option.opts
-        }
-        words, clean = list(args), []
-        while words and words[0] != "--":
-            if not words[0].startswith("--") and words[0] not in own:
-                if self.takes_script:
-                    if words[0].startswith("-") and words[0] != "-m":
-                        raise InputError(f"Unknown option {shown(words[0])}. --help lists the options.")
-                    words.insert(0, "--")
-                    break
-                clean.append(words.pop(0))
+        """Respells the options for click, and puts `--` before the script's command line."""
+        own = {name: option for option in self._options(ctx) for name in option.opts}
+        unread = list(args)
+        respelled = []
+        while unread and unread[0] != "--":
+            word = unread[0]
+            if word.startswith("--") or word in own:
+                respelled += _standard_form(unread, own)
+            elif not self.takes_script:
+                respelled.append(unread.pop(0))
+            elif word.startswith("-") and word != "-m":
+                raise InputError(f"Unknown option {shown(word)}. --help lists the options.")
             else:
-                clean += _standard_form(words, own)
-        return super().parse_args(ctx, clean + words)
+                respelled.append("--")
+                break
+        return super().parse_args(ctx, respelled + unread)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = {
-            option.name: option.get_help_record(ctx)
-            for option in self.get_params(ctx)
-            if isinstance(option, click.Option)
-        }
+        records = {option.name: option.get_help_record(ctx) for option in self._options(ctx)}
         groups = {"Everyday options": [name for name in _EVERYDAY if name in records]}
         heading = ""
         for name in KEYS:
@@ -81,32 +80,45 @@ class JobCommand(click.Command):
                 group.append(name)
         groups["More options"] = [name for name in records if name and name not in (*KEYS, *_EVERYDAY)]
         for heading, names in groups.items():
+            rows = filter(None, (records[name] for name in names))  # a hidden option has no record
             with formatter.section(heading):
-                formatter.write_dl([record for name in names if (record := records[name])], col_max=28)
+                formatter.write_dl(list(rows), col_max=_WIDEST_OPTION_COLUMN)
 
 
 def _standard_form(words: list[str], own: dict[str, click.Option]) -> list[str]:
     """Takes one option and its value off the front of `words`, and returns them as click declares them."""
     spelling, equals, value = words.pop(0).partition("=")
     name = spelling.replace("_", "-")
-    if name.startswith("--no-") and _is_switch(name[5:].replace("-", "_")):
-        return [f"--{name[5:]}=false"]
+    if name.startswith("--no-"):
+        negated = name.removeprefix("--no-")
+        if _is_switch(negated.replace("-", "_")):
+            return [f"--{negated}=false"]
     if name not in own:
         try:
-            name = flag(key_named(name[2:]))
+            name = flag(key_named(name.removeprefix("--")))
         except InputError:
             hint = did_you_mean(name, own) or " The script's own options go after the script."
             raise InputError(f"Unknown option {shown(spelling)}.{hint}") from None
     if equals or own[name].is_flag:
         return [name + equals + value]
-    if _is_switch(str(own[name].name)) or name == "--activation-checkpointing":
-        # These may stand bare, so the next word is their value only if it reads as one.
-        try:
-            KEYS[str(own[name].name)].parse(words[0])
-        except (InputError, IndexError):
-            if name == "--activation-checkpointing" and words and words[0].isalnum():
-                raise
-            return [f"{name}=true"]
+    if _stands_bare(str(own[name].name), words):
+        return [f"{name}=true"]
     if not words or words[0].startswith("--"):
         raise InputError(f"{name} needs a value. --help lists them.")
     return [f"{name}={words.pop(0)}"]
+
+
+def _stands_bare(key: str, following: list[str]) -> bool:
+    """Whether an option may go without a value, and the next word does not read as one."""
+    is_checkpointing = key == "activation_checkpointing"
+    if not (_is_switch(key) or is_checkpointing):
+        return False
+    if not following:
+        return True
+    try:
+        KEYS[key].parse(following[0])
+    except InputError:
+        if is_checkpointing and following[0].isalnum():
+            raise  # a plain word is a mistyped value, and no script
+        return True
+    return False

@@ -1,6 +1,6 @@
 """How a run ended, for the terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,22 +22,26 @@ def show_outcome(screen: Screen, record: Mapping[str, Any], folder: Path) -> Non
 
 
 def _compare(screen: Screen, record: Mapping[str, Any]) -> None:
-    job, rows = record["job"], []
-    unit = "rank" if job["gpu_type"] == "cpu" else "GPU"
-    figures = {"peak_allocated_bytes": "Peak memory", "tokens_per_second_per_gpu": f"Tokens/s a {unit}"}
-    for key, label in figures.items():
-        predicted, measured = record["predicted"][key], record[key]
-        text = gib if key.endswith("bytes") else count_text
-        error = f"{predicted / measured - 1:+.0%}" if predicted and measured and unit == "GPU" else ""
-        rows.append(
-            [label, text(predicted) if predicted else "none", text(measured) if measured else "none", error]
-        )
+    """Shows the predicted figures beside the measured ones."""
+    job = record["job"]
+    on_cpu = job["gpu_type"] == "cpu"
+
+    def row(label: str, key: str, as_text: Callable[[float], str]) -> list[str]:
+        predicted = record["predicted"][key]
+        measured = record[key]
+        figures = [as_text(figure) if figure else "none" for figure in (predicted, measured)]
+        error = f"{predicted / measured - 1:+.0%}" if predicted and measured and not on_cpu else ""
+        return [label, *figures, error]
+
+    rows = [
+        row("Peak memory", "peak_allocated_bytes", gib),
+        row("Tokens/s a rank" if on_cpu else "Tokens/s a GPU", "tokens_per_second_per_gpu", count_text),
+    ]
     screen.table(["", "Predicted", "Measured", "Error"], rows, right=(1, 2, 3))
-    if job["gpu_type"] == "cpu":
+    if on_cpu:
         screen.line(
             "These were CPU ranks, on which memory is not measured and speed is only roughly modelled."
         )
-    if record["predicted"]["peak_allocated_bytes"] and 0 < (record["longest_sequence"] or 0) < job["seq_len"]:
-        screen.line(
-            f"The plan is for {job['seq_len']} tokens; the longest batch had {record['longest_sequence']}."
-        )
+    longest = record["longest_sequence"]
+    if record["predicted"]["peak_allocated_bytes"] and longest and longest < job["seq_len"]:
+        screen.line(f"The plan is for {job['seq_len']} tokens; the longest batch had {longest}.")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlaunch.cli.screen import NO_BREAK, Screen, count_text, duration_text
+from ckptlaunch.cli.screen import NO_BREAK, Piece, Screen, count_text, duration_text
 from ckptlaunch.common.units import GIB, gib
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.job.schema import flag, spelled
@@ -26,21 +26,24 @@ _PARTS = {
 _LABELS = {"activation_checkpointing": "checkpointing", "sync_each_batch": "sync each pass"}
 _PHASES = {"optimizer": "the optimizer step", "loss": "the loss", "load": "loading", "save": "saving"}
 _ALTERNATIVES_SHOWN = 4
+_KEYS_LEFT_OUT_OF_ALTERNATIVES = ("grad_accum", "sync_each_batch", "dtype")
+_SMALLEST_SHARE_IN_THE_LEGEND = 0.001
+
+# Columns of the screen.
+_INDENT = 2
+_LABEL_WIDTH = 15
+_VALUE_WIDTH = 14
+_FLAGS_WIDTH = 28
 
 
 def show_plan(screen: Screen, plan: Plan) -> None:
-    _verdict(screen, plan)
+    _headline(screen, plan)
     screen.line()
-    for key, why in plan.reasons.items():
-        value = spelled(getattr(plan.job, key)).replace(",", ", ")
-        if key == "activation_checkpointing" and value.isdigit() and plan.shape:
-            value += f" of {plan.shape.layers}"
-        label = _LABELS.get(key, key.replace("_", " "))
-        value = f"{value:<13} " if len(value) < 14 else f"{value}: "
-        screen.line(f"{label:<15}", (value, "bold"), why, indent=2, hang=31)
+    _choices(screen, plan)
     if plan.memory:
         screen.line()
-        _memory(screen, plan, plan.memory)
+        _memory(screen, plan.memory)
+        _speed(screen, plan)
     _alternatives(screen, plan)
     _suggestions(screen, plan)
     notes = [*plan.notes, *(f"Only `ckptlaunch run` applies {line}." for line in plan.run_only)]
@@ -52,22 +55,37 @@ def show_plan(screen: Screen, plan: Plan) -> None:
         screen.line(("Warning: ", "yellow"), warning, hang=9)
 
 
-def _verdict(screen: Screen, plan: Plan) -> None:
-    job, machine = plan.job, plan.spec.machine
+def verdict(memory: Memory) -> Piece:
+    return ("Fits", "bold green") if memory.fits else ("Does not fit", "bold red")
+
+
+def need_text(memory: Memory) -> str:
+    """What is needed of what there is: of a GPU's memory, or of the host's if that alone is short."""
+    if _only_the_host_is_short(memory):
+        return f"{gib(memory.host_bytes)} of {gib(memory.host_capacity_bytes or 0)} of host memory"
+    return f"{gib(memory.required_bytes)} of {gib(memory.capacity_bytes)}"
+
+
+def _only_the_host_is_short(memory: Memory) -> bool:
+    return memory.fits_gpu and not memory.fits_host
+
+
+def _headline(screen: Screen, plan: Plan) -> None:
+    job = plan.job
+    machine = plan.spec.machine
     where = f"{machine.gpus} × {machine.gpu.name}"
     if machine.nodes > 1:
         where += f" on {machine.nodes} nodes"
     if plan.estimate is None:
         screen.line(("Not estimated", "bold yellow"), f": {where}, global batch {job.global_batch}")
         return
-    shape, memory = plan.estimate.shapes.trained, plan.estimate.memory
-    verdict = ("Fits", "bold green") if memory.fits else ("Does not fit", "bold red")
-    need = f"{gib(memory.required_bytes)} of {gib(memory.capacity_bytes)} on each of {where}"
-    if memory.fits_gpu and not memory.fits_host:
-        need = (
-            f"{gib(memory.host_bytes)} of {gib(memory.host_capacity_bytes or 0)} of host memory, for {where}"
-        )
-    screen.line(verdict, f": {need}")
+    shape = plan.estimate.shapes.trained
+    memory = plan.estimate.memory
+    if _only_the_host_is_short(memory):
+        need = f"{need_text(memory)}, for {where}"
+    else:
+        need = f"{need_text(memory)} on each of {where}"
+    screen.line(verdict(memory), f": {need}")
     mode = f"{job.mode} ({job.quant})" if job.quant else job.mode
     sizes = f"{count_text(shape.parameters)} parameters, {count_text(plan.trainable_parameters or 0)} trained"
     screen.line(f"{job.model}: {sizes}; {shape.origin}", hang=2)
@@ -77,7 +95,18 @@ def _verdict(screen: Screen, plan: Plan) -> None:
     )
 
 
-def _memory(screen: Screen, plan: Plan, memory: Memory) -> None:
+def _choices(screen: Screen, plan: Plan) -> None:
+    """Shows a line for each choice: its key, its value and the reason."""
+    for key, why in plan.reasons.items():
+        label = _LABELS.get(key, key.replace("_", " ")).ljust(_LABEL_WIDTH)
+        value = spelled(getattr(plan.job, key)).replace(",", ", ")
+        if key == "activation_checkpointing" and value.isdigit() and plan.shape:
+            value += f" of {plan.shape.layers}"
+        value = value.ljust(_VALUE_WIDTH) if len(value) < _VALUE_WIDTH else f"{value}: "
+        screen.line(label, (value, "bold"), why, indent=_INDENT, hang=_INDENT + _LABEL_WIDTH + _VALUE_WIDTH)
+
+
+def _memory(screen: Screen, memory: Memory) -> None:
     parts = {name: memory.parts[name] for name in _PARTS if name in memory.parts}
     parts["margin"] = memory.required_bytes - sum(parts.values())
     phase = memory.peak_phase
@@ -86,58 +115,65 @@ def _memory(screen: Screen, plan: Plan, memory: Memory) -> None:
         ("Memory of a GPU", "bold"),
         f" at its peak, in {_PHASES.get(phase, phase)}: {gib(memory.peak_allocated_bytes)} allocated",
     )
-    screen.line(*memory_bar(parts, memory.capacity_bytes, screen.width - 4), indent=2)
-    legend: list[str | tuple[str, str]] = []
-    for name, size in parts.items():
-        if size >= memory.required_bytes / 1000:
-            legend += [
-                _PARTS[name],
-                f"{NO_BREAK}{name}{NO_BREAK}{size / GIB:,.{1 if size > GIB / 10 else 2}f}  ",
-            ]
-    screen.line(*legend, indent=2)
+    screen.line(*memory_bar(parts, memory.capacity_bytes, screen.width - 2 * _INDENT), indent=_INDENT)
+    screen.line(*_legend(parts, memory.required_bytes), indent=_INDENT)
     if worst != phase:
         screen.line(
             f"The margin covers {_PHASES.get(worst, worst)}, which peaks higher: {gib(memory.phases[worst])}.",
-            indent=2,
+            indent=_INDENT,
         )
     limit = f" of {gib(memory.host_capacity_bytes)}" if memory.host_capacity_bytes else ""
     screen.line(("Host memory", "bold"), f": {gib(memory.host_bytes)}{limit} a node")
-    if plan.speed and memory.fits and not plan.spec.machine.on_cpu:
-        speed = (
-            f": about {plan.speed.tokens_per_second_per_gpu:,.0f} tokens/s a GPU, "
-            f"{duration_text(plan.speed.step_seconds)} a step"
-        )
-        if plan.training_seconds and plan.job.tokens:
-            speed += f"; {count_text(plan.job.tokens)} tokens take {duration_text(plan.training_seconds)}"
-        screen.line(("Speed", "bold"), speed, hang=2)
+
+
+def _legend(parts: Mapping[str, int], total: int) -> list[Piece]:
+    legend: list[Piece] = []
+    for name, size in parts.items():
+        if size >= _SMALLEST_SHARE_IN_THE_LEGEND * total:
+            decimals = 1 if size > GIB / 10 else 2
+            legend += [_PARTS[name], f"{NO_BREAK}{name}{NO_BREAK}{size / GIB:,.{decimals}f}  "]
+    return legend
+
+
+def _speed(screen: Screen, plan: Plan) -> None:
+    if not (plan.speed and plan.fits) or plan.spec.machine.on_cpu:
+        return
+    speed = (
+        f": about {plan.speed.tokens_per_second_per_gpu:,.0f} tokens/s a GPU, "
+        f"{duration_text(plan.speed.step_seconds)} a step"
+    )
+    if plan.training_seconds and plan.job.tokens:
+        speed += f"; {count_text(plan.job.tokens)} tokens take {duration_text(plan.training_seconds)}"
+    screen.line(("Speed", "bold"), speed, hang=2)
 
 
 def memory_bar(parts: Mapping[str, int], capacity: int, width: int) -> list[tuple[str, str]]:
     """Draws the parts to scale. `|` marks the card's size. What does not fit runs on past it."""
-    scale = (width - 2) / max(capacity, sum(parts.values()))
+    wall = ("|", "bold")
+    cells_a_byte = (width - 2) / max(capacity, sum(parts.values()))  # the two walls take a column each
     cells: list[tuple[str, str]] = []
     total = 0
     for name, size in parts.items():
         total += size
-        cells += [_PARTS[name]] * (round(total * scale) - len(cells))
-    edge = round(capacity * scale)
-    cells += [(".", "dim")] * (edge - len(cells))
-    return [("|", "bold"), *cells[:edge], ("|", "bold"), *((letter, "red") for letter, _ in cells[edge:])]
+        cells += [_PARTS[name]] * (round(total * cells_a_byte) - len(cells))
+    edge = round(capacity * cells_a_byte)
+    free = [(".", "dim")] * (edge - len(cells))
+    overflow = [(letter, "red") for letter, _ in cells[edge:]]
+    return [wall, *cells[:edge], *free, wall, *overflow]
 
 
 def _alternatives(screen: Screen, plan: Plan) -> None:
     if not plan.alternatives:
         return
+    fastest_first = sorted(plan.alternatives, key=lambda other: -other.relative_speed)
     rows = []
-    for other in sorted(plan.alternatives, key=lambda other: -other.relative_speed)[:_ALTERNATIVES_SHOWN]:
-        words = [
+    for other in fastest_first[:_ALTERNATIVES_SHOWN]:
+        changes = ", ".join(
             _short(key, value)
             for key, value in other.change.items()
-            if key not in ("grad_accum", "sync_each_batch", "dtype")
-        ]
-        rows.append(
-            ("  " + ", ".join(words), gib(other.required_bytes), f"{other.relative_speed:.2f}×", other.why)
+            if key not in _KEYS_LEFT_OUT_OF_ALTERNATIVES
         )
+        rows.append((f"  {changes}", gib(other.required_bytes), f"{other.relative_speed:.2f}×", other.why))
     screen.line()
     screen.table(("Alternatives", "needs", "speed", "why not"), rows, right=(1, 2))
 
@@ -149,10 +185,12 @@ def _short(key: str, value: Any) -> str:
 
 
 def change_flags(change: Mapping[str, Any]) -> list[str]:
-    def typed(key: str, value: Any) -> str:
-        return f"{value / GIB:.6g}GiB" if key.endswith("_memory") else spelled(value)
-
-    return [word for key, value in change.items() for word in (flag(key), typed(key, value))]
+    """The words that make a change of job keys on the command line."""
+    words = []
+    for key, value in change.items():
+        typed = f"{value / GIB:.6g}GiB" if key.endswith("_memory") else spelled(value)
+        words += [flag(key), typed]
+    return words
 
 
 def _suggestions(screen: Screen, plan: Plan) -> None:
@@ -167,7 +205,6 @@ def _suggestions(screen: Screen, plan: Plan) -> None:
     screen.line(("Any one of these would fit", "bold"), " (* changes what is trained)")
     for suggestion in plan.suggestions:
         mark = "* " if suggestion.changes_training else "  "
-        flags = " ".join(change_flags(suggestion.change))
-        screen.line(
-            mark, (f"{flags:<27} ", "bold"), f"{suggestion.why} ({gib(suggestion.required_bytes)})", hang=30
-        )
+        flags = " ".join(change_flags(suggestion.change)) + " "
+        why = f"{suggestion.why} ({gib(suggestion.required_bytes)})"
+        screen.line(mark, (flags.ljust(_FLAGS_WIDTH), "bold"), why, hang=len(mark) + _FLAGS_WIDTH)

@@ -8,41 +8,49 @@ from rich.console import Console
 from rich.text import Text
 
 _WIDEST = 100
+_PIPE_WIDTH = 80
+_NARROWEST_TEXT = 20  # however deep the indent
 NO_BREAK = "\u2423"  # stands for a space at which a line must not break; rich breaks at U+00A0
+
+_COMMAND_MARGIN = 7  # columns for the indent, a space between words, and the backslash
+_ROUNDS_TO_ONE = 0.9995  # at three significant digits
+_MINUTE = 60
+_HOUR = 60 * _MINUTE
+_DAY = 24 * _HOUR
+
+Piece = str | tuple[str, str]  # text, or (text, style)
 
 
 class Screen:
     def __init__(self, stderr: bool = False) -> None:
         self.console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
-        self.console.width = min(self.console.width, _WIDEST) if self.console.is_terminal else 80
+        self.console.width = min(self.console.width, _WIDEST) if self.console.is_terminal else _PIPE_WIDTH
         self.width = self.console.width
-        self.unicode = "utf" in ((sys.stderr if stderr else sys.stdout).encoding or "").lower()
+        stream = sys.stderr if stderr else sys.stdout
+        self.unicode = "utf" in (stream.encoding or "").lower()
 
-    def line(self, *pieces: str | tuple[str, str], indent: int = 0, hang: int | None = None) -> None:
-        """Pieces are text, or (text, style). A long line wraps, with later lines indented by `hang`."""
+    def line(self, *pieces: Piece, indent: int = 0, hang: int | None = None) -> None:
+        """Prints the pieces as one line. If it wraps, the later lines are indented by `hang`."""
         hang = indent if hang is None else hang
-        text = Text.assemble(
-            *(self._plain(p) if isinstance(p, str) else (self._plain(p[0]), p[1]) for p in pieces)
-        )
-        first, rest = text[: hang - indent], text[hang - indent :]
-        for number, part in enumerate(rest.wrap(self.console, max(self.width - hang, 20))):
+        text = Text.assemble(*map(self._plain_piece, pieces))
+        label_width = hang - indent
+        label = text[:label_width]
+        parts = text[label_width:].wrap(self.console, max(self.width - hang, _NARROWEST_TEXT))
+        for number, part in enumerate(parts):
             part.rstrip()
             part.plain = part.plain.replace(NO_BREAK, " ")
-            self.console.print(
-                Text.assemble(" " * indent, first if number == 0 else " " * (hang - indent), part),
-                soft_wrap=True,
-            )
+            start = label if number == 0 else " " * label_width
+            self.console.print(Text.assemble(" " * indent, start, part), soft_wrap=True)
 
     def command(self, words: Sequence[str]) -> None:
-        """Broken only between words, with backslashes, so that it can still be pasted."""
-        self.console.print(
-            Text("  " + _wrapped([shlex.quote(word) for word in words], self.width), style="bold"),
-            soft_wrap=True,
-        )
+        """Prints a command, broken only between words and with backslashes, so that it can still be pasted."""
+        text = _wrapped([shlex.quote(word) for word in words], self.width)
+        self.console.print(Text(f"  {text}", style="bold"), soft_wrap=True)
 
     def table(
         self, headings: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Sequence[int] = ()
     ) -> None:
+        """Prints a table. `right` lists the columns, counted from 0, that are aligned to the right."""
         from rich.table import Table
 
         table = Table(box=None, pad_edge=False, header_style="bold")
@@ -55,38 +63,51 @@ class Screen:
             text.rstrip()
             self.console.print(text, soft_wrap=True)
 
+    def _plain_piece(self, piece: Piece) -> Piece:
+        if isinstance(piece, str):
+            return self._plain(piece)
+        text, style = piece
+        return self._plain(text), style
+
     def _plain(self, text: str) -> str:
+        """The text in ASCII signs, if the stream has no others."""
         return text if self.unicode else text.replace("×", "x").replace("→", "->").replace("·", "-")
 
 
 def _wrapped(words: Sequence[str], width: int) -> str:
     """Shell words on as many lines as they need. Each flag stays beside its value."""
-    groups: list[str] = []
-    for word in words:
-        joins = (
-            bool(groups)
-            and groups[-1].startswith("--")
-            and " " not in groups[-1]
-            and not word.startswith("-")
-        )
-        groups[-1:] = [f"{groups[-1]} {word}"] if joins else [*groups[-1:], word]
-    lines = groups[:1]
-    for group in groups[1:]:
-        lines[-1:] = (
-            [f"{lines[-1]} {group}"] if len(lines[-1]) + len(group) < width - 7 else [lines[-1], group]
-        )
+    lines: list[str] = []
+    for group in _flags_with_values(words):
+        if lines and len(lines[-1]) + len(group) < width - _COMMAND_MARGIN:
+            lines[-1] += f" {group}"
+        else:
+            lines.append(group)
     return " \\\n    ".join(lines)
 
 
+def _flags_with_values(words: Sequence[str]) -> list[str]:
+    groups: list[str] = []
+    for word in words:
+        previous = groups[-1] if groups else ""
+        follows_a_bare_flag = previous.startswith("--") and " " not in previous
+        if follows_a_bare_flag and not word.startswith("-"):
+            groups[-1] += f" {word}"
+        else:
+            groups.append(word)
+    return groups
+
+
 def count_text(number: float) -> str:
+    """A count in three digits and a suffix, such as 8.03B."""
     for limit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if number >= 0.9995 * limit:
+        if number >= _ROUNDS_TO_ONE * limit:
             return f"{number / limit:.3g}{suffix}"
     return f"{number:.3g}"
 
 
 def duration_text(seconds: float) -> str:
-    for limit, size, unit in ((2 * 86400, 86400, "days"), (2 * 3600, 3600, "hours"), (120, 60, "minutes")):
-        if seconds >= limit:
+    """A duration in the largest unit of which it has two or more."""
+    for size, unit in ((_DAY, "days"), (_HOUR, "hours"), (_MINUTE, "minutes")):
+        if seconds >= 2 * size:
             return f"{seconds / size:,.1f} {unit}"
     return f"{seconds:.3g} s"

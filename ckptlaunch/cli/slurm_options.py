@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import click
@@ -10,36 +11,36 @@ from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import parse_value
+from ckptlaunch.job.values import name_value_pairs
 from ckptlaunch.planning.request import Request
 
 
 class SlurmCommand(JobCommand):
-    """Here --slurm stands bare. The job key's own form, `--slurm '{options: ...}'`, works too."""
+    """Adds the SLURM options. --slurm stands bare, or takes the job key's value: `--slurm '{options: ...}'`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.params = [
-            *(option for option in self.params if option.name != "slurm"),
-            click.Option(
-                ["--slurm", "to_slurm"], is_flag=True, help="For a SLURM cluster, through job.sbatch."
-            ),
-            click.Option(
-                ["--slurm-option"], multiple=True, metavar="NAME=VALUE", help="An #SBATCH directive."
-            ),
-            click.Option(
-                ["--slurm-setup"], multiple=True, metavar="LINE", help="A line such as `module load cuda`."
-            ),
-            click.Option(["--slurm-key", "slurm"], hidden=True),
-        ]
+        others = [option for option in self.params if option.name != "slurm"]
+        self.params = [*others, *_slurm_options()]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        def spelled_out(word: str, following: str) -> str:
-            valued = word.startswith("--slurm={") or (word == "--slurm" and following.startswith("{"))
-            return word.replace("--slurm", "--slurm-key", 1) if valued else word
+        """Respells a --slurm that has a mapping as the hidden --slurm-key."""
+        respelled = []
+        for word, following in zip_longest(args, args[1:], fillvalue=""):
+            has_a_mapping = word.startswith("--slurm={") or (word == "--slurm" and following.startswith("{"))
+            respelled.append(word.replace("--slurm", "--slurm-key", 1) if has_a_mapping else word)
+        return super().parse_args(ctx, respelled)
 
-        return super().parse_args(
-            ctx, [spelled_out(*pair) for pair in zip(args, [*args[1:], ""], strict=False)]
-        )
+
+def _slurm_options() -> list[click.Option]:
+    return [
+        click.Option(["--slurm", "to_slurm"], is_flag=True, help="For a SLURM cluster, through job.sbatch."),
+        click.Option(["--slurm-option"], multiple=True, metavar="NAME=VALUE", help="An #SBATCH directive."),
+        click.Option(
+            ["--slurm-setup"], multiple=True, metavar="LINE", help="A line such as `module load cuda`."
+        ),
+        click.Option(["--slurm-key", "slurm"], hidden=True),
+    ]
 
 
 def wants_slurm(options: Mapping[str, Any]) -> bool:
@@ -54,7 +55,7 @@ def for_slurm(request: Request, options: Mapping[str, Any]) -> Request:
             "lists the types."
         )
     own = request.values.get("slurm", {"setup": [], "options": {}})
-    pairs = dict(option.partition("=")[::2] for option in options["slurm_option"])
+    pairs = name_value_pairs(options["slurm_option"])
     added = parse_value("slurm", {"setup": list(options["slurm_setup"]), "options": pairs})
     slurm = {"setup": [*own["setup"], *added["setup"]], "options": {**own["options"], **added["options"]}}
     return replace(request, for_cluster=True).with_values({"slurm": slurm}, Origin.FLAG)
@@ -62,7 +63,13 @@ def for_slurm(request: Request, options: Mapping[str, Any]) -> Request:
 
 def slurm_words(options: Mapping[str, Any]) -> Sequence[str]:
     """These options as they would be typed."""
-    words = ["--slurm", *filter(None, [options["slurm"]])] if wants_slurm(options) else []
-    for name in ("slurm_option", "slurm_setup"):
-        words += [word for value in options[name] for word in ("--" + name.replace("_", "-"), value)]
+    if not wants_slurm(options):
+        return []
+    words = ["--slurm"]
+    if options["slurm"]:
+        words.append(options["slurm"])
+    for directive in options["slurm_option"]:
+        words += ["--slurm-option", directive]
+    for line in options["slurm_setup"]:
+        words += ["--slurm-setup", line]
     return words

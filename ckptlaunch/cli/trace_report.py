@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from ckptlaunch.cli.screen import Screen
-from ckptlaunch.common.units import GIB
+from ckptlaunch.common.units import GIB, MIB
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.libraries.trainer_table import SHORT_DTYPES
 from ckptlaunch.rehearsal.comparison import Comparison
@@ -15,12 +15,16 @@ _AXIS_WIDTH = 12
 
 
 def size_text(size: float) -> str:
-    return f"{size / GIB:,.2f} GiB" if size >= GIB else f"{size / 2**20:,.{0 if size >= 2**24 else 2}f} MiB"
+    if size >= GIB:
+        return f"{size / GIB:,.2f} GiB"
+    decimals = 0 if size >= 16 * MIB else 2
+    return f"{size / MIB:,.{decimals}f} MiB"
 
 
 def show_trace(screen: Screen, trace: Mapping[str, Any], result: Comparison) -> None:
     screen.line()
-    memory, formula = result.plan.memory, result.formula_bytes
+    memory = result.plan.memory
+    formula = result.formula_bytes
     peak = trace["peak"] if memory is None else memory.peak_allocated_bytes
     beside = f"; the formula alone gives {size_text(formula)} ({peak / formula - 1:+.1%})" if formula else ""
     screen.line(("Traced peak", "bold"), f": {size_text(peak)}{beside}", hang=2)
@@ -43,16 +47,16 @@ def show_trace(screen: Screen, trace: Mapping[str, Any], result: Comparison) -> 
     for line in chart(trace["timeline"], " ▁▂▃▄▅▆▇█" if screen.unicode else " .:#"):
         screen.console.print(line, soft_wrap=True)
     screen.line()
-    rows = [
-        (
-            f"  {size_text(tensor['bytes']):>10}",
-            tensor["part"],
-            tensor["module"] + (f": {tensor['operation'].strip('_')}" if tensor["operation"] else ""),
-            "×".join(map(str, tensor["shape"])) + " " + SHORT_DTYPES.get(tensor["dtype"], tensor["dtype"]),
-        )
-        for tensor in trace["largest"]
-    ]
-    screen.table(("At the peak", "kind", "made by", "shape"), rows)
+    screen.table(("At the peak", "kind", "made by", "shape"), map(_tensor_row, trace["largest"]))
+
+
+def _tensor_row(tensor: Mapping[str, Any]) -> tuple[str, ...]:
+    made_by = tensor["module"]
+    if tensor["operation"]:
+        made_by += f": {tensor['operation'].strip('_')}"
+    shape = "×".join(map(str, tensor["shape"]))
+    dtype = SHORT_DTYPES.get(tensor["dtype"], tensor["dtype"])
+    return f"  {size_text(tensor['bytes']):>10}", tensor["part"], made_by, f"{shape} {dtype}"
 
 
 def chart(timeline: Sequence[Sequence[Any]], levels: str) -> list[str]:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.units import MIB
 
-MAX_BYTES = 4 * 2**20
+MAX_BYTES = 4 * MIB
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # with every alias expanded
 
@@ -30,6 +31,8 @@ _BYTE_ORDER_MARKS = (
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = r"[-+]?\d[\d_]{0,30}"
 _FLOAT = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?"
+_LONGEST_FLOAT = 63  # characters
+_DOS_END_OF_FILE = "\x1a"
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Document:
 
 
 def read_text(path: Path) -> str:
+    """A file's text, in whichever encoding and with whichever line endings it was saved."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -59,7 +63,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of 4 MiB. Is it the right file?")
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES // MIB} MiB. Is it the right file?")
     text = _decode(content).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise InputError(f"{path} is not a text file. Save it as UTF-8 text.")
@@ -68,7 +72,8 @@ def read_text(path: Path) -> str:
 
 def _decode(content: bytes) -> str:
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
-    if encoding is None and len(content) > 1 and content[:2].count(0) == 1:
+    starts_like_utf16 = len(content) > 1 and content[:2].count(0) == 1  # an ASCII letter beside a zero
+    if encoding is None and starts_like_utf16:
         encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
     try:
         return content.decode(encoding or "utf-8")
@@ -86,7 +91,7 @@ def parse_document(text: str, name: str) -> Document:
     document = Document(name, text)
     builder = _Builder(document)
     # YAML forbids tabs in indentation, and text pasted from a web page has no-break spaces.
-    text = text.replace("\xa0", " ").rstrip("\x1a")
+    text = text.replace("\xa0", " ").rstrip(_DOS_END_OF_FILE)
     text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
     try:
         for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
@@ -110,24 +115,28 @@ def typed(text: str) -> Any:
         return _BOOLEANS[lower]
     if re.fullmatch(_INTEGER, text):
         return int(text.replace("_", ""))
-    return float(text) if len(text) < 64 and re.fullmatch(_FLOAT, text) else text
+    return float(text) if len(text) <= _LONGEST_FLOAT and re.fullmatch(_FLOAT, text) else text
 
 
 @dataclass
 class _Node:
-    data: Any
-    text: Any
-    size: int = 1
-    depth: int = 0
+    """A scalar, a list or a mapping."""
+
+    data: Any  # with typed values
+    text: Any  # with values as written
+    size: int = 1  # the values in it, itself included
+    depth: int = 0  # the levels in it
     path: KeyPath = ()
     anchor: str | None = None
     key: str | None = None  # in an open mapping, the key that waits for its value
 
 
 class _Builder:
+    """Fills a Document from the parser's events."""
+
     def __init__(self, document: Document) -> None:
         self.document = document
-        self.open: list[_Node] = []
+        self.open: list[_Node] = []  # the lists and mappings that have not ended, outermost first
         self.anchors: dict[str, _Node] = {}
         self.values = 0
         self.line = 1
@@ -137,24 +146,33 @@ class _Builder:
         name = type(event).__name__
         if name in ("MappingStartEvent", "SequenceStartEvent"):
             kind = dict if name == "MappingStartEvent" else list
-            parent = self.open[-1] if self.open else None
-            path = (*parent.path, parent.key or str(len(parent.data))) if parent else ()
-            self.open.append(_Node(kind(), kind(), depth=1, path=path, anchor=event.anchor))
-            self._count(1, 0)
+            self.open.append(
+                _Node(data=kind(), text=kind(), depth=1, path=self._next_path(), anchor=event.anchor)
+            )
+            self._count(values=1)
         elif name in ("MappingEndEvent", "SequenceEndEvent"):
             self._place(self.open.pop())
         elif name == "ScalarEvent":
-            data = event.value if event.style else typed(event.value)
-            self._count(1, 0)
-            self._place(_Node(data, None if data is None else event.value, anchor=event.anchor))
+            is_plain = not event.style  # neither quoted nor a block
+            data = typed(event.value) if is_plain else event.value
+            self._count(values=1)
+            self._place(_Node(data=data, text=None if data is None else event.value, anchor=event.anchor))
         elif name == "AliasEvent":
             node = self.anchors.get(event.anchor or "")
             if node is None:
                 raise self._error(f"*{event.anchor} names no finished anchor. Quote it if it is text")
-            self._count(node.size, node.depth)
+            self._count(values=node.size, depth=node.depth)
             self._place(node)
 
-    def _count(self, values: int, depth: int) -> None:
+    def _next_path(self) -> KeyPath:
+        """Where the next value goes: under the waiting key, or at a list's next index."""
+        if not self.open:
+            return ()
+        parent = self.open[-1]
+        return (*parent.path, parent.key or str(len(parent.data)))
+
+    def _count(self, *, values: int, depth: int = 0) -> None:
+        """Holds the document to the limits as it grows."""
         self.values += values
         if self.values > MAX_VALUES:
             raise self._error(f"over the limit of {MAX_VALUES:,} values, aliases expanded. Trim the file")
@@ -162,6 +180,7 @@ class _Builder:
             raise self._error(_TOO_DEEP)
 
     def _place(self, node: _Node) -> None:
+        """Puts a finished node into the list or mapping that is open."""
         if node.anchor:
             self.anchors[node.anchor] = node
         if not self.open:
@@ -176,11 +195,16 @@ class _Builder:
         elif parent.key is None:
             self._start_key(parent, node)
         else:
-            if parent.key == "<<" and isinstance(node.data, dict):
-                parent.data, parent.text = node.data | parent.data, node.text | parent.text
-            else:
-                parent.data[parent.key], parent.text[parent.key] = node.data, node.text
-            parent.key = None
+            self._finish_key(parent, parent.key, node)
+
+    def _finish_key(self, mapping: _Node, key: str, value: _Node) -> None:
+        if key == "<<" and isinstance(value.data, dict):  # YAML's merge, in which the mapping's own keys win
+            mapping.data = value.data | mapping.data
+            mapping.text = value.text | mapping.text
+        else:
+            mapping.data[key] = value.data
+            mapping.text[key] = value.text
+        mapping.key = None
 
     def _start_key(self, mapping: _Node, key: _Node) -> None:
         if not isinstance(key.text, str):
@@ -199,7 +223,8 @@ class _Builder:
             raise self._error("expected `key: value` lines or a JSON object. Is it the right file")
         if self.document.data:
             raise self._error("a second YAML document starts above this line. Keep one")
-        self.document.data, self.document.texts = root.data, root.text
+        self.document.data = root.data
+        self.document.texts = root.text
 
     def _error(self, message: str) -> InputError:
         return InputError(f"{self.document.name}:{self.line}: {message}.")

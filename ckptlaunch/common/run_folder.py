@@ -28,11 +28,12 @@ class RunFolder:
 
     def ranks(self) -> list[dict[str, Any]]:
         """What this node's ranks have observed so far."""
-        return [facts for path in self.scratch.glob("rank-*.json") if (facts := read_json(path))]
+        observed = (read_json(path) for path in self.scratch.glob("rank-*.json"))
+        return [facts for facts in observed if facts]
 
 
 def read_json(path: Path) -> Any:
-    """None for a file that is missing or cut short."""
+    """A file's value, or None if it is missing or cut short."""
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError):
@@ -40,7 +41,7 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, value: Any) -> bool:
-    """False if it cannot be written. Bookkeeping on a full disk must not hide the run's own error."""
+    """Writes a file, and returns whether it could. Bookkeeping on a full disk must not hide the run's own error."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, json.dumps(value, indent=2) + "\n")
@@ -50,4 +51,5 @@ def write_json(path: Path, value: Any) -> bool:
 
 def run_secrets(script_words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
     """The values that none of these files may hold."""
-    return [*secret_arguments(script_words), *(v for name, v in variables.items() if is_secret(name, v))]
+    in_variables = [value for name, value in variables.items() if is_secret(name, value)]
+    return secret_arguments(script_words) + in_variables

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,13 +22,17 @@ for i in range(torch.cuda.device_count()):
 """
 # nvidia-smi's total includes what the driver keeps for itself: up to 3% on the cards in the table.
 _USABLE_SHARE = 0.97
+_LEAST_SHARE_OF_THE_SAME_CARD = 0.9  # with less, the table's card is a smaller one of the same name
+_AMPERE = 8  # the compute capability that brought bf16
+_ROCM_DEVICE = Path("/dev/kfd")
+_QUERY_SECONDS = 60
 
 
 class Device(NamedTuple):
     number: str
     uuid: str
     name: str
-    total: int
+    total: int  # bytes, like the next
     free: int
     capability: float
 
@@ -38,13 +43,13 @@ class Device(NamedTuple):
 
     @property
     def has_bf16(self) -> bool:
-        return self.capability >= 8  # Ampere
+        return self.capability >= _AMPERE
 
     @property
     def usable(self) -> int:
         """The memory that torch would report."""
         gpu = lookup(self.name)
-        if gpu and 0.9 * self.total <= gpu.memory <= self.total:
+        if gpu and _LEAST_SHARE_OF_THE_SAME_CARD * self.total <= gpu.memory <= self.total:
             return gpu.memory
         return int(self.total * _USABLE_SHARE)
 
@@ -52,21 +57,25 @@ class Device(NamedTuple):
 def visible_devices(variables: Mapping[str, str] = os.environ) -> list[Device]:
     """The GPUs that a process started now would see, in its order."""
     if not shutil.which("nvidia-smi"):
-        return _devices(output_of([sys.executable, "-c", _TORCH_QUERY])) if Path("/dev/kfd").exists() else []
+        return _devices(output_of([sys.executable, "-c", _TORCH_QUERY])) if _ROCM_DEVICE.exists() else []
     selection = variables.get("CUDA_VISIBLE_DEVICES")
     listing = output_of(["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"])
     if "MIG-" in (selection or "") or "[N/A]" in listing:
         selected = [] if selection is None else [f"CUDA_VISIBLE_DEVICES={selection}"]
         return _devices(output_of(["env", *selected, sys.executable, "-c", _TORCH_QUERY]))
     devices = _devices(listing)
-    if selection is None:
-        return devices
+    return devices if selection is None else _selected(devices, selection)
+
+
+def _selected(devices: list[Device], selection: str) -> list[Device]:
+    """The devices that a value of CUDA_VISIBLE_DEVICES names, each by its number or the start of its UUID."""
+
+    def is_named(device: Device, name: str) -> bool:
+        return name == device.number or (name.startswith("GPU-") and device.uuid.startswith(name))
+
     visible: list[Device] = []
-    for name in (name.strip() for name in selection.split(",")):
-        named = (
-            d for d in devices if name == d.number or (name.startswith("GPU-") and d.uuid.startswith(name))
-        )
-        device = next(named, None)
+    for name in selection.split(","):
+        device = next((device for device in devices if is_named(device, name.strip())), None)
         if device is None or device in visible:
             break  # CUDA ignores everything from the first invalid entry on
         visible.append(device)
@@ -74,11 +83,13 @@ def visible_devices(variables: Mapping[str, str] = os.environ) -> list[Device]:
 
 
 def output_of(command: list[str]) -> str:
-    """Nothing, if the program is missing or fails."""
+    """What a command prints. Nothing, if the program is missing or fails."""
     import subprocess
 
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=_QUERY_SECONDS, check=True
+        ).stdout
     except (OSError, subprocess.SubprocessError):
         return ""
 
@@ -88,23 +99,34 @@ def _devices(listing: str) -> list[Device]:
     for line in listing.splitlines():
         try:
             index, uuid, name, total, free, capability = (cell.strip() for cell in line.split(","))
-            devices.append(Device(index, uuid, name, int(total) * MIB, int(free) * MIB, float(capability)))
+            device = Device(
+                number=index,
+                uuid=uuid,
+                name=name,
+                total=int(total) * MIB,
+                free=int(free) * MIB,
+                capability=float(capability),
+            )
         except ValueError:
             continue  # a warning line
+        devices.append(device)
     return devices
 
 
 def pairs_without_peer_access(devices: list[Device]) -> list[tuple[str, str]]:
     """The GPUs, by number, that the driver says cannot read each other's memory."""
-    lines = output_of(["nvidia-smi", "topo", "-p2p", "r"]).splitlines()
-    rows = [cells for line in lines if (cells := line.split()) and "X" in cells[1:]]
-    numbers, used = [row[0].removeprefix("GPU") for row in rows], {device.number for device in devices}
-    return [
-        (one, other)
-        for position, (one, row) in enumerate(zip(numbers, rows, strict=True))
-        for other, status in list(zip(numbers, row[1:], strict=False))[position + 1 :]
-        if {one, other} <= used and status != "OK"
-    ]
+    matrix = [line.split() for line in output_of(["nvidia-smi", "topo", "-p2p", "r"]).splitlines()]
+    # A GPU's row holds its name and then a status for each GPU, with an X for itself.
+    rows = [cells for cells in matrix if "X" in cells[1:]]
+    numbers = [cells[0].removeprefix("GPU") for cells in rows]
+    used = {device.number for device in devices}
+    pairs = []
+    for row, column in combinations(range(len(rows)), 2):
+        statuses = rows[row][1:]
+        pair = (numbers[row], numbers[column])
+        if used.issuperset(pair) and column < len(statuses) and statuses[column] != "OK":
+            pairs.append(pair)
+    return pairs
 
 
 class Allocation(NamedTuple):
@@ -118,11 +140,15 @@ def allocation() -> Allocation:
     nodes = _number("PET_NNODES", "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES")
     if nodes is None and is_kubernetes_replica():
         nodes = _number("WORLD_SIZE")
-    return Allocation(nodes, _number("PET_NPROC_PER_NODE", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"))
+    gpus_a_node = _number("PET_NPROC_PER_NODE", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE")
+    return Allocation(nodes=nodes, gpus_a_node=gpus_a_node)
 
 
 def is_kubernetes_replica() -> bool:
-    """A PyTorchJob's RANK and WORLD_SIZE count pods. Under torchrun, which sets LOCAL_RANK too, they count ranks."""
+    """Whether this is a pod of a PyTorchJob, whose RANK and WORLD_SIZE count pods.
+
+    Under torchrun, which sets LOCAL_RANK too, they count ranks.
+    """
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() and "LOCAL_RANK" not in os.environ
 
 

@@ -11,6 +11,13 @@ from typing import NamedTuple
 from ckptlaunch.common.errors import InputError, did_you_mean, shown
 from ckptlaunch.common.units import GIB
 
+# In GB/s.
+_SLOWEST_NVLINK_SERVER = 200
+_EIGHT_200_GBIT_PORTS = 200.0
+_ONE_100_GBIT_PORT = 12.5
+
+_LEAST_SHARE_OF_THE_NAMED_SIZE = 0.85  # that torch reports
+
 
 class Gpu(NamedTuple):
     name: str
@@ -41,15 +48,26 @@ class Gpu(NamedTuple):
 
     @property
     def node_link(self) -> float:
-        """NVLink servers usually come with eight 200 Gb/s ports; others with 100 Gb/s in all."""
-        return 200.0 if self.gpu_link >= 200 else 12.5
+        """The usual network of a server with this card, in GB/s."""
+        is_nvlink_server = self.gpu_link >= _SLOWEST_NVLINK_SERVER
+        return _EIGHT_200_GBIT_PORTS if is_nvlink_server else _ONE_100_GBIT_PORT
 
 
-CPU = Gpu("cpu", "cpu", 0, 0.1, 0.1, 10, 1, 10)
+CPU = Gpu(
+    name="cpu",
+    generation="cpu",
+    gibibytes=0,
+    half_tflops=0.1,
+    single_tflops=0.1,
+    memory_bandwidth=10,
+    gpu_link=1,
+    host_link=10,
+)
 
 GPUS = {
     gpu.name: gpu
     for gpu in (
+        # name, generation, GiB, 16-bit TFLOPS, fp32 TFLOPS, and in GB/s: memory, GPU link, host link
         Gpu("t4", "turing", 14.56, 65, 8.1, 320, 4, 6),
         Gpu("v100-16gb", "volta", 15.77, 125, 15.7, 900, 110, 12),
         Gpu("v100-32gb", "volta", 31.73, 125, 15.7, 900, 110, 12),
@@ -85,38 +103,51 @@ GPUS = {
 }
 
 # A name that leaves the size out means the smaller card: a plan for it fits on both.
-_SHORT_NAMES = {"a100": "a100-40gb", "v100": "v100-16gb", "a800": "a800-80gb", "h100": "h100-80gb"}
-_SHORT_NAMES |= {"h100-pcie": "h100-80gb-pcie"}
+_SHORT_NAMES = {
+    "a100": "a100-40gb",
+    "v100": "v100-16gb",
+    "a800": "a800-80gb",
+    "h100": "h100-80gb",
+    "h100-pcie": "h100-80gb-pcie",
+}
 _NOISE = r"nvidia|tesla|geforce|amd|instinct|oam|sxm\d?|hbm\d?e?|generation|blackwell|workstation|server|edition|super"
 
 
 def lookup(spelling: str) -> Gpu | None:
     """The card that a name means, as typed or as nvidia-smi spells it."""
-    text = re.sub(
-        r"(\d+)\s*g(i?b)?\b", lambda size: size[0] if size[1] == "10" else f"{size[1]}gb", spelling.lower()
-    )
-    text = re.sub(r"rtx(?=[a\d])", "rtx-", text)
-    words = [word for word in re.split(r"[\s_-]+", text) if word and not re.fullmatch(_NOISE, word)]
-    words.sort(key=lambda word: word == "pcie")
+    words = _words(spelling)
     if words == ["cpu"]:
         return CPU
-    no_bus = [word for word in words if word != "pcie"]
-    no_size = [word for word in no_bus if not word.endswith("gb")]
-    for name in ("-".join(words), "-".join(no_bus)):
+    without_bus = [word for word in words if word != "pcie"]
+    for name in ("-".join(words), "-".join(without_bus)):
         if gpu := GPUS.get(_SHORT_NAMES.get(name, name)) or GPUS.get(f"rtx-{name}"):
             return gpu
     # "rtx-4090-24gb" is the table's card; "rtx-4090-48gb" is not.
-    gpu = GPUS.get("-".join(no_size))
-    sizes = [int(word[:-2]) for word in no_bus if re.fullmatch(r"\d{1,4}gb", word)]
-    return (
-        gpu
-        if gpu and sizes and (0.85 < gpu.gibibytes / max(sizes[0], 1) <= 1 or gpu.name == "gh200")
-        else None
-    )
+    gpu = GPUS.get("-".join(word for word in without_bus if not word.endswith("gb")))
+    sizes = [int(word.removesuffix("gb")) for word in without_bus if re.fullmatch(r"\d{1,4}gb", word)]
+    return gpu if gpu and sizes and _is_sold_as(gpu, sizes[0]) else None
+
+
+def _words(spelling: str) -> list[str]:
+    """The words of a name that tell cards apart, spelt and ordered as in the table."""
+
+    def in_gb(size: re.Match[str]) -> str:
+        return size[0] if size[1] == "10" else f"{size[1]}gb"  # the G of an A10G is no size
+
+    text = re.sub(r"(\d+)\s*g(i?b)?\b", in_gb, spelling.lower())
+    text = re.sub(r"rtx(?=[a\d])", "rtx-", text)
+    words = [word for word in re.split(r"[\s_-]+", text) if word and not re.fullmatch(_NOISE, word)]
+    return sorted(words, key=lambda word: word == "pcie")  # the bus goes last
+
+
+def _is_sold_as(gpu: Gpu, gigabytes: int) -> bool:
+    if gpu.name == "gh200":
+        return True  # the size in its name may be its host's memory
+    return _LEAST_SHARE_OF_THE_NAMED_SIZE * gigabytes < gpu.gibibytes <= gigabytes
 
 
 def find_gpu(spelling: str, memory: int | None = None) -> Gpu:
-    """A card outside the table is accepted when its memory is given, with a mid-range card's speed."""
+    """The card that a name means. One outside the table needs its `memory`, and gets a mid-range card's speed."""
     if gpu := lookup(spelling):
         return gpu
     if memory is None:

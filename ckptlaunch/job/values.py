@@ -2,18 +2,26 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from ckptlaunch.common.documents import parse_document
 from ckptlaunch.common.errors import InputError, did_you_mean, shown
+from ckptlaunch.common.units import MIB
 from ckptlaunch.job.choices import ALL_LINEAR, OFFLOAD_NAMES
 
 Parser = Callable[[Any], Any]
 
-_QUANTITY = r"(\+?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*([a-z/]*)"
+_QUANTITY = r"(?P<number>\+?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*(?P<unit>[a-z/]*)"
+_DIGIT_SEPARATOR = r"(?<=\d)(_|[, ](?=\d{3}(?!\d)))"  # as in 4_096, 4,096 and 4 096
+_LONGEST_QUANTITY = 64  # characters, like the next
+_LONGEST_TEXT = 4096
+_ROUNDING_ERROR = 1e-6
+_MOST_BYTES = 2**60
+_MOST_LAYERS = 2**16
+
 _BINARY_COUNTS = {"": 1, "k": 2**10, "m": 2**20}
 _DECIMAL_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _BYTES = {"": 1, "b": 1} | {
@@ -31,19 +39,23 @@ def word(value: Any) -> str:
 
 
 def _quantity(value: Any, units: Mapping[str, float], expected: str) -> float:
-    digits = re.sub(r"(?<=\d)(_|[, ](?=\d{3}(?!\d)))", "", word(value)[:64])
+    """Reads a number and one of `units`, and returns their product. `expected` is for the error."""
+    digits = re.sub(_DIGIT_SEPARATOR, "", word(value)[:_LONGEST_QUANTITY])
     match = re.fullmatch(_QUANTITY, digits)
-    if not match or match[2] not in units or not math.isfinite(float(match[1]) * units[match[2]]):
-        raise InputError(f"expected {expected}, got {shown(value)}.")
-    return float(match[1]) * units[match[2]]
+    if match and match["unit"] in units:
+        quantity = float(match["number"]) * units[match["unit"]]
+        if math.isfinite(quantity):
+            return quantity
+    raise InputError(f"expected {expected}, got {shown(value)}.")
 
 
 def count(low: int, high: int, units: Mapping[str, float] = _BINARY_COUNTS) -> Parser:
+    """A parser of whole numbers from `low` to `high`, such as 4096 or 4k."""
     expected = f"a whole number from {low} to {high:,}"
 
     def parse(value: Any) -> int:
         number = _quantity(value, units, expected)
-        if abs(number - round(number)) > 1e-6 or not low <= number <= high:
+        if abs(number - round(number)) > _ROUNDING_ERROR or not low <= number <= high:
             raise InputError(f"expected {expected}, got {shown(value)}.")
         return round(number)
 
@@ -69,7 +81,7 @@ def probability(value: Any) -> float:
 
 def memory(value: Any) -> int:
     size = _quantity(value, _BYTES, "a size such as 24GiB or 80 GB")
-    if not 2**20 <= size <= 2**60:
+    if not MIB <= size <= _MOST_BYTES:
         raise InputError(f"expected a size with its unit, such as 24GiB or 80 GB, got {shown(value)}.")
     return int(size)
 
@@ -91,7 +103,7 @@ def boolean(value: Any) -> bool:
 def text(value: Any) -> str:
     if isinstance(value, dict | list | tuple) or not str(value).strip():
         raise InputError(f"expected a name, got {shown(value)}.")
-    if not str(value).strip().isprintable() or len(str(value)) > 4096:
+    if not str(value).strip().isprintable() or len(str(value)) > _LONGEST_TEXT:
         raise InputError(f"expected one short line of text, got {shown(value)}.")
     return str(value).strip()
 
@@ -101,13 +113,17 @@ def lower_case_text(value: Any) -> str:
 
 
 def choice(*names: str, **aliases: str) -> Parser:
+    """A parser of one of `names`, in any letter case and with any separators. `aliases` are other words for them."""
+
     def squashed(name: str) -> str:
         return re.sub(r"[-_ ]", "", name.removeprefix("torch."))
 
-    spellings = {squashed(name): name for name in names} | {squashed(a): n for a, n in aliases.items()}
+    spellings = {squashed(name): name for name in names}
+    spellings |= {squashed(alias): name for alias, name in aliases.items()}
 
     def parse(value: Any) -> str:
-        if (name := spellings.get(squashed(word(value)))) is None:
+        name = spellings.get(squashed(word(value)))
+        if name is None:
             hint = did_you_mean(word(value), names)
             raise InputError(f"expected one of {', '.join(names)}; got {shown(value)}.{hint}")
         return name
@@ -148,7 +164,7 @@ def checkpointing(value: Any) -> str | int:
     if word(value) in ("full", "all", "true", "yes", "on"):
         return "full"
     try:
-        return int(count(1, 2**16)(value))
+        return int(count(1, _MOST_LAYERS)(value))
     except InputError:
         raise InputError(f"expected none, full or a number of layers, got {shown(value)}.") from None
 
@@ -162,14 +178,23 @@ def mapping(value: Any) -> dict[str, Any]:
     return deepcopy(dict(value))
 
 
+def name_value_pairs(texts: Iterable[str]) -> dict[str, str]:
+    """Reads `name=value` texts. A bare name gets an empty value."""
+    pairs = {}
+    for pair in texts:
+        name, _, value = pair.partition("=")
+        pairs[name] = value
+    return pairs
+
+
 def _text_pairs(value: Any) -> dict[str, str]:
     """Like `mapping`, with values kept as written (4.50 is not 4.5); also takes `a=1,b=2`."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = parse_document(value, "the value").texts
     elif isinstance(value, str) and "=" in value:
-        value = dict(pair.partition("=")[::2] for pair in re.split(r",(?=\s*[\w-]+=)", value))
-    pairs = {str(name).strip(): "" if item is None else item for name, item in mapping(value).items()}
-    return {name: text(item) if item != "" else "" for name, item in pairs.items()}
+        value = name_value_pairs(re.split(r",(?=\s*[\w-]+=)", value))  # a value may hold commas too
+    pairs = {str(name).strip(): item for name, item in mapping(value).items()}
+    return {name: "" if item in (None, "") else text(item) for name, item in pairs.items()}
 
 
 def environment(value: Any) -> dict[str, str]:
@@ -196,10 +221,8 @@ def slurm(value: Any) -> dict[str, Any]:
         raise InputError(f"expected setup and options, got {shown(unknown[0])}. Directives go in options.")
     setup = settings.get("setup") or []
     lines = setup if isinstance(setup, list) else str(setup).splitlines()
-    options = {
-        name.lstrip("-").replace("_", "-"): v
-        for name, v in _text_pairs(settings.get("options") or {}).items()
-    }
+    as_written = _text_pairs(settings.get("options") or {})
+    options = {name.lstrip("-").replace("_", "-"): item for name, item in as_written.items()}
     for name in options:
         if not re.fullmatch(r"[a-z][a-z-]+", name):
             raise InputError(f"{shown(name)} is not an sbatch option. Use its long name, such as partition.")

@@ -24,6 +24,7 @@ def edited_files(folder: Path, names: Mapping[str, str] | None = None) -> list[s
 
 
 def write_folder(folder: Path, files: Mapping[str, str], overwrite: bool = False) -> None:
+    """Writes the files, and deletes the unedited ones of an earlier plan that this one lacks."""
     try:
         in_the_way = [name for name in edited_files(folder, files) if _text(folder / name) != files[name]]
         if in_the_way and not overwrite:
@@ -31,9 +32,11 @@ def write_folder(folder: Path, files: Mapping[str, str], overwrite: bool = False
                 f"{', '.join(str(folder / name) for name in in_the_way)}: edited, or not written by ckptlaunch, "
                 "so nothing was written. Pass --overwrite, or choose another --out."
             )
-        stale = listed(_text(folder / "launch.sh")).keys() - files.keys() - set(edited_files(folder))
+        written_before = listed(_text(folder / "launch.sh")).keys()
+        stale = written_before - files.keys() - set(edited_files(folder))
         folder.mkdir(parents=True, exist_ok=True)
-        for name in sorted(files, key=lambda name: name == "launch.sh"):  # its checksums vouch for the others
+        # launch.sh goes last, as its checksums vouch for the others.
+        for name in sorted(files, key=lambda name: name == "launch.sh"):
             write_atomically(folder / name, files[name], executable=name.endswith(".sh"))
         for name in stale:
             (folder / name).unlink(missing_ok=True)
@@ -42,7 +45,7 @@ def write_folder(folder: Path, files: Mapping[str, str], overwrite: bool = False
 
 
 def new_run_folder() -> Path:
-    """Made here, so that two runs started together get one each."""
+    """Makes a folder named after the time. Two runs started together get one each."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for attempt in count(1):
         folder = RUNS / (stamp if attempt == 1 else f"{stamp}-{attempt}")

@@ -30,7 +30,10 @@ class Problem(NamedTuple):
 
 
 def check_machine(plan: Plan, script: Script, node: Node, ignore_fit: bool = False) -> list[str]:
-    """Returns the warnings. Raises InputError, with every problem at once, if the launch would fail."""
+    """Checks that this machine can carry out the launch, and returns the warnings.
+
+    Raises InputError, with every problem at once, if the launch would fail.
+    """
     missing = (*missing_libraries(plan.spec, script), *missing_compilers(plan.spec, script))
     problems = [
         *_gpus(plan),
@@ -76,6 +79,10 @@ def _gpus(plan: Plan) -> Iterator[Problem]:
         yield from _gpu_memory(machine, plan.memory.required_bytes, used, devices)
     if needed > 1:
         yield from _peer_access(machine, used, variables)
+    yield from _allocator(variables)
+
+
+def _allocator(variables: dict[str, str]) -> Iterator[Problem]:
     own = next((name for name in ALLOCATOR_VARIABLES if name in variables), None)
     if own and "expandable_segments:true" not in variables[own].lower().replace(" ", ""):
         yield Problem(
@@ -100,11 +107,10 @@ def _gpu_memory(
     elif busy := [device for device in used if not has_room(device)]:
         fullest = min(busy, key=lambda device: device.free)
         others = [device.number for device in devices if has_room(device)][: len(used)]
-        instead = (
-            f"set CUDA_VISIBLE_DEVICES={','.join(others)}"
-            if len(others) == len(used)
-            else f"plan for what is left with --gpu-memory {fullest.free // MIB}MiB"
-        )
+        if len(others) == len(used):
+            instead = f"set CUDA_VISIBLE_DEVICES={','.join(others)}"
+        else:
+            instead = f"plan for what is left with --gpu-memory {fullest.free // MIB}MiB"
         yield Problem(
             "too small",
             f"GPU {fullest.number} has {gib(fullest.free)} free, and the plan needs {gib(required)}. End what "
@@ -119,7 +125,10 @@ def _peer_access(machine: Machine, used: list[detect.Device], variables: dict[st
                 "warning",
                 f"Your NCCL_P2P_DISABLE is kept, but a {machine.gpu.name} usually hangs unless it is 1.",
             )
-    elif "NCCL_P2P_DISABLE" not in variables and (pairs := detect.pairs_without_peer_access(used)):
+        return
+    if "NCCL_P2P_DISABLE" in variables:
+        return
+    if pairs := detect.pairs_without_peer_access(used):
         yield Problem(
             "warning",
             f"GPUs {' and '.join(pairs[0])} have no peer-to-peer access, so steps may be slower than planned. "
@@ -150,21 +159,24 @@ def _host_memory(plan: Plan) -> Iterator[Problem]:
 def _shared_memory(machine: Machine, script: Script) -> Iterator[Problem]:
     folder = Path("/dev/shm")
     ranks = machine.gpus_per_node
-    nccl = ranks > 1 and not machine.on_cpu
-    workers = str(script.settings.get("dataloader_num_workers", 0)) != "0"
-    if not (nccl or workers) or not folder.is_dir():
+    uses_nccl = ranks > 1 and not machine.on_cpu
+    has_workers = str(script.settings.get("dataloader_num_workers", 0)) != "0"
+    if not (uses_nccl or has_workers) or not folder.is_dir():
         return
-    if (free := shutil.disk_usage(folder).free) < ranks * _SHARED_MEMORY_A_RANK:
+    free = shutil.disk_usage(folder).free
+    if free < ranks * _SHARED_MEMORY_A_RANK:
+        user = "NCCL" if uses_nccl else "the data loader"
         yield Problem(
             "warning",
-            f"/dev/shm has {gib(free)} free, and {'NCCL' if nccl else 'the data loader'} may need more. Start the "
+            f"/dev/shm has {gib(free)} free, and {user} may need more. Start the "
             "container with --shm-size=8g, or mount a memory-backed volume there.",
         )
 
 
 def checkpoint_bytes(plan: Plan, with_optimizer: bool) -> int:
     """The least that one save writes. A Trainer saves only the adapters of a model that has them."""
-    spec, strategy = plan.spec, plan.spec.layout.strategy
+    spec = plan.spec
+    strategy = spec.layout.strategy
     trained = plan.trainable_parameters or 0
     width = SINGLE if spec.master_weights else HALF
     if not with_optimizer:
@@ -180,14 +192,12 @@ def _disk(plan: Plan, script: Script) -> Iterator[Problem]:
     settings = script.settings
     output_dir = settings.get("output_dir")
     folder = Path(str(output_dir or ".")).expanduser().absolute()
-    free = shutil.disk_usage(
-        next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
-    ).free
-    saves = not plan.spec.training.is_own_loop and str(settings.get("save_strategy")).lower() not in (
-        "no",
-        "false",
-    )
-    size = checkpoint_bytes(plan, saves and str(settings.get("save_only_model")).lower() != "true")
+    nearest_existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    free = shutil.disk_usage(nearest_existing).free
+    saving_is_off = str(settings.get("save_strategy")).lower() in ("no", "false")
+    saves = not plan.spec.training.is_own_loop and not saving_is_off
+    saves_only_the_model = str(settings.get("save_only_model")).lower() == "true"
+    size = checkpoint_bytes(plan, with_optimizer=saves and not saves_only_the_model)
     limit = str(settings.get("save_total_limit"))
     kept = int(limit) + 1 if limit.isdecimal() else 2  # the oldest goes only after the newest is written
     if size > free:

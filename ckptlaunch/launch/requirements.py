@@ -18,7 +18,9 @@ from ckptlaunch.spec import Spec
 
 
 def missing_libraries(spec: Spec, script: Script) -> Iterator[str]:
-    training, strategy = spec.training, spec.layout.strategy
+    """Yields a message for each library that the job needs and that is absent or of the wrong release."""
+    training = spec.training
+    strategy = spec.layout.strategy
     needs = {"torch": "Launching", "accelerate": "Launching"}
     if not training.is_own_loop or "from_pretrained" in script.names:
         needs["transformers"] = "The script"
@@ -44,7 +46,22 @@ def missing_libraries(spec: Spec, script: Script) -> Iterator[str]:
 
 
 def missing_compilers(spec: Spec, script: Script) -> Iterator[str]:
+    """Yields a message for each program that the job needs to build its kernels and that is not on PATH."""
     variables = {**os.environ, **spec.overrides.env}
+    for program, purpose in _compilers_needed(spec, script, variables).items():
+        name, _, _options = program.partition(" ")  # as in CXX="ccache g++"
+        if shutil.which(name, path=variables.get("PATH")):
+            continue
+        is_beside_python = Path(sys.executable).with_name(Path(name).name or "c++").exists()
+        if is_beside_python:
+            fix = "Activate the virtual environment that holds it"
+        else:
+            fix = "Install it, or load its module"
+        yield f"{purpose}, and needs {name}, which is not on PATH. {fix}."
+
+
+def _compilers_needed(spec: Spec, script: Script, variables: dict[str, str]) -> dict[str, str]:
+    """Each program, with what it is needed for."""
     on_gpus = not spec.machine.on_cpu
     needs = {}
     if op := _deepspeed_op(spec):
@@ -57,16 +74,7 @@ def missing_compilers(spec: Spec, script: Script) -> Iterator[str]:
     if on_gpus and (spec.training.uses_liger or switch(script.settings, "torch_compile")):
         compiler = variables.get("CC") or ("clang" if shutil.which("clang") else "gcc")
         needs[compiler] = "Triton compiles its kernels on first use"
-    for program, purpose in needs.items():
-        name = program.partition(" ")[0]
-        if not shutil.which(name, path=variables.get("PATH")):
-            beside_python = Path(sys.executable).with_name(Path(name).name or "c++").exists()
-            fix = (
-                "Activate the virtual environment that holds it"
-                if beside_python
-                else "Install it, or load its module"
-            )
-            yield f"{purpose}, and needs {name}, which is not on PATH. {fix}."
+    return needs
 
 
 def _deepspeed_op(spec: Spec) -> str | None:
@@ -75,10 +83,12 @@ def _deepspeed_op(spec: Spec) -> str | None:
         return None
     overrides = spec.overrides.deepspeed
     is_adam = str(section(overrides, "optimizer").get("type", "")).lower() in ("adam", "adamw")
-    adam = is_adam and not section(overrides, "optimizer", "params").get("torch_adam")
-    if spec.layout.offload.optimizer and (adam or overrides.get("zero_force_ds_cpu_optimizer")):
+    uses_deepspeeds_adam = is_adam and not section(overrides, "optimizer", "params").get("torch_adam")
+    if spec.layout.offload.optimizer and (
+        uses_deepspeeds_adam or overrides.get("zero_force_ds_cpu_optimizer")
+    ):
         op = "cpu_adam"
-    elif adam:
+    elif uses_deepspeeds_adam:
         op = "fused_adam"
     else:
         return None

@@ -44,14 +44,12 @@ class Run:
 
     def __post_init__(self) -> None:
         # The nodes may or may not share a file system, so each keeps to a folder of its own.
-        self.folder = RunFolder(self.out / f"node-{self.node.rank}" if self.node.rank else self.out)
-        self.variables = {
-            name: value for name, (value, _) in launch_variables(self.plan.spec, self.node).items()
-        }
+        is_main_node = self.node.rank == 0
+        self.folder = RunFolder(self.out if is_main_node else self.out / f"node-{self.node.rank}")
+        spec = self.plan.spec
+        self.variables = {name: value for name, (value, _) in launch_variables(spec, self.node).items()}
         self.secrets = run_secrets(self.words, {**os.environ, **self.variables})
-        self.arguments = launch_arguments(
-            self.plan.spec, self.folder.path, self.node, self.words, self.ignore_fit
-        )
+        self.arguments = launch_arguments(spec, self.folder.path, self.node, self.words, self.ignore_fit)
         self.retried: list[dict[str, Any]] = []
 
     @property
@@ -67,34 +65,41 @@ class Run:
             self._take_up_earlier_run(say)
             supervisor = Supervisor(self.folder, log, save_on_sigterm=self.resume)
             with supervisor.catching_signals():
-                for retries_left in range(self.retries, -1, -1):
-                    ending = self._launch(supervisor)
-                    diagnosis = diagnose(ending)
-                    with contextlib.suppress(InputError):  # what cannot be estimated is recorded as planned
-                        self.plan = with_values(self.plan, ending.in_force)
-                    if diagnosis is None or diagnosis.cause != GPU_OOM.name or not self.retries:
-                        break
-                    if obstacle := self._make_leaner(diagnosis, ending, retries_left):
-                        diagnosis = diagnosis._replace(next_step=f"Not retried: {obstacle}.")
-                        break
-                    change = _described(self.retried[-1])
-                    message = f"{diagnosis.summary} {diagnosis.explanation} Trying again with {change}."
-                    log.write(message + "\n")
-                    say(message)
+                ending, diagnosis = self._launch_with_retries(supervisor, say)
                 if diagnosis:
                     parts = (diagnosis.summary, diagnosis.error, diagnosis.explanation, diagnosis.next_step)
                     log.write("\n".join(filter(None, parts)) + "\n")
                 return self._write_record(make_record(self.plan, ending.ranks, diagnosis, self.retried), say)
 
+    def _launch_with_retries(
+        self, supervisor: Supervisor, say: Callable[[str], None]
+    ) -> tuple[Ending, Diagnosis | None]:
+        """Launches, and again with a leaner plan each time that a GPU runs out of memory. Returns the last ending."""
+        retries_left = self.retries
+        while True:
+            ending = self._launch(supervisor)
+            diagnosis = diagnose(ending)
+            with contextlib.suppress(InputError):  # what cannot be estimated is recorded as planned
+                self.plan = with_values(self.plan, ending.in_force)
+            if diagnosis is None or diagnosis.cause != GPU_OOM.name or not self.retries:
+                return ending, diagnosis
+            if obstacle := self._make_leaner(diagnosis, ending, retries_left):
+                return ending, diagnosis._replace(next_step=f"Not retried: {obstacle}.")
+            retries_left -= 1
+            change = _described(self.retried[-1])
+            message = f"{diagnosis.summary} {diagnosis.explanation} Trying again with {change}."
+            supervisor.log.write(message + "\n")
+            say(message)
+
     @contextlib.contextmanager
     def _claim_folder(self) -> Iterator[Log]:
+        """Locks the folder against other runs, and yields its log."""
         try:
             self.folder.path.mkdir(parents=True, exist_ok=True)
             file = self.folder.log.open("ab", buffering=0)
         except OSError as error:
-            raise InputError(
-                f"Cannot write to {self.folder.path}: {error.strerror}. Choose another --out."
-            ) from None
+            message = f"Cannot write to {self.folder.path}: {error.strerror}. Choose another --out."
+            raise InputError(message) from None
         with file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -105,25 +110,41 @@ class Run:
             yield Log(file, self.secrets)
 
     def _take_up_earlier_run(self, say: Callable[[str], None]) -> None:
-        folder, earlier = self.folder, read_json(self.folder.path / "plan.json")
-        if self.resume and earlier and read_json(folder.checkpoints):
-            now, then = job_as_stored(self.plan.spec), earlier["job"]
-            for key in _FIXED_BY_A_CHECKPOINT:
-                # After a retry the stored job holds what the ranks found, where this plan may only assume.
-                assumed = folder.retries.exists() and self.plan.origins[key].is_assumed
-                if now[key] != then[key] and not assumed:
-                    raise InputError(
-                        f"The run in {self.out} has {key} {then[key]}, and this one {now[key]}, so it cannot be "
-                        "resumed. Use the same value, or another --out."
-                    )
+        """Goes on from what an earlier run left in the folder, or without --resume clears it away."""
+        folder = self.folder
+        if self.resume:
+            self._refuse_another_job()
         self.write_files()
-        self.retried = (read_json(folder.retries) or []) if self.resume else []
+        if self.resume:
+            self._keep_earlier_retries(say)
+        else:
+            folder.checkpoints.unlink(missing_ok=True)
+            folder.retries.unlink(missing_ok=True)
+        folder.record.unlink(missing_ok=True)
+
+    def _refuse_another_job(self) -> None:
+        """Raises InputError if the folder's checkpoints are of a job that this one cannot go on from."""
+        earlier = read_json(self.folder.path / "plan.json")
+        if not (earlier and read_json(self.folder.checkpoints)):
+            return
+        now = job_as_stored(self.plan.spec)
+        then = earlier["job"]
+        for key in _FIXED_BY_A_CHECKPOINT:
+            # After a retry the stored job holds what the ranks found, where this plan may only assume.
+            assumed = self.folder.retries.exists() and self.plan.origins[key].is_assumed
+            if now[key] != then[key] and not assumed:
+                raise InputError(
+                    f"The run in {self.out} has {key} {then[key]}, and this one {now[key]}, so it cannot be "
+                    "resumed. Use the same value, or another --out."
+                )
+
+    def _keep_earlier_retries(self, say: Callable[[str], None]) -> None:
+        self.retried = read_json(self.folder.retries) or []
         for retry in self.retried:
-            if retry["before"].items() <= self.plan.job.to_dict().items():
+            started_from_this_plan = retry["before"].items() <= self.plan.job.to_dict().items()
+            if started_from_this_plan:
                 self.plan = made_leaner(self.plan, retry["change"])
                 say(f"Keeping the leaner plan of an earlier retry: {_described(retry)}.")
-        for stale in (folder.record, *(() if self.resume else (folder.checkpoints, folder.retries))):
-            stale.unlink(missing_ok=True)
 
     def _launch(self, supervisor: Supervisor) -> Ending:
         folder = self.folder
@@ -181,7 +202,8 @@ class Run:
     def _write_record(self, record: dict[str, Any], say: Callable[[str], None]) -> dict[str, Any]:
         if not write_json(self.folder.record, record):
             say(f"{self.folder.record} could not be written.")
-        if not (top := RunFolder(self.out)).log.exists():  # the main node writes to some other disk
+        top = RunFolder(self.out)
+        if not top.log.exists():  # the main node writes to some other disk
             write_json(top.record, record)
         return record
 

@@ -10,12 +10,15 @@ from ckptlaunch.common.errors import InputError
 
 
 def sbatch_command(folder: Path, words: Sequence[str]) -> list[str]:
-    """`words` is any options for `ckptlaunch run`, then the script and its arguments."""
+    """The command that submits a folder. `words` is any options for `ckptlaunch run`, then the script's own."""
     return ["sbatch", str(folder / "job.sbatch"), *words]
 
 
 def submit(command: Sequence[str], variables: dict[str, str]) -> str:
-    """Returns the job's id. `variables` reach the job through sbatch's environment, so secrets touch no file."""
+    """Submits a job and returns its id.
+
+    `variables` reach the job through sbatch's environment, so secrets touch no file.
+    """
     # The job finds this installation even if its virtual environment was never activated.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     try:
@@ -31,4 +34,5 @@ def submit(command: Sequence[str], variables: dict[str, str]) -> str:
         ) from None
     if done.returncode or not done.stdout.strip():
         raise InputError(f"sbatch refused the job. Change it with --slurm-option.\n{done.stderr.strip()}")
-    return done.stdout.split()[-1].partition(";")[0]
+    job_id, _, _cluster = done.stdout.split()[-1].partition(";")
+    return job_id

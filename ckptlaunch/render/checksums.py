@@ -12,12 +12,15 @@ def _checksum(text: str) -> str:
 
 
 def with_checksums(files: Mapping[str, str]) -> dict[str, str]:
+    """The files, with the checksum of each added to the end of launch.sh."""
     lines = "".join(f"#   {name} {_checksum(text)}\n" for name, text in sorted(files.items()))
     return {**files, "launch.sh": files["launch.sh"] + _HEADING + lines}
 
 
 def listed(launch_script: str) -> dict[str, str]:
-    return dict(re.findall(r"(?m)^#   ([\w.]+) ([0-9a-f]{8})$", launch_script.partition(_HEADING)[2]))
+    """The checksums at the end of a launch.sh, by file name."""
+    _, _, below_the_heading = launch_script.partition(_HEADING)
+    return dict(re.findall(r"(?m)^#   ([\w.]+) ([0-9a-f]{8})$", below_the_heading))
 
 
 def without_checksums(launch_script: str) -> str:
@@ -25,6 +28,7 @@ def without_checksums(launch_script: str) -> str:
 
 
 def is_as_written(name: str, text: str, launch_script: str) -> bool:
+    """Whether a file's text has the checksum that `launch_script` lists for its name."""
     if name == "launch.sh":
         text = without_checksums(text)
     return listed(launch_script).get(name) == _checksum(text)
