@@ -9,6 +9,7 @@ from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.strategies import Strategy, unsharded_strategy
 from ckptlaunch.libraries.configs.deepspeed_settings import uses_cpu_adam
 from ckptlaunch.libraries.configs.fsdp_settings import REPLICAS_OPTION
+from ckptlaunch.libraries.configs.reader import DEEPSPEEDS_ADAM
 from ckptlaunch.libraries.trainer_table import model_config_defaults, trainer_defaults
 from ckptlaunch.libraries.zero_settings import as_overrides
 from ckptlaunch.models.shape import ModelShape
@@ -161,8 +162,8 @@ def _stepping(launch: Launch) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     if precision := launch.precision.value:
         keys["mixed_precision"] = "bf16" if precision == "fp8" else precision
-    if launch.deepspeed and (launch.deepspeed.at("optimizer").value or uses_cpu_adam(launch.deepspeed)):
-        keys["optimizer"] = "adamw_torch_fused"  # DeepSpeed's own Adam keeps the same two fp32 moments
+    if launch.configs.optimizer or (launch.deepspeed and uses_cpu_adam(launch.deepspeed)):
+        keys["optimizer"] = DEEPSPEEDS_ADAM
     syncs = launch.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch").switch
     if syncs or launch.knows_arguments:
         keys["sync_each_batch"] = bool(syncs)

@@ -11,7 +11,7 @@ class Origin(StrEnum):
     JOB_FILE = "job file"
     PRESET = "preset"
     PYTHON = "job"  # the Job that was passed to `make_plan`
-    PLAN_DEFAULT = "plan default"  # one of our defaults, in a stored plan that the user named
+    STORED_PLAN = "stored plan"  # what we worked out for a plan, which the user has now named
 
     # The user's own code or files have it.
     SCRIPT = "script"
@@ -33,7 +33,7 @@ class Origin(StrEnum):
     @property
     def is_demand(self) -> bool:
         """Whether `run` must bring the value about. Any other only describes what is expected of the script."""
-        return self in (Origin.FLAG, Origin.JOB_FILE, Origin.PRESET, Origin.PYTHON, Origin.PLAN_DEFAULT)
+        return self in (Origin.FLAG, Origin.JOB_FILE, Origin.PRESET, Origin.PYTHON, Origin.STORED_PLAN)
 
     @property
     def is_scripts_own(self) -> bool:
@@ -47,9 +47,9 @@ class Origin(StrEnum):
     @property
     def yields_to_script(self) -> bool:
         """Whether it is asked for, but gives way without an error to a value that the script sets."""
-        return self in (Origin.PRESET, Origin.PLAN_DEFAULT)
+        return self in (Origin.PRESET, Origin.STORED_PLAN)
 
     @property
     def is_ours(self) -> bool:
         """Whether ckptlaunch worked the value out, so that it may work it out again."""
-        return self in (Origin.MACHINE, Origin.DEFAULT, Origin.PLANNER)
+        return self in (Origin.MACHINE, Origin.DEFAULT, Origin.PLANNER, Origin.STORED_PLAN)

@@ -8,7 +8,7 @@ from ckptlaunch.job.origin import Origin
 _WEAKEST_FIRST = (
     Origin.SCRIPT_DEFAULT,
     Origin.PRESET,
-    Origin.PLAN_DEFAULT,
+    Origin.STORED_PLAN,
     Origin.SCRIPT,
     Origin.JOB_FILE,
     Origin.CONFIG_FILES,

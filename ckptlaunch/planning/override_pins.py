@@ -1,13 +1,19 @@
 """Take what a job's `accelerate` and `deepspeed` overrides state as pins, since they end up in the files."""
 
+import math
+
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.job.strategies import fsdp2_strategy, strategy_named
+from ckptlaunch.libraries.configs.launcher import Launcher
 from ckptlaunch.libraries.configs.overrides import pinned_keys, precisions_turned_off, read_overrides
 from ckptlaunch.libraries.configs.reader import Configs
 from ckptlaunch.planning.draft import Draft
 from ckptlaunch.planning.training_defaults import usual_fsdp_version
+
+_ADAMS = ("adamw_torch", "adamw_torch_fused")  # DeepSpeed's own stands in for these
+_MESH_DIMENSIONS = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 
 
 def pin_overrides(draft: Draft) -> None:
@@ -18,6 +24,8 @@ def pin_overrides(draft: Draft) -> None:
         if key == "offload" and "activations" in (given or ()):  # the configs have no say in that one
             value = ("activations", *value)
         if key == "strategy" and given and _agrees_on_resharding(given, value, configs):
+            continue
+        if key == "optimizer" and given in _ADAMS:
             continue
         if given not in (None, value) and draft.origins[key] is not Origin.SCRIPT_DEFAULT:
             raise InputError(
@@ -35,11 +43,19 @@ def refuse_unworkable_overrides(draft: Draft) -> None:
             f"mixed_precision is {precision}, but the deepspeed overrides turn {precision} off. "
             "Give another --mixed-precision, or remove the override."
         )
-    replicas = configs.fsdp and configs.fsdp.replicas
-    if replicas and draft["gpus"] % replicas:
+    _refuse_unworkable_mesh(draft, configs.launcher)
+
+
+def _refuse_unworkable_mesh(draft: Draft, launcher: Launcher) -> None:
+    sizes = {name: launcher.option(f"parallelism_config_{name}_size").positive for name in _MESH_DIMENSIONS}
+    ranks = math.prod(size or 1 for size in sizes.values())
+    if ranks > 1 and draft["fsdp_version"] == 1:
+        raise InputError("The accelerate overrides have a parallelism_config, which needs --fsdp-version 2.")
+    takes_the_rest = sizes["dp_shard"] is None
+    if draft["gpus"] % ranks or (not takes_the_rest and ranks != draft["gpus"]):
         raise InputError(
-            f"The accelerate overrides ask for {replicas} replicas, and gpus ({draft['gpus']}) is no multiple "
-            "of that. Change one."
+            f"The sizes in the accelerate overrides' parallelism_config multiply to {ranks}, and gpus is "
+            f"{draft['gpus']}. Change one."
         )
 
 

@@ -57,6 +57,9 @@ class Plan:
     reasons: Mapping[str, str]  # for each choice, by its job key
     notes: tuple[str, ...] = ()  # assumptions, and changes to the script
     warnings: tuple[str, ...] = ()
+    not_understood: tuple[
+        str, ...
+    ] = ()  # the flags, keys and classes that may move memory and are not counted
     alternatives: tuple[Alternative, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
 

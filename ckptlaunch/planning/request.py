@@ -85,7 +85,7 @@ class Request:
         """The keys in which this request differs from the plan that it starts from, if it starts from one."""
         if self.stored_is_final or not self.stored.origins:
             return set()
-        return stored_plans.changed_keys(self.stored, self._stack_without(set()).values)
+        return stored_plans.changed_keys(self.stored, self._stack_without(set()))
 
     @cached_property
     def _stacked(self) -> Stacked:
@@ -94,16 +94,21 @@ class Request:
             origins = {key: self.stored.origins[key] for key in values}
         else:
             self._refuse_contradictions()
-            has_script = self.script is not None
-            dropped = stored_plans.stale_keys(self.stored, self.changed_in_stored_plan, has_script=has_script)
-            if self.reopens_choices:
-                dropped |= stored_plans.planners_choices(self.stored)
-            values, origins = self._stack_without(dropped)
+            values, origins = self._stack_without(self._dropped_from_stored())
         for layer in self.last_words:
             values |= layer.values
             origins |= dict.fromkeys(layer.values, layer.origin)
         given = {key: value for key, value in values.items() if value is not None}
         return Stacked(given, {key: origins[key] for key in given})
+
+    def _dropped_from_stored(self) -> set[str]:
+        if not self.stored.origins:
+            return set()
+        whole = self._stack_without(set())
+        dropped = stored_plans.stale_keys(self.stored, whole, has_script=self.script is not None)
+        if self.reopens_choices:
+            dropped |= stored_plans.planners_choices(self.stored)
+        return dropped
 
     def _stack_without(self, dropped_from_stored: set[str]) -> Stacked:
         layers = self._users_layers(dropped_from_stored)
@@ -112,11 +117,7 @@ class Request:
         return stack(layers)
 
     def _users_layers(self, dropped_from_stored: set[str]) -> list[Layer]:
-        has_script = self.script is not None
-        return [
-            *self.layers,
-            *stored_plans.stored_layers(self.stored, dropped_from_stored, has_script=has_script),
-        ]
+        return [*self.layers, *stored_plans.stored_layers(self.stored, dropped_from_stored)]
 
     def _given_by(self, *origins: Origin) -> dict[str, Any]:
         layers = (layer for layer in self._users_layers(set()) if layer.origin in origins)
@@ -132,7 +133,7 @@ class Request:
             self.script,
             self.observed,
             asked_for=self._given_by(Origin.FLAG, Origin.JOB_FILE),
-            preset_keys=self._given_by(Origin.PRESET, Origin.PLAN_DEFAULT),
+            preset_keys=self._given_by(Origin.PRESET, Origin.STORED_PLAN),
             keep_settings=self.keep_script_settings,
         )
 

@@ -1,15 +1,15 @@
 """Use a stored plan as a job file. What ckptlaunch worked out for it holds only while its reasons do."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from ckptlaunch.job.job_files import StoredJob
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.planning.layers import Layer
+from ckptlaunch.planning.layers import Layer, Stacked
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import without_derived
 from ckptlaunch.spec.layout import SEARCHED_KEYS
 
+_OVERRIDES = ("accelerate", "deepspeed")
 # A value on the left that was ours is worked out again when a key on the right changes.
 _WORKED_OUT_FROM = {
     "task": ("teacher",),
@@ -17,10 +17,10 @@ _WORKED_OUT_FROM = {
     "quant": ("model", "mode"),
     "double_quant": ("model",),
     "lora_dropout": ("model", "mode", "lora_targets", "versions"),
-    "optimizer": ("versions",),
-    "fsdp_version": ("optimizer",),
+    "optimizer": ("versions", "deepspeed"),
+    "fsdp_version": ("optimizer", "accelerate"),
     "loss": ("trainer", "task", "teacher", "versions"),
-    "mixed_precision": ("gpu_type", "dtype"),
+    "mixed_precision": ("gpu_type", "dtype", *_OVERRIDES),
     "dtype": (
         "model",
         "mode",
@@ -30,44 +30,50 @@ _WORKED_OUT_FROM = {
         "master_weights",
         "strategy",
         "backend",
+        *_OVERRIDES,
     ),
     "host_memory": ("gpu_type",),
 }
 
 
-def stored_layers(stored: StoredJob, dropped: Collection[str], *, has_script: bool) -> list[Layer]:
+def stored_layers(stored: StoredJob, dropped: Collection[str]) -> list[Layer]:
     """The layers of a job file or plan, less the derived keys and those that are `dropped`."""
     values = without_derived(stored.values, stored.origins)
     values = {key: value for key, value in values.items() if key not in dropped}
-    # What the plan only assumed must not contradict a script.
-    assumed = {key for key in values if has_script and stored.origins.get(key) is Origin.DEFAULT}
+    ours = {key for key, origin in stored.origins.items() if origin.is_ours}
     return [
-        Layer(Origin.PLAN_DEFAULT, {key: value for key, value in values.items() if key in assumed}),
-        Layer(Origin.JOB_FILE, {key: value for key, value in values.items() if key not in assumed}),
+        Layer(Origin.STORED_PLAN, {key: value for key, value in values.items() if key in ours}),
+        Layer(Origin.JOB_FILE, {key: value for key, value in values.items() if key not in ours}),
     ]
 
 
-def changed_keys(stored: StoredJob, values: Mapping[str, Any]) -> set[str]:
+def changed_keys(stored: StoredJob, stacked: Stacked) -> set[str]:
     """The keys to which something stronger than the plan has given another value."""
     own = without_derived(stored.values, stored.origins)
-    return {key for key, value in values.items() if value != own.get(key)}
+    return {key for key, value in stacked.values.items() if value != own.get(key)}
 
 
-def stale_keys(stored: StoredJob, changed: Collection[str], *, has_script: bool) -> set[str]:
-    """The plan's values that nobody stated, and that followed from one that has changed."""
+def stale_keys(stored: StoredJob, stacked: Stacked, *, has_script: bool) -> set[str]:
+    """The plan's values that the user did not state, and that followed from one that has changed."""
+    changed = changed_keys(stored, stacked)
+    stale = {key for key, sources in _WORKED_OUT_FROM.items() if changed.intersection(sources)}
+    if "grad_accum" in changed and stacked.origins.get("micro_batch") is Origin.STORED_PLAN:
+        stale.add("micro_batch")  # it gives way, so that the global batch need not
+    if stored.values.get("gpu_type") == "cpu" and changed & {"gpus", "nodes", "host_memory"}:
+        stale.add("gpu_memory")  # a CPU rank's share of the host
 
-    def is_worked_out(origin: Origin) -> bool:
+    def can_be_worked_out(origin: Origin) -> bool:
         return origin.is_ours or (has_script and origin is Origin.SCRIPT_DEFAULT)
 
-    return {
-        key
-        for key, origin in stored.origins.items()
-        if is_worked_out(origin) and any(source in changed for source in _WORKED_OUT_FROM.get(key, ()))
-    }
+    stale = {key for key, origin in stored.origins.items() if key in stale and can_be_worked_out(origin)}
+    batch_origin = stored.origins.get("global_batch")
+    if has_script and "gpus" in changed and batch_origin and batch_origin.is_scripts_own:
+        stale |= {"global_batch", *({"grad_accum"} & planners_choices(stored))}
+    return stale
 
 
 def planners_choices(stored: StoredJob) -> set[str]:
-    return {key for key in SEARCHED_KEYS if stored.origins.get(key) is Origin.PLANNER}
+    return {key for key, origin in stored.origins.items() if key in SEARCHED_KEYS and origin.is_ours}
 
 
 def has_its_precision(stored: StoredJob, spec: Spec) -> bool:

@@ -45,12 +45,12 @@ def fill_constants(draft: Draft) -> None:
         draft.default(key, value)
     in_use = versions.in_use(draft["versions"] or {})
     draft.set("versions", in_use, draft.origins.get("versions", Origin.MACHINE))
-    draft.default("optimizer", default_optimizer(in_use))
 
 
 def usual_fsdp_version(draft: Draft) -> int:
     """2, unless the optimizer is bitsandbytes', which cannot step FSDP2's tensors."""
-    return 1 if find_optimizer(draft["optimizer"]).library == "bitsandbytes" else 2
+    is_bitsandbytes = draft["optimizer"] and find_optimizer(draft["optimizer"]).library == "bitsandbytes"
+    return 1 if is_bitsandbytes else 2
 
 
 def fill_training(draft: Draft, shape: ModelShape | None, gpu: Gpu) -> None:
@@ -58,6 +58,7 @@ def fill_training(draft: Draft, shape: ModelShape | None, gpu: Gpu) -> None:
     draft.default("task", DISTILLATION.name if draft["teacher"] else SUPERVISED.name)
     _fill_mode(draft, shape)
     _fill_precision(draft, gpu)
+    draft.default("optimizer", default_optimizer(draft["versions"]))
     draft.default("fsdp_version", usual_fsdp_version(draft))
     trl_fuses = draft["trainer"] == "trl" and versions.has("trl_fused_head", draft["versions"])
     draft.default("loss", "fused" if trl_fuses and task_named(draft["task"]).has_fused_loss else "plain")

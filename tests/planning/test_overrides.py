@@ -1,5 +1,6 @@
 """What a job's accelerate and deepspeed overrides state is estimated, just as `check` reads the rendered files."""
 
+import json
 from itertools import product
 from pathlib import Path
 
@@ -112,7 +113,17 @@ def test_hybrid_sharding_may_say_that_it_reshards():
         (("--deepspeed", "{bf16: {enabled: false}}"), "turn bf16 off"),
         (("--accelerate", "{distributed_type: 'NO'}"), "strategy single uses one GPU"),
         (("--accelerate", "{num_processes: many}"), "gpus: expected a whole number"),
-        (("--accelerate", "{parallelism_config: {parallelism_config_dp_replicate_size: 3}}"), "3 replicas"),
+        (
+            ("--accelerate", "{parallelism_config: {parallelism_config_dp_replicate_size: 3}}"),
+            "multiply to 3",
+        ),
+        (("--accelerate", "{parallelism_config: {parallelism_config_dp_shard_size: 2}}"), "multiply to 2"),
+        (
+            ("--fsdp-version", 1, "--accelerate", json.dumps(replicas(2)["accelerate"])),
+            "needs --fsdp-version 2",
+        ),
+        (("--deepspeed", "{zero_optimization: null}"), "Give a mapping of its keys"),
+        (("--optimizer", "sgd", "--deepspeed", "{optimizer: {type: AdamW}}"), "optimizer is sgd, but"),
     ],
 )
 def test_overrides_that_cannot_be_estimated_are_refused(words, message):

@@ -16,6 +16,11 @@ def stored(*words):
     return plan_json(*words)
 
 
+def store_again():
+    """Writes the stored plan once more from itself, as `run --plan` does."""
+    cli("plan", "--plan", "stored", "--out", "stored")
+
+
 def was_searched_again(plan):
     return any(SEARCHED_AGAIN in line for line in plan["reasons"])
 
@@ -76,11 +81,15 @@ def test_a_change_gives_the_plan_of_the_same_choices_made_afresh(change):
         ("--gpus", 4),
         ("--backend", "deepspeed"),
         ("--offload", "optimizer"),
+        ("--accelerate", "{mixed_precision: fp16}"),
     ],
     ids=lambda change: change[0],
 )
-def test_choices_are_made_again_when_a_change_outdates_them(change):
+@pytest.mark.parametrize("times_stored", [1, 2])
+def test_choices_are_made_again_when_a_change_outdates_them(change, times_stored):
     stored(*JOB)
+    if times_stored == 2:
+        store_again()
     changed, afresh = plan_json("--plan", "stored", *change), plan_json(*JOB, *change)
     assert (changed["job"], changed["memory"]) == (afresh["job"], afresh["memory"])
     assert was_searched_again(changed)
@@ -95,3 +104,27 @@ def test_trls_default_precision_gives_way_to_an_older_card():
     script = ("-m", "trl.scripts.sft", "--model_name_or_path", "Qwen/Qwen3-0.6B")
     assert stored("--gpu-type", "a100-80gb", *script)["job"]["mixed_precision"] == "bf16"
     assert plan_json("--plan", "stored", "--gpu-type", "t4", *script)["job"]["mixed_precision"] == "fp16"
+
+
+def test_other_passes_keep_the_global_batch():
+    assert stored(*JOB, "--gpus", 2)["job"]["global_batch"] == 32
+    job = plan_json("--plan", "stored", "--grad-accum", 8)["job"]
+    assert (job["global_batch"], job["micro_batch"]) == (32, 2)
+
+
+def test_a_scripts_batch_grows_with_the_gpus():
+    script = (
+        "-m",
+        "trl.scripts.sft",
+        "--model_name_or_path",
+        "Qwen/Qwen3-0.6B",
+        "--per_device_train_batch_size",
+        2,
+    )
+    assert stored("--gpu-type", "a100-80gb", "--gpus", 2, *script)["job"]["global_batch"] == 4
+    assert plan_json("--plan", "stored", "--gpus", 4, *script)["job"]["global_batch"] == 8
+
+
+def test_cpu_ranks_share_the_host_anew():
+    stored("--model", "135m", "--gpu-type", "cpu", "--host-memory", "64GiB")
+    assert plan_json("--plan", "stored", "--gpus", 4)["job"]["gpu_memory"] == 16 * 2**30

@@ -1,27 +1,26 @@
 """FSDP2 (`fully_shard`): the buffers that come and go as each unit is gathered, run and reduced.
 
 An all-gather arrives in one flat *staging buffer*, and the unit's weights are then copied out of it. In
-backward, a unit's gradients are copied into one flat *reduce input*, which is reduce-scattered while the next
-unit runs. So each unit has these moments, and `_Turns` has a method for each:
+backward, a unit's gradients are copied into one flat *reduce input*, which is reduce-scattered while
+backward goes on. So each unit has these moments, and `_Turns` has a method for each:
 
     before_forward   its weights are copied out of their staging buffer
     forward          it runs, and is then resharded
     before_backward  its weights are copied out again, from the buffer that was prefetched
-    backward         it runs, while the unit before it is prefetched and the unit after it is reduced
+    backward         it runs, while the unit that runs next is prefetched, and the one that has just run is reduced
     after_backward   it is resharded, and its gradients are copied into the reduce input
 
 The backward peak is the fullest of the last three, over all units. `estimate.phases` adds up, at each:
 
     the resident shards of the weights and of the optimizer's state  (`fsdp.footprint`)
     + the gradients of earlier passes and of the units that are done (`fsdp.pass_footprint`)
-    + the root, and the units that are not resharded after forward   (`fsdp.Wrapping.kept_gathered`)
-    + the buffers in this file
+    + the buffers in this file, with the root and any units that are not resharded (`fsdp.Wrapping.kept_gathered`)
     + the activations that the earlier units saved, and the running unit's own tensors and new gradients
 
-For a block in `backward`, the buffers are usually three of about a block's size: its own whole weights, the
-previous unit's staging buffer, and the next unit's reduce input. As backward goes on, activations are freed
-and gradients pile up. So the peak is near the head when the batch is large, and near the embeddings when it
-is small. docs/memory.md works an example through.
+For a block in `backward`, the buffers are usually three: its own whole weights, the staging buffer of the unit
+that runs next, and the reduce input of the one that has just run. For the first block, the unit that runs next
+is the embeddings. As backward goes on, activations are freed and gradients pile up. So the peak is near the head
+when the batch is large, and near the embeddings when it is small. docs/memory.md works an example through.
 """
 
 from typing import Literal, NamedTuple

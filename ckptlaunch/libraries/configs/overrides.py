@@ -18,6 +18,7 @@ from ckptlaunch.libraries.configs.reader import Configs
 from ckptlaunch.libraries.configs.settings import Config
 from ckptlaunch.libraries.configs.uncovered import uncovered
 
+_RENDERED_SECTIONS = ("zero_optimization", "bf16", "fp16")
 _BACKEND_OF_TYPE = {"FSDP": Backend.FSDP, "DEEPSPEED": Backend.DEEPSPEED}
 
 
@@ -48,9 +49,11 @@ def _fsdp(launcher: Launcher, version: int) -> Fsdp:
 
 def pinned_keys(configs: Configs) -> dict[str, Any]:
     """The job keys that the fragments state, as clean values."""
+    _refuse_erased_sections(configs)
     _refuse_unmodelled_stage(configs)
     keys = {key: setting.value for key, setting in configs.counts.items()}
     keys["mixed_precision"] = configs.precision.value or configs.launcher.option("mixed_precision").value
+    keys["optimizer"] = configs.optimizer
     keys["fsdp_version"] = configs.launcher.option("fsdp_version").value
     if (strategy := configs.strategy) and strategy.given:
         keys["strategy"] = strategy.value.name
@@ -61,6 +64,15 @@ def pinned_keys(configs: Configs) -> dict[str, Any]:
     if configs.fsdp and configs.fsdp.checkpointing.value:
         keys["activation_checkpointing"] = "full"
     return {key: parse_value(key, value) for key, value in keys.items() if value not in (None, "auto")}
+
+
+def _refuse_erased_sections(configs: Configs) -> None:
+    """A value that is no mapping would replace the whole of a section that we render."""
+    for setting in configs.deepspeed.settings() if configs.deepspeed else ():
+        if setting.key in _RENDERED_SECTIONS and not isinstance(setting.value, Mapping):
+            raise InputError(
+                f"deepspeed: {setting.key} is {shown(setting.value)}. Give a mapping of its keys, or remove it."
+            )
 
 
 def _refuse_unmodelled_stage(configs: Configs) -> None:

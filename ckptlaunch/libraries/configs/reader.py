@@ -14,6 +14,7 @@ from ckptlaunch.libraries.configs.fsdp_settings import Fsdp
 from ckptlaunch.libraries.configs.launcher import Launcher
 from ckptlaunch.libraries.configs.settings import Config, Setting
 
+DEEPSPEEDS_ADAM = "adamw_torch_fused"  # it keeps the same two fp32 moments
 _LAUNCHER_COUNTS = {"gpus": "num_processes", "nodes": "num_machines"}
 _DEEPSPEED_COUNTS = {
     "global_batch": "train_batch_size",
@@ -65,6 +66,13 @@ class Configs:
             is_on = self.fsdp.offload.value
             settings.append(self.fsdp.offload.holding(Offload(optimizer=is_on, params=is_on)))
         return min(settings, key=lambda setting: not setting.given, default=None)
+
+    @property
+    def optimizer(self) -> str | None:
+        """The Trainer's name for the optimizer that DeepSpeed puts in place of the script's, if it does."""
+        if self.deepspeed and self.deepspeed.at("optimizer").value:
+            return DEEPSPEEDS_ADAM
+        return None
 
     @property
     def precision(self) -> Setting:
