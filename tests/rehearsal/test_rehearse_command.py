@@ -2,6 +2,7 @@
 
 import pytest
 
+from ckptlaunch import Job, make_plan
 from ckptlaunch.cli.trace_report import chart
 from tests.support.commands import cli, refusal
 from tests.support.paths import SCRIPTS
@@ -70,15 +71,30 @@ def test_code_that_needs_values_is_reported_as_that_with_a_way_on(here):
     assert "--model model --mode full --seq-len 128" in message
 
 
+def rehearsed_short_and_long(folder, line):
+    """The reports on one job of 16,384 tokens, from a loop that feeds 128 and from one that feeds them all."""
+    *_, script = loop_with(folder, line)
+    (folder / "long.py").write_text((folder / script).read_text().replace("128", "16384"))
+    job = ("--model", "model", "--mode", "full", "--seq-len", 16384, "--gpu-memory", "8GiB")
+    short, long = (rehearsed(*job, name, exit_code=1) for name in (script, "long.py"))
+    assert short["rehearsal"]["stand_ins"] == {"seq_len": {"traced": 128, "job": 16384}}
+    assert long["rehearsal"]["stand_ins"] == {}
+    return short, long
+
+
 @pytest.mark.slow
 def test_the_verdict_is_for_the_jobs_length_and_the_scripts_padding(here):
-    *_, script = loop_with(here, "pass")
-    job = ("--model", "model", "--mode", "full", "--seq-len", 16384, "--gpu-memory", "8GiB")
-    report = rehearsed(*job, script, exit_code=1)
-    assert report["rehearsal"]["stand_ins"] == {"seq_len": {"traced": 128, "job": 16384}}
-    assert report["job"]["padded"]  # at a micro-batch of 1, which the planner takes to be unpadded
-    assert report["rehearsal"]["traced_bytes"] < 2**30
-    assert peak(report) == pytest.approx(report["rehearsal"]["formula_bytes"], rel=0.02)
+    short, long = rehearsed_short_and_long(here, "outputs = type(outputs)(loss=outputs.loss)")
+    assert short["job"]["padded"]  # at a micro-batch of 1, which the planner takes to be unpadded
+    assert short["rehearsal"]["traced_bytes"] < 2**30
+    assert peak(short) == pytest.approx(long["rehearsal"]["traced_bytes"], rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_verdict_from_a_short_trace_covers_a_loop_that_keeps_its_logits(here):
+    short, long = rehearsed_short_and_long(here, "pass")
+    assert short["job"]["keep_logits"]
+    assert short["memory"]["required_bytes"] > long["rehearsal"]["traced_bytes"]
 
 
 @pytest.mark.slow
@@ -89,7 +105,11 @@ def test_a_script_that_needs_a_gpu_a_tracker_and_the_hub_rehearses_without_them(
     assert (job["model"], job["mixed_precision"], job["kbit_upcast"]) == ("Qwen/Qwen2.5-0.5B", "fp16", True)
     assert stand_ins["quant"] == {"traced": "nf4", "job": "int8"}
     assert stand_ins["optimizer"] == {"traced": "adamw_bnb_8bit", "job": "paged_adamw_8bit"}
-    assert peak(report) == pytest.approx(report["rehearsal"]["formula_bytes"], rel=0.03)
+    # The peak is the formula's, corrected by the trace. That is sound if the two agree on the job that was traced.
+    as_traced = {key: stand_in["traced"] for key, stand_in in stand_ins.items()}
+    traced_job = job | as_traced | {"double_quant": False, "extra_memory": 0, "extra_resident": 0}
+    formula = make_plan(Job(**traced_job)).to_dict()
+    assert report["rehearsal"]["traced_bytes"] == pytest.approx(peak(formula), rel=0.03)
     assert not list(here.iterdir())
 
 
