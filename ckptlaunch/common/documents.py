@@ -5,6 +5,7 @@ and alias expansion are refused as they are met, before they cost time or memory
 """
 
 import codecs
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _INTEGER = r"[-+]?\d[\d_]{0,30}"
 _FLOAT = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?"
 _LONGEST_FLOAT = 63  # characters
+_JSON_ESCAPE = r"(?P<pair>\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})|\\."
 _DOS_END_OF_FILE = "\x1a"
 
 
@@ -93,6 +95,8 @@ def parse_document(text: str, name: str) -> Document:
     # YAML forbids tabs in indentation, and text pasted from a web page has no-break spaces.
     text = text.replace("\xa0", " ").rstrip(_DOS_END_OF_FILE)
     text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
+    if text.lstrip().startswith("{"):
+        text = re.sub(_JSON_ESCAPE, _as_yaml_escape, text)
     try:
         for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             builder.take(event)
@@ -104,6 +108,14 @@ def parse_document(text: str, name: str) -> Document:
     except (yaml.YAMLError, UnicodeError):
         raise InputError(f"{name} holds control characters. Save it as plain UTF-8 text.") from None
     return document
+
+
+def _as_yaml_escape(escape: re.Match[str]) -> str:
+    """Respells a surrogate pair, which is how JSON escapes an emoji and which YAML refuses."""
+    if not escape["pair"]:
+        return escape[0]
+    character = json.loads(f'"{escape[0]}"')
+    return f"\\U{ord(character):08x}"
 
 
 def typed(text: str) -> Any:

@@ -1,4 +1,6 @@
-"""The reader of YAML and JSON never ends in a traceback."""
+"""The reader of YAML and JSON reads JSON's escapes, and never ends in a traceback."""
+
+import json
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,3 +16,8 @@ def test_any_text_is_a_mapping_or_refused(text):
         assert isinstance(parse_document(text, "file").data, dict)
     except InputError as error:
         assert str(error).startswith("file")
+
+
+def test_an_escaped_emoji_is_read_as_json_reads_it():
+    data = {"emoji": "a 🔬", "after a backslash": "\\🔬", "no escape": "\\ud83d\\udd2c"}
+    assert parse_document(json.dumps(data), "file").data == data
