@@ -53,9 +53,8 @@ from ckptlaunch.render.script_duties import loop_must_set
 @click.option(
     "--retries",
     type=click.IntRange(0, 100),
-    default=0,
     metavar="N",
-    help="After a GPU runs out of memory, resume with a leaner plan.",
+    help="After a GPU runs out of memory, resume with a leaner plan. [once, in the first steps]",
 )
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out, and save on SIGTERM.")
 @click.option("--node-rank", "--machine-rank", type=click.IntRange(0), metavar="N", help="This node, from 0.")
@@ -191,7 +190,8 @@ def _submit(screen: Screen, plan: Plan, script: Script, options: Mapping[str, An
     folder = options["out"] or new_run_folder()
     write_folder(folder, files, options["overwrite"])
     passed_on = [flag(name) for name in ("ignore_fit", "ignore_check") if options[name]]
-    passed_on += [f"--retries={options['retries']}"] if options["retries"] else []
+    if options["retries"] is not None:
+        passed_on.append(f"--retries={options['retries']}")
     command = sbatch_command(folder, [*passed_on, *words])
     click.echo(
         hide(shlex.join(command), run_secrets(words, plan.spec.overrides.env)), err=not options["dry_run"]

@@ -22,11 +22,17 @@ from ckptlaunch.launch.output import Log
 from ckptlaunch.launch.process import Supervisor
 from ckptlaunch.launch.record import make_record
 from ckptlaunch.libraries.script import Script
-from ckptlaunch.planning.leaner import leaner_evaluation, leaner_training, made_leaner, with_values
+from ckptlaunch.planning.leaner import (
+    is_pinned_whole,
+    leaner_evaluation,
+    leaner_training,
+    made_leaner,
+    with_values,
+)
 from ckptlaunch.planning.plan import Plan, job_as_stored
 from ckptlaunch.render.plan_files import render_files
 
-_STEPS_WORTH_REPEATING = 10  # a hand-written loop starts again from its beginning
+_STEPS_WORTH_REPEATING = 10  # where a retry may start from the beginning, or was not asked for
 _FIXED_BY_A_CHECKPOINT = ("model", "mode", "strategy", "gpus", "global_batch", "optimizer")
 
 
@@ -40,7 +46,7 @@ class Run:
     overwrite: bool = False
     ignore_fit: bool = False
     resume: bool = False
-    retries: int = 0
+    retries: int | None = None  # None allows one, early on, which keeps the user's pins
 
     def __post_init__(self) -> None:
         # The nodes may or may not share a file system, so each keeps to a folder of its own.
@@ -75,13 +81,16 @@ class Run:
         self, supervisor: Supervisor, say: Callable[[str], None]
     ) -> tuple[Ending, Diagnosis | None]:
         """Launches, and again with a leaner plan each time that a GPU runs out of memory. Returns the last ending."""
-        retries_left = self.retries
+        allowed = self.retries
+        if allowed is None:
+            allowed = 0 if is_pinned_whole(self.plan) else 1
+        retries_left = allowed
         while True:
             ending = self._launch(supervisor)
             diagnosis = diagnose(ending)
             with contextlib.suppress(InputError):  # what cannot be estimated is recorded as planned
                 self.plan = with_values(self.plan, ending.in_force)
-            if diagnosis is None or diagnosis.cause != GPU_OOM.name or not self.retries:
+            if diagnosis is None or diagnosis.cause != GPU_OOM.name or not allowed:
                 return ending, diagnosis
             if obstacle := self._make_leaner(diagnosis, ending, retries_left):
                 return ending, diagnosis._replace(next_step=f"Not retried: {obstacle}.")
@@ -173,6 +182,12 @@ class Run:
         plan = self.plan
         steps = max((rank.get("steps", 0) for rank in ending.ranks), default=0)
         smaller = "Use more GPUs, a shorter --seq-len, or a lower --gpu-memory so that the plan shards or offloads more"
+        is_unasked = self.retries is None
+        if is_unasked and (not retries_left or steps > _STEPS_WORTH_REPEATING):
+            return (
+                f"a run is retried unasked only once, and only in its first {_STEPS_WORTH_REPEATING} steps. "
+                "Add --retries 2 to go on with a leaner plan"
+            )
         if not retries_left:
             return f"all {self.retries} retries are used. {smaller}"
         if ending.asked_to_save_by:
@@ -188,9 +203,11 @@ class Run:
                 f"a hand-written loop cannot be resumed, and this one had made {steps} steps. Lower its batch"
             )
         if diagnosis.phase == "evaluation":
-            change = leaner_evaluation(plan.spec)
+            change = leaner_evaluation(plan, keeps_pins=is_unasked)
         else:
-            change = leaner_training(plan, plan.estimate.shapes)
+            change = leaner_training(plan, plan.estimate.shapes, keeps_pins=is_unasked)
+        if not change and is_unasked:
+            return f"nothing leaner keeps this strategy and your pins, which --retries may change. {smaller}"
         if not change:
             return f"nothing leaner keeps this strategy and global batch. {smaller}"
         before = {key: plan.job.to_dict()[key] for key in change}

@@ -15,11 +15,13 @@ from ckptlaunch.planning.plan import Estimate, Plan
 from ckptlaunch.planning.search import Candidate, best_of, estimated
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import differing_keys, with_keys, without_derived
-from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH
+from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, SEARCHED_KEYS
 
 # The estimate has just proved too low, so a retry that only shaves it would fail again.
 _WORTHWHILE_SHARE = 0.8
 _PASS_PHASES = ("forward", "loss", "backward")
+_SETUP_KEYS = ("strategy", "micro_batch", "activation_checkpointing", "offload")
+_SPLIT_KEYS = ("micro_batch", "grad_accum")
 
 
 def with_values(plan: Plan, values: Mapping[str, Any]) -> Plan:
@@ -42,17 +44,38 @@ def made_leaner(plan: Plan, change: Mapping[str, Any]) -> Plan:
     return with_values(lowered, without_derived(change, lowered.origins))
 
 
-def leaner_evaluation(spec: Spec) -> dict[str, Any]:
+def is_pinned_whole(plan: Plan) -> bool:
+    """Whether the user left the planner none of the setup to choose."""
+    return all(_is_pinned(plan, key) for key in _SETUP_KEYS)
+
+
+def _is_pinned(plan: Plan, key: str) -> bool:
+    if key in _SPLIT_KEYS:  # each follows from the other
+        return not all(plan.origins[each].is_ours for each in _SPLIT_KEYS)
+    return not plan.origins[key].is_ours
+
+
+def _keeps_the_pins(plan: Plan, variant: Spec) -> bool:
+    changed = differing_keys(plan.spec, variant)
+    return not any(_is_pinned(plan, key) for key in SEARCHED_KEYS if key in changed)
+
+
+def leaner_evaluation(plan: Plan, *, keeps_pins: bool = False) -> dict[str, Any]:
     """The change that halves the evaluation batch. Empty if it cannot be halved."""
-    return {"eval_batch": spec.eval_batch // 2} if spec.eval_batch > 1 else {}
+    origin = plan.origins["eval_batch"]
+    is_stated = not (origin.is_ours or origin.is_assumed)
+    if plan.spec.eval_batch <= 1 or (keeps_pins and is_stated):
+        return {}
+    return {"eval_batch": plan.spec.eval_batch // 2}
 
 
-def leaner_training(plan: Plan, shapes: Shapes) -> dict[str, Any]:
+def leaner_training(plan: Plan, shapes: Shapes, *, keeps_pins: bool = False) -> dict[str, Any]:
     """The fastest change that frees a fifth of a pass's memory, else the one that frees most. Empty if none does."""
     failed = estimated(plan.spec, shapes)
+    variants = [variant for variant in _variants(plan) if not keeps_pins or _keeps_the_pins(plan, variant)]
     leaner = [
         found
-        for found in (estimated(variant, shapes) for variant in _variants(plan))
+        for found in (estimated(variant, shapes) for variant in variants)
         if found.memory.fits_host
         and found.memory.required_bytes <= failed.memory.required_bytes
         and _pass_bytes(found) < _pass_bytes(failed)

@@ -62,6 +62,38 @@ def test_out_of_memory_resumes_with_a_leaner_plan(tiny, tmp_path, strategy):
     }
 
 
+def out_of_memory_in_step(step, tiny, folder, *options):
+    """The planner splits the batch, and the script runs out of memory unless a pass has one sample."""
+    job = ("--model", tiny / "model", "--mode", "full", "--seq-len", 64, "--global-batch", 2)
+    script = (DISTURBED, "--model_name_or_path", tiny / "model", *TRAINING, "--max_steps", step + 1)
+    pins = ("--activation-checkpointing", "none")
+    return Launch(folder, *job, *pins, *options, *script, variables={"OOM_AT": str(step)})
+
+
+def test_the_planners_setup_is_retried_once_unasked(tiny, tmp_path):
+    run = out_of_memory_in_step(2, tiny, tmp_path).ends_with(0)
+    assert steps_taken(tmp_path) == [1, 1, 2, 3]
+    (retry,) = run.record["retries"]
+    assert (retry["before"]["micro_batch"], retry["change"]["micro_batch"]) == (2, 1)
+    assert run.record["job"]["activation_checkpointing"] == "none"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("step", "options", "said"),
+    [
+        (2, ("--retries", 0), "Add --retries 2"),
+        (2, ("--strategy", "single", "--micro-batch", 2, "--offload", "none"), "Add --retries 2"),
+        (2, ("--micro-batch", 2), "nothing leaner keeps this strategy and your pins"),
+        (13, (), "only in its first 10 steps"),
+    ],
+)
+def test_when_a_run_is_not_retried_unasked(tiny, tmp_path, step, options, said):
+    run = out_of_memory_in_step(step, tiny, tmp_path, *options).ends_with(1)
+    assert (run.record["outcome"], run.record["retries"]) == ("oom", [])
+    assert said in run.said
+
+
 @pytest.mark.slow
 def test_sigterm_saves_a_resumable_run_which_then_goes_on(tiny, tmp_path, monkeypatch):
     script = (DISTURBED, "--model_name_or_path", tiny / "model", *TRAINING, "--save_strategy", "no")

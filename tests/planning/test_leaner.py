@@ -3,7 +3,7 @@
 import pytest
 
 from ckptlaunch import Job, make_plan
-from ckptlaunch.planning.leaner import leaner_evaluation, leaner_training, made_leaner
+from ckptlaunch.planning.leaner import is_pinned_whole, leaner_evaluation, leaner_training, made_leaner
 
 
 def leaner_change(plan):
@@ -31,4 +31,22 @@ def test_a_split_that_changes_the_result_is_kept():
 
 def test_out_of_memory_in_evaluation_changes_only_its_batch():
     plan = make_plan(Job(model="1b", gpu_type="a100-80gb", eval_batch=8))
-    assert leaner_evaluation(plan.spec) == {"eval_batch": 4}
+    assert leaner_evaluation(plan) == {"eval_batch": 4}
+    assert leaner_evaluation(plan, keeps_pins=True) == {}
+
+
+@pytest.mark.parametrize("pin", [{"micro_batch": 4}, {"grad_accum": 8}, {"activation_checkpointing": "none"}])
+def test_a_retry_that_nobody_asked_for_keeps_the_pins(pin):
+    plan = first = make_plan(Job(model="1b", gpu_type="a100-80gb", seq_len=512, **pin))
+    assert not is_pinned_whole(plan)
+    while change := leaner_training(plan, plan.estimate.shapes, keeps_pins=True):
+        plan = made_leaner(plan, change)
+    assert plan.memory.required_bytes < first.memory.required_bytes
+    assert pin.items() <= plan.job.to_dict().items()
+
+
+def test_a_setup_is_pinned_whole_when_no_choice_is_left():
+    pins = {"strategy": "single", "grad_accum": 8, "activation_checkpointing": "none", "offload": "none"}
+    assert is_pinned_whole(make_plan(Job(model="1b", **pins)))
+    for key in pins:
+        assert not is_pinned_whole(make_plan(Job(model="1b", **pins | {key: None})))
