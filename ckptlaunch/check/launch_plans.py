@@ -70,8 +70,12 @@ def better_plan(launch: Launch, pinned: Plan) -> Plan | None:
     """What `plan` chooses for the same training: the same global batch, optimizer and precision."""
     request, training = launch_request(launch, pinned.shape), pinned.spec.training
     fixed = ["global_batch", "mixed_precision", "gpus", "master_weights"]
-    if not training.task.split_is_free:
+    unknown = tuple(name for name in pinned.not_understood if name in launch.arguments)
+    if unknown or not training.task.split_is_free:
         fixed.append("micro_batch")
+    if unknown and pinned.spec.layout.checkpoints:
+        fixed.append("activation_checkpointing")
+    request = replace(request, found_unknown=unknown)  # those in the configs go with the configs
     values = keys_of(pinned.spec)
     afresh = request.with_values({key: None for key in _CHOSEN_AFRESH if key not in fixed}, Origin.PLANNER)
     for key in fixed:

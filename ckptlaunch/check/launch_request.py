@@ -1,6 +1,7 @@
 """The job that a launch's files describe, with everything that they decide as a pin."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from ckptlaunch.check.launch import Launch
@@ -9,8 +10,11 @@ from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.strategies import Strategy, unsharded_strategy
 from ckptlaunch.libraries.configs.deepspeed_settings import uses_cpu_adam
 from ckptlaunch.libraries.configs.fsdp_settings import REPLICAS_OPTION
+from ckptlaunch.libraries.configs.key_classes import unknown_settings
 from ckptlaunch.libraries.configs.reader import DEEPSPEEDS_ADAM
+from ckptlaunch.libraries.configs.uncovered import uncovered
 from ckptlaunch.libraries.trainer_table import model_config_defaults, trainer_defaults
+from ckptlaunch.libraries.understanding import unknown_arguments
 from ckptlaunch.libraries.zero_settings import as_overrides
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.layers import Layer
@@ -44,7 +48,18 @@ def launch_request(launch: Launch, shape: ModelShape | None) -> Request:
         Layer(Origin.CONFIG_FILES, in_files),
         Layer(Origin.FLAG, flags),
     )
-    return Request(layers=layers, shape=shape, for_cluster="slurm" in flags)
+    return Request(
+        layers=layers, shape=shape, for_cluster="slurm" in flags, found_unknown=tuple(_not_understood(launch))
+    )
+
+
+def _not_understood(launch: Launch) -> Iterator[str]:
+    yield from unknown_arguments(launch.argument_values)
+    for setting in unknown_settings(launch.configs):
+        # Nearly every file names the model's own block there, and a rule reports a class that it lacks.
+        if setting.key != "fsdp_transformer_layer_cls_to_wrap":
+            yield setting.name
+    yield from (found.at.name for found in uncovered(launch.configs) if not found.at.given)
 
 
 def _library_defaults(launch: Launch, shape: ModelShape | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import click
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.job_files import DEFAULT_JOB_FILE, StoredJob, read_job_file, read_plan, read_preset
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.job.schema import KEYS, parse_value
+from ckptlaunch.job.schema import KEYS, parse_repeated, parse_value
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
@@ -18,7 +18,7 @@ from ckptlaunch.rehearsal.script_planning import plan_discovering
 
 
 def read_request(options: Mapping[str, Any], script_words: Sequence[str] = ()) -> Request:
-    flags = {name: parse_value(name, options[name]) for name in KEYS if options.get(name) is not None}
+    flags = {name: _flag_value(name, options[name]) for name in KEYS if options.get(name) is not None}
     if options["job"] and options["plan"]:
         raise InputError("--job and --plan each name the whole job. Give one of them.")
     preset = read_preset(options["preset"]) if options["preset"] else {}
@@ -33,6 +33,10 @@ def read_request(options: Mapping[str, Any], script_words: Sequence[str] = ()) -
     from ckptlaunch.libraries.script import read_script
 
     return replace(request, script=read_script(script_words))
+
+
+def _flag_value(name: str, given: str | tuple[str, ...]) -> Any:
+    return parse_repeated(name, given) if isinstance(given, tuple) else parse_value(name, given)
 
 
 def _stored_job(options: Mapping[str, Any]) -> StoredJob:

@@ -7,7 +7,7 @@ import click
 
 from ckptlaunch.common.errors import InputError, did_you_mean, shown
 from ckptlaunch.job import values
-from ckptlaunch.job.schema import KEYS, flag, key_named
+from ckptlaunch.job.schema import KEYS, KEYS_THAT_ADD_UP, flag, key_named
 
 _EVERYDAY_KEYS = ("model", "mode", "gpus", "gpu_type", "seq_len", "global_batch")
 _EVERYDAY = (*_EVERYDAY_KEYS, "job", "preset", "plan", "out", "as_json", "dry_run", "help")
@@ -18,12 +18,8 @@ _WIDEST_OPTION_COLUMN = 28
 
 def job_options() -> list[click.Parameter]:
     path = click.Path(path_type=Path)
-    for_keys = [
-        click.Option([flag(name)], help=key.help, metavar="[BOOL]" if _is_switch(name) else "VALUE")
-        for name, key in KEYS.items()
-    ]
     return [
-        *for_keys,
+        *map(_key_option, KEYS),
         click.Option(["--job"], type=path, metavar="FILE", help="A job file. [./ckptlaunch.yaml]"),
         click.Option(["--preset"], metavar="NAME", help="A name from `ckptlaunch presets`."),
         click.Option(["--plan"], type=path, metavar="DIR", help="A folder written by --out."),
@@ -33,6 +29,16 @@ def job_options() -> list[click.Parameter]:
             help="Pin the script's own batch split and checkpointing.",
         ),
     ]
+
+
+def _key_option(name: str) -> click.Option:
+    return click.Option(
+        [flag(name)],
+        help=KEYS[name].help,
+        metavar="[BOOL]" if _is_switch(name) else "VALUE",
+        multiple=name in KEYS_THAT_ADD_UP,
+        callback=lambda context, option, value: None if value == () else value,
+    )
 
 
 def _is_switch(name: str) -> bool:

@@ -95,5 +95,6 @@ def _next_command(
 def _typed(options: dict[str, Any]) -> list[str]:
     words = []
     for name, value in options.items():
-        words += [flag(name)] if value is True else [flag(name), str(value)]
+        for each in value if isinstance(value, tuple) else [value]:
+            words += [flag(name)] if each is True else [flag(name), str(each)]
     return words

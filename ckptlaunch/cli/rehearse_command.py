@@ -25,6 +25,7 @@ from ckptlaunch.planning.request import Request
 from ckptlaunch.rehearsal.child_process import read_limits
 from ckptlaunch.rehearsal.comparison import NO_EXTRAS, SCRIPTS_OWN
 from ckptlaunch.rehearsal.discovery import discovered
+from ckptlaunch.rehearsal.script_planning import needs_discovery
 from ckptlaunch.rehearsal.tracing import TracedPlan, plan_and_trace
 
 
@@ -71,7 +72,7 @@ def rehearse(
             "nothing to rehearse. Name the script that trains."
         )
     request = replace(request, script=own_script)
-    if save or request.undescribed:
+    if save or needs_discovery(request):
         request = discovered(request, own_script, ASSUMED_GPU, limits, progress, trace=False)
 
     traced = plan_and_trace(request, own_script, limits, progress)

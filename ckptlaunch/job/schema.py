@@ -1,11 +1,13 @@
 """The Job: every key, with its parser, its help text and the libraries' own spellings of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
+from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from ckptlaunch.common.errors import InputError, nearest, shown
+from ckptlaunch.common.mappings import merged
 from ckptlaunch.job import values
 from ckptlaunch.job.choices import Attention, Checkpointing, Dtype, Loss, Mode, Precision, Quant, TrainerKind
 from ckptlaunch.job.strategies import STRATEGIES, Backend
@@ -102,6 +104,9 @@ class Job:
     )
     tokens: int | None = _key(values.token_total, "Tokens to train on (500M), for the time to train.")
     trust_remote_code: bool | None = _key(boolean, "Let the model's own code run when it must be traced.")
+    understood: tuple[str, ...] | None = _key(
+        values.names, "Flags and classes of the script that you vouch for."
+    )
     versions: Mapping[str, str] | None = _key(values.versions, "Library versions, as transformers=4.48.1.")
 
     # On what
@@ -166,6 +171,17 @@ class Job:
 
 
 KEYS: dict[str, Key] = {entry.name: entry.metadata["key"] for entry in fields(Job)}
+# Their flags may be repeated.
+KEYS_THAT_ADD_UP = (
+    "lora_targets",
+    "lora_modules_to_save",
+    "understood",
+    "versions",
+    "offload",
+    "accelerate",
+    "deepspeed",
+    "env",
+)
 _SPELLINGS = {spelling: name for name, key in KEYS.items() for spelling in (name, *key.aliases)}
 
 
@@ -200,6 +216,14 @@ def parse_value(name: str, value: Any) -> Any:
         return KEYS[name].parse(value)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
+
+
+def parse_repeated(name: str, texts: Sequence[str]) -> Any:
+    """The clean value of a flag that adds up, from each time that it was given."""
+    parts = [parse_value(name, text) for text in texts]
+    if isinstance(parts[0], Mapping):
+        return reduce(merged, parts)
+    return parse_value(name, [item for part in parts for item in part])
 
 
 def parse_values(keys: Mapping[str, Any]) -> dict[str, Any]:

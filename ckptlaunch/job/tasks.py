@@ -8,7 +8,7 @@ class Objective(Enum):
     """What the model's last layer gives, and how that becomes a loss."""
 
     TOKEN_LIKELIHOOD = auto()  # the log-probability of each label
-    SEQUENCE_SCORE = auto()  # one number for each sequence, from a head with one output
+    SEQUENCE_SCORE = auto()  # a score or a few, from a head that is tiny beside a vocabulary's
     DIVERGENCE = auto()  # between the whole logits and a teacher's
 
 
@@ -44,6 +44,12 @@ DISTILLATION = Task(
     trl_trainers=("GKDTrainer", "DistillationTrainer"),
     objective=Objective.DIVERGENCE,
 )
+CLASSIFICATION = Task(
+    name="classify",
+    trl_trainers=(),
+    objective=Objective.SEQUENCE_SCORE,
+    split_is_free=True,
+)
 UNMODELLED_TASK = Task(
     name="other",
     trl_trainers=(
@@ -54,6 +60,15 @@ UNMODELLED_TASK = Task(
         "CPOTrainer",
         "OnlineDPOTrainer",
         "PPOTrainer",
+        "AsyncDistillationTrainer",
+        "AsyncGRPOTrainer",
+        "HarnessAsyncGRPOTrainer",
+        "GMPOTrainer",
+        "GOLDTrainer",
+        "IWOPDTrainer",
+        "SDFTTrainer",
+        "SDPOTrainer",
+        "ServerDistillationTrainer",
     ),
     caveat="This trainer is estimated as supervised fine-tuning. Generation and extra models are not counted",
 )
@@ -74,6 +89,7 @@ _TABLE = (
         sequences_per_sample=2,
     ),
     DISTILLATION,
+    CLASSIFICATION,
     UNMODELLED_TASK,
 )
 TASKS = {task.name: task for task in _TABLE}
@@ -86,3 +102,8 @@ TASK_OF_TRL_TRAINER = {trainer: task for task in _BY_PRECEDENCE for trainer in t
 
 def task_named(name: str) -> Task:
     return TASKS[name]
+
+
+def is_classifier_class(name: str) -> bool:
+    """Whether this is the name of a transformers class with a head of a few outputs."""
+    return name.endswith(("ForSequenceClassification", "ForTokenClassification"))

@@ -187,18 +187,22 @@ def name_value_pairs(texts: Iterable[str]) -> dict[str, str]:
     return pairs
 
 
-def _text_pairs(value: Any) -> dict[str, str]:
-    """Like `mapping`, with values kept as written (4.50 is not 4.5); also takes `a=1,b=2`."""
+def _text_pairs(value: Any, next_name: str = r"[\w-]+") -> dict[str, str]:
+    """Like `mapping`, with values kept as written (4.50 is not 4.5); also takes `a=1,b=2`.
+
+    A comma starts another pair only before a name that matches `next_name`.
+    """
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = parse_document(value, "the value").texts
     elif isinstance(value, str) and "=" in value:
-        value = name_value_pairs(re.split(r",(?=\s*[\w-]+=)", value))  # a value may hold commas too
+        value = dict(pair.partition("=")[::2] for pair in re.split(rf",(?=\s*{next_name}=)", value))
     pairs = {str(name).strip(): item for name, item in mapping(value).items()}
     return {name: "" if item in (None, "") else text(item) for name, item in pairs.items()}
 
 
 def environment(value: Any) -> dict[str, str]:
-    variables = _text_pairs(value)
+    # A variable's value may itself be a list of pairs, as in TORCH_LOGS=a,b=c.
+    variables = _text_pairs(value, next_name="[A-Z_][A-Z0-9_]*")
     for name in variables:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise InputError(f"{shown(name)} is not a variable name. Use letters, digits and _.")

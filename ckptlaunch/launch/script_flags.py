@@ -14,8 +14,8 @@ from ckptlaunch.libraries.trainer_table import (
     ARGUMENTS,
     adapter_switch,
     as_arguments,
-    job_keys,
     quant_switches,
+    readable_job_keys,
 )
 from ckptlaunch.models.resolve import loadable_name
 from ckptlaunch.models.shape import ModelShape
@@ -32,7 +32,7 @@ def script_words(
     """The script's own command line, with only the flags that must differ replaced."""
     keys = {key for key, origin in origins.items() if origin.is_demand or origin.overrules_script}
     wanted: dict[str, Any] = {}
-    if "mode" in keys and job_keys(script.settings).get("mode") != spec.training.mode:
+    if "mode" in keys and readable_job_keys(script.settings).get("mode") != spec.training.mode:
         wanted |= _mode_switches(script, spec, shape)
         keys |= _ADAPTER_KEYS | _FOUR_BIT_KEYS
     wanted |= _differing_values(script, spec, keys - _not_passed(spec))
@@ -77,7 +77,7 @@ def _not_passed(spec: Spec) -> set[str]:
 
 def _differing_values(script: Script, spec: Spec, keys: set[str]) -> Iterator[tuple[str, Any]]:
     """The flag and value for each of these keys that the script declares, and does not already set so."""
-    stated, values = job_keys(script.settings), keys_of(spec)
+    stated, values = readable_job_keys(script.settings), keys_of(spec)
     for key, argument in ARGUMENTS.items():
         name = next((name for name in argument.names if name in script.flags), None)
         value = values[key]

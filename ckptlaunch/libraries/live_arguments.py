@@ -44,7 +44,7 @@ def read_live_arguments(args: Any) -> LiveArguments:
     names = [ARGUMENTS[key].name for key in _READ_KEYS]
     names += ["bf16", "fp16", LIGER, EVAL_BATCH, "eval_strategy", "do_eval"]
     arguments = {name: _plain(getattr(args, name, None)) for name in names}
-    values = {"mixed_precision": "no", **readable_job_keys(arguments)}
+    values = {"mixed_precision": "no", "optimizer": arguments["optim"], **readable_job_keys(arguments)}
 
     defaults = {**trainer_defaults(trainer_kind(args)), "eval_batch": DEFAULT_EVAL_BATCH}
     # These two differ between TRL's configs and between releases, so the class is asked.

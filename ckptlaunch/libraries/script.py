@@ -1,22 +1,20 @@
 """What can be read of a training script without running it: its trainer, its flags and its literal settings."""
 
-import ast
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ckptlaunch.common.documents import read_text
 from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.job.choices import TrainerKind
-from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER, Task
+from ckptlaunch.job.tasks import CLASSIFICATION, TASK_OF_TRL_TRAINER, Task, is_classifier_class
+from ckptlaunch.job.values import word
 from ckptlaunch.libraries.script_arguments import parse_flags, script_arguments
+from ckptlaunch.libraries.script_syntax import COMPUTED, Call, Syntax, read_syntax
 from ckptlaunch.libraries.trainer_table import ARGUMENTS, MODEL_CONFIG_ARGUMENTS, precision_switches
 
-_TRL_CONFIGS = {trainer.replace("Trainer", "Config") for trainer in TASK_OF_TRL_TRAINER}
-_TAKE_SETTINGS = {"TrainingArguments", "Seq2SeqTrainingArguments", "Accelerator", *_TRL_CONFIGS}
 _LIBRARY_PARSERS = ("TrlParser", "HfArgumentParser")
 _PEFT_NAMES = {
     "get_peft_model",
@@ -26,7 +24,11 @@ _PEFT_NAMES = {
     "add_adapter",
     "AutoPeftModelForCausalLM",
 }
-_UNPACKED = None  # the name that the syntax tree gives to `**options`
+_LORA_CONFIG_IN_TRL_NAMES = {
+    "r": "lora_r",
+    "target_modules": "lora_target_modules",
+    "modules_to_save": "lora_modules_to_save",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,14 @@ class Script:
     flag_defaults: Mapping[str, Any]
     switches: frozenset[str]  # flags that take no value
     literals: Mapping[str, Any]  # constant keywords of its TrainingArguments or Accelerator, and its clipping
-    computes_batch: bool  # its batch size or accumulation comes from a value that only a run shows
+    model_keywords: Mapping[
+        str, Any
+    ]  # likewise of the calls that load, quantise and adapt its model, in TRL's names
+    computed: frozenset[str]  # the keywords of all those whose values only a run shows
+    computes_batch: bool  # its batch size or accumulation is among them
+    trainer_keywords: frozenset[str]  # those that it passes to a trainer
+    own_trainers: tuple[str, ...]  # the classes that it derives from one
+    peft_configs: tuple[str, ...]  # those that it uses
 
     @property
     def shows_training(self) -> bool:
@@ -54,7 +63,17 @@ class Script:
 
     @property
     def task(self) -> Task | None:
-        return next((task for name, task in TASK_OF_TRL_TRAINER.items() if name in self.names), None)
+        for name, task in TASK_OF_TRL_TRAINER.items():
+            if name in self.names:
+                return task
+        has_language_head = any(name.endswith(("LM", "LMHeadModel", "Generation")) for name in self.names)
+        is_classifier = any(map(is_classifier_class, self.names)) and not has_language_head
+        return CLASSIFICATION if is_classifier else None
+
+    @property
+    def cuts_no_samples(self) -> bool:
+        """Whether it tells TRL not to truncate, so that only the data says how long a sample can be."""
+        return self.trainer == "trl" and word(self.settings.get("max_length", "")) in ("none", "null")
 
     @property
     def uses_library_parser(self) -> bool:
@@ -90,77 +109,57 @@ def read_script(words: Sequence[str]) -> Script:
     if is_module and len(words) == 1:
         raise InputError("-m needs a module's name, as in `-m trl.scripts.sft`.")
     command = tuple(words[:2] if is_module else words[:1])
-    source = _Source()
-    for node in _nodes(_module_file(words[1]) if is_module else Path(words[0])):
-        source.read(node)
-    if "mixed_precision" in source.literals:  # the Accelerator's
-        source.literals |= precision_switches(source.literals.pop("mixed_precision"))
-    batch_keywords = (_UNPACKED, ARGUMENTS["micro_batch"].name, ARGUMENTS["grad_accum"].name)
+    syntax = read_syntax(_module_file(words[1]) if is_module else Path(words[0]))
+    settings = _agreed(syntax.settings_calls)
+    adapters = {
+        _LORA_CONFIG_IN_TRL_NAMES.get(name, name): value
+        for name, value in _agreed(syntax.adapter_calls).items()
+    }
+    of_the_model = _agreed(syntax.loading_calls) | _agreed(syntax.quantising_calls) | adapters
+    computed = {name for name, value in (settings | of_the_model).items() if value is COMPUTED}
     return Script(
         command=command,
         arguments=tuple(words[len(command) :]),
-        names=frozenset(source.names),
-        declared_flags=source.flags,
-        flag_defaults=source.flag_defaults,
-        switches=frozenset(source.switches),
-        literals=source.literals,
-        computes_batch=not source.computed_keywords.isdisjoint(batch_keywords),
+        names=frozenset(syntax.names),
+        declared_flags=syntax.flags,
+        flag_defaults=syntax.flag_defaults,
+        switches=frozenset(syntax.switches),
+        literals=_literals(syntax),
+        model_keywords={name: value for name, value in of_the_model.items() if name not in computed},
+        computed=frozenset(computed),
+        computes_batch=_computes_batch(syntax),
+        trainer_keywords=frozenset(syntax.trainer_keywords),
+        own_trainers=tuple(syntax.own_trainers),
+        peft_configs=tuple(
+            sorted(name for name in syntax.from_peft & syntax.names if name.endswith("Config"))
+        ),
     )
 
 
-@dataclass
-class _Source:
-    """Gathers what a script's syntax shows, one node at a time."""
+def _agreed(calls: Sequence[Call]) -> Call:
+    """The keywords of some calls of one kind. Where they differ, only a run shows which call counts."""
+    keywords = {name: value for call in calls for name, value in call.items()}
+    return {
+        name: value if all(name in call and call[name] == value for call in calls) else COMPUTED
+        for name, value in keywords.items()
+    }
 
-    names: set[str] = field(default_factory=set)
-    flags: dict[str, str] = field(default_factory=dict)
-    flag_defaults: dict[str, Any] = field(default_factory=dict)
-    switches: set[str] = field(default_factory=set)
-    literals: dict[str, Any] = field(default_factory=dict)
-    computed_keywords: set[str | None] = field(default_factory=set)
 
-    def read(self, node: ast.AST) -> None:
-        if isinstance(node, ast.Name):
-            self.names.add(node.id)
-        elif isinstance(node, ast.Attribute):
-            self.names.add(node.attr)
-        elif isinstance(node, ast.Call):
-            self._read_call(node)
-        elif isinstance(node, ast.ClassDef) and any(
-            "dataclass" in ast.unparse(d) for d in node.decorator_list
-        ):
-            self._read_dataclass(node)
+def _literals(syntax: Syntax) -> dict[str, Any]:
+    keywords = (item for call in syntax.settings_calls for item in call.items())
+    literals = {name: value for name, value in keywords if value is not COMPUTED}
+    if precision := literals.pop("mixed_precision", None):  # the Accelerator's
+        literals |= precision_switches(precision)
+    if syntax.clipping is not None:
+        literals["max_grad_norm"] = syntax.clipping
+    return literals
 
-    def _read_call(self, call: ast.Call) -> None:
-        called = ast.unparse(call.func).rpartition(".")[2]
-        constants = _constant_keywords(call)
-        if called == "add_argument":
-            self._read_add_argument(call, constants)
-        elif called in _TAKE_SETTINGS:
-            self.literals |= constants
-            self.computed_keywords |= {keyword.arg for keyword in call.keywords} - constants.keys()
-        elif called == "clip_grad_norm_":
-            by_position = _constant(call.args[-1]) if call.args else None
-            self.literals["max_grad_norm"] = constants.get("max_norm", by_position)
 
-    def _read_add_argument(self, call: ast.Call, constants: Mapping[str, Any]) -> None:
-        for spelling in (str(given.value) for given in call.args if isinstance(given, ast.Constant)):
-            if spelling.startswith("--"):
-                name = spelling[2:].replace("-", "_")
-                self.flags[name] = spelling
-                self.flag_defaults[name] = constants.get("default")
-                if constants.get("action") == "store_true":
-                    self.switches.add(name)
-
-    def _read_dataclass(self, definition: ast.ClassDef) -> None:
-        for line in definition.body:
-            if isinstance(line, ast.AnnAssign) and isinstance(line.target, ast.Name):
-                name = line.target.id
-                self.flags[name] = f"--{name}"
-                if isinstance(line.value, ast.Call):  # field(default=...)
-                    self.flag_defaults[name] = _constant_keywords(line.value).get("default")
-                else:
-                    self.flag_defaults[name] = _constant(line.value)
+def _computes_batch(syntax: Syntax) -> bool:
+    batch_keywords = (ARGUMENTS["micro_batch"].name, ARGUMENTS["grad_accum"].name)
+    computed = {name for call in syntax.settings_calls for name, value in call.items() if value is COMPUTED}
+    unpacks_options = any(name[0].isupper() for name in computed)
+    return unpacks_options or not computed.isdisjoint(batch_keywords)
 
 
 def _module_file(module: str) -> Path:
@@ -171,35 +170,3 @@ def _module_file(module: str) -> Path:
             if path.is_file():
                 return path
     raise InputError(f"No module named {shown(module)} is installed. Check its name, or install its package.")
-
-
-def _nodes(path: Path, follow_imports: bool = True) -> Iterator[ast.AST]:
-    """The script's syntax, and that of the files beside it that it imports."""
-    try:
-        tree = ast.parse(read_text(path), str(path))
-    except (SyntaxError, RecursionError) as error:
-        raise InputError(f"{path} is not valid Python: {error}. Fix the script.") from None
-    for node in ast.walk(tree):
-        yield node
-        for module in _imported_by(node) if follow_imports else ():
-            neighbour = path.parent / f"{module.replace('.', '/')}.py"
-            if neighbour.is_file() and neighbour != path:
-                yield from _nodes(neighbour, follow_imports=False)
-
-
-def _imported_by(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.ImportFrom):
-        return [node.module or ""]
-    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-
-
-def _constant(node: ast.expr | None) -> Any:
-    try:
-        return None if node is None else ast.literal_eval(node)
-    except (ValueError, TypeError):
-        return None
-
-
-def _constant_keywords(call: ast.Call) -> dict[str, Any]:
-    values = {keyword.arg: _constant(keyword.value) for keyword in call.keywords if keyword.arg}
-    return {name: value for name, value in values.items() if value is not None}

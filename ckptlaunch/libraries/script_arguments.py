@@ -35,6 +35,21 @@ def long_flags(words: Sequence[str]) -> Iterator[Flag]:
         yield Flag(name, values, range(start, start + 1 + len(values)))
 
 
+def loose_words(words: Sequence[str]) -> list[str]:
+    """Names for the words that belong to no long flag. A value may be a secret, so it is named by its place."""
+    if is_one_file(words) and arguments_file(words):
+        return []
+    taken = {position for flag in long_flags(words) for position in flag.positions}
+    names = []
+    for position, word in enumerate(words):
+        follows_short_flag = position > 0 and position - 1 not in taken and _OPTION.match(words[position - 1])
+        if position not in taken and _OPTION.match(word):
+            names.append(word[:2])
+        elif position not in taken and not follows_short_flag:
+            names.append(f"argument-{position + 1}")
+    return names
+
+
 def parse_flags(words: Sequence[str]) -> dict[str, Any]:
     """Flags by name. A bare one is true, several values are a list, and the last of a name wins."""
     return {flag.name: _value_of(flag) for flag in long_flags(words)}

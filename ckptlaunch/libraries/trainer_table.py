@@ -12,6 +12,7 @@ from ckptlaunch.common.mappings import json_mapping
 from ckptlaunch.job.choices import FOUR_BIT_QUANTS, PEFT_DEFAULT_TARGETS, Mode, Precision, Quant
 from ckptlaunch.job.schema import parse_value
 from ckptlaunch.job.values import boolean, word
+from ckptlaunch.libraries.optimizers import OPTIMIZERS, UNMODELLED
 from ckptlaunch.libraries.versions import has
 
 TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -68,6 +69,7 @@ MODEL_CONFIG_ARGUMENTS = (*(row.name for row in ARGUMENTS.values() if row.in_mod
 # The libraries' defaults, by job key. A test holds them to the libraries.
 
 DEFAULT_EVAL_BATCH = 8
+_USUAL_PROMPT = 512  # TRL's limit while it had one; today a prompt is as long as it comes
 TRAINER_DEFAULTS: Mapping[str, Any] = {
     "micro_batch": 8,
     "grad_accum": 1,
@@ -99,6 +101,18 @@ def model_config_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if arguments.get("dtype") == "auto":  # the checkpoint's own
         del defaults["dtype"]
     return defaults
+
+
+def generated_length(arguments: Mapping[str, Any]) -> int | None:
+    """The prompt and the completion together, where the arguments ask a trainer for completions of some length."""
+    completion, prompt = (
+        _length_in(arguments, name) for name in ("max_completion_length", "max_prompt_length")
+    )
+    return None if completion is None else completion + (prompt or _USUAL_PROMPT)
+
+
+def _length_in(arguments: Mapping[str, Any], name: str) -> int | None:
+    return readable_job_keys({"max_length": arguments.get(name)}).get("seq_len")
 
 
 def default_optimizer(versions: Mapping[str, str]) -> str:
@@ -133,15 +147,15 @@ def job_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def readable_job_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Like `job_keys`, passing over the values that mean nothing to us."""
-    return job_keys({name: value for name, value in arguments.items() if _is_readable(name, value)})
+    return job_keys({name: value for name, value in arguments.items() if is_readable(name, value)})
 
 
-def _is_readable(name: str, value: Any) -> bool:
+def is_readable(name: str, value: Any) -> bool:
     try:
-        job_keys({name: value})
+        keys = job_keys({name: value})
     except InputError:
         return False
-    return True
+    return "optimizer" not in keys or keys["optimizer"] in (*OPTIMIZERS, *UNMODELLED)
 
 
 def _plain_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:

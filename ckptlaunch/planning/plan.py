@@ -121,6 +121,7 @@ class Plan:
         return {
             "format": PLAN_FORMAT,
             "fits": self.fits,
+            "not_understood": list(self.not_understood),
             "job": job,
             "model": {
                 "parameters": shape and shape.parameters,

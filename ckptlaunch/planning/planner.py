@@ -15,6 +15,7 @@ from ckptlaunch.job.origin import Origin
 from ckptlaunch.models.resolve import find_model, find_shapes
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.alternatives import alternatives
+from ckptlaunch.planning.doubts import not_understood
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.layouts import placements, with_micro_batch
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
@@ -44,15 +45,31 @@ def make_plan(job: Job) -> Plan:
 def plan_request(request: Request, *, without_gpus: str = ASSUMED_GPU) -> Plan:
     """Plans a request. `without_gpus` is the GPU type to assume if the job and this machine have none."""
     if not (request.changed_in_stored_plan and planners_choices(request.stored)):
-        return _Planner(request, without_gpus).plan()
+        return _plan(request, without_gpus)
     # A stored plan's choices stay pins unless the change contradicts them, or gives them other tensors to fit.
     with contextlib.suppress(InputError):
-        plan = _Planner(request, without_gpus).plan()
+        plan = _plan(request, without_gpus)
         if has_its_precision(request.stored, plan.spec):
             return plan
-    return _Planner(
-        replace(request, reopens_choices=True, notes=(*request.notes, _REOPENED)), without_gpus
-    ).plan()
+    return _plan(_reopened(request), without_gpus)
+
+
+def _reopened(request: Request) -> Request:
+    return replace(request, reopens_choices=True, notes=(*request.notes, _REOPENED))
+
+
+def _plan(request: Request, without_gpus: str) -> Plan:
+    planner = _Planner(request, without_gpus)
+    resolution = planner.resolution
+    if not (request.scripts_own_settings and not_understood(request, resolution.spec)):
+        return planner.plan()
+    from ckptlaunch.planning.careful import plan_carefully, takes_savings_away
+
+    has_stored_choices = planners_choices(request.stored) and not request.reopens_choices
+    if has_stored_choices and takes_savings_away(request, resolution.pins):
+        return _plan(_reopened(request), without_gpus)
+    with_shape = replace(request, shape=planner.shape)
+    return plan_carefully(with_shape, resolution, lambda pinned: _Planner(pinned, without_gpus).plan())
 
 
 def plan_without_estimate(request: Request, why: str, *, without_gpus: str = ASSUMED_GPU) -> Plan:
@@ -69,6 +86,7 @@ def plan_without_estimate(request: Request, why: str, *, without_gpus: str = ASS
         reasons=reasons(spec, resolution.pins, origins, others=(), fits=None),
         notes=(*request.script_changes, *request.notes, *resolution.notes),
         warnings=(f"Memory was not estimated: {why}",),
+        not_understood=not_understood(request, spec),
     )
 
 
@@ -106,6 +124,7 @@ class _Planner:
                 *_warnings(Case(spec, origins, self.shape, chosen.memory)),
                 *poor_saving_warning(chosen, self.shapes, self._best_lora),
             ),
+            not_understood=not_understood(request, spec),
             alternatives=others,
             suggestions=() if fits else tuple(suggestions(resolution, request.values, spec, self._any_fit)),
         )

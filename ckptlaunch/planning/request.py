@@ -18,6 +18,7 @@ from ckptlaunch.spec.job_keys import without_derived
 
 if TYPE_CHECKING:
     from ckptlaunch.libraries.script import Script
+    from ckptlaunch.libraries.understanding import Doubts
     from ckptlaunch.planning.script_layers import ScriptBatch, ScriptLayers
 
 _DESCRIBE_A_SCRIPT = ("model", "mode", "seq_len")
@@ -32,6 +33,7 @@ class Request:
     script: "Script | None" = None
     keep_script_settings: bool = False
     observed: Mapping[str, Any] = field(default_factory=dict)  # job keys that running the script showed
+    found_unknown: tuple[str, ...] = ()  # what is not understood in its real objects, or in files
 
     shape: ModelShape | None = None  # of the model, where it is known without looking it up
     notes: tuple[str, ...] = ()
@@ -56,6 +58,21 @@ class Request:
     def undescribed(self) -> list[str]:
         """The keys that the user or the script must still give, since we assume nothing about a script's job."""
         return [key for key in _DESCRIBE_A_SCRIPT if self.script and key not in self.values]
+
+    @cached_property
+    def doubts(self) -> "Doubts | None":
+        """What reading the script leaves open, less what a rehearsal has settled or the user vouches for."""
+        if self.script is None:
+            return None
+        from ckptlaunch.libraries.understanding import doubts_about
+
+        given = [key for key, origin in self.origins.items() if origin.is_demand and not origin.is_ours]
+        return doubts_about(self.script, given).without(self.values.get("understood", ()))
+
+    @property
+    def scripts_own_settings(self) -> Mapping[str, tuple[Any, Origin]]:
+        """The micro-batch and the checkpointing with which the script runs by itself, each with its origin."""
+        return self._from_script.own_settings if self._from_script else {}
 
     @property
     def script_batch(self) -> "ScriptBatch | None":

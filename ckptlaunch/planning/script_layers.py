@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.tasks import SUPERVISED, task_named
-from ckptlaunch.libraries.optimizers import OPTIMIZERS
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.libraries.trainer_table import (
+    CHECKPOINTING_SWITCHES,
     KEY_OF_ARGUMENT,
-    job_keys,
+    generated_length,
     model_config_defaults,
     readable_job_keys,
     trainer_defaults,
@@ -17,6 +17,11 @@ from ckptlaunch.libraries.trainer_table import (
 from ckptlaunch.planning.layers import Layer
 
 _SPLIT = ("micro_batch", "grad_accum")
+_TURN_CHECKPOINTING_ON = (
+    "gradient_checkpointing_enable",
+    "activation_checkpointing_enable",
+    "prepare_model_for_kbit_training",
+)
 
 
 class ScriptBatch(NamedTuple):
@@ -30,6 +35,7 @@ class ScriptLayers(NamedTuple):
     stated: Layer
     defaults: Layer
     batch: ScriptBatch | None
+    own_settings: dict[str, tuple[Any, Origin]]  # its micro-batch and its checkpointing, with their origins
 
 
 def script_layers(
@@ -45,7 +51,7 @@ def script_layers(
     `observed` holds job keys that running the script showed, which count as set by it. `asked_for` names the
     keys of the flags and the job file.
     """
-    stated = _stated_by(script) | dict(observed)
+    stated = _without(_written_in_calls(script), asked_for) | _stated_by(script) | dict(observed)
     defaults = _left_to_its_library(script, stated.get("trainer"))
     has_trainer = stated.get("trainer") not in ("custom", None)
     batch = None
@@ -73,11 +79,34 @@ def script_layers(
         stated=Layer(Origin.SCRIPT, _without(stated, opened)),
         defaults=Layer(Origin.SCRIPT_DEFAULT, _without(defaults, opened)),
         batch=batch,
+        own_settings=_own_settings(script, stated, defaults),
     )
 
 
+def _own_settings(
+    script: Script, stated: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> dict[str, tuple[Any, Origin]]:
+    own = {"activation_checkpointing": ("none", Origin.SCRIPT_DEFAULT)}
+    for origin, values in ((Origin.SCRIPT_DEFAULT, defaults), (Origin.SCRIPT, stated)):
+        own |= {
+            key: (values[key], origin) for key in ("micro_batch", "activation_checkpointing") if key in values
+        }
+    may_turn_it_on = not script.names.isdisjoint(_TURN_CHECKPOINTING_ON)
+    if may_turn_it_on or not script.computed.isdisjoint(CHECKPOINTING_SWITCHES):
+        own["activation_checkpointing"] = ("full", Origin.SCRIPT)
+    return own
+
+
+def _written_in_calls(script: Script) -> dict[str, Any]:
+    """The dtype, attention and adapters that the script's calls spell out. Whether it makes them, a run shows."""
+    keys = readable_job_keys(script.model_keywords)
+    return _without(keys, ("mode", "quant", "trust_remote_code"))
+
+
 def _stated_by(script: Script) -> dict[str, Any]:
-    stated = job_keys(script.settings)
+    stated = readable_job_keys(script.settings)
+    if length := generated_length(script.settings):
+        stated["seq_len"] = max(length, stated.get("seq_len", 0))
     if "prepare_model_for_kbit_training" in script.names:
         stated["kbit_upcast"] = True
     if script.trainer:
@@ -97,8 +126,6 @@ def _left_to_its_library(script: Script, trainer: str | None) -> dict[str, Any]:
     if script.has_model_config:
         defaults |= model_config_defaults(script.settings)
     declared = {name: value for name, value in script.flag_defaults.items() if name in KEY_OF_ARGUMENT}
-    if declared.get("optim") not in OPTIMIZERS:  # a flag of its own, with names of its own
-        declared.pop("optim", None)
     if "use_peft" in script.switches:
         declared["use_peft"] = False
     return defaults | readable_job_keys(declared)

@@ -28,6 +28,7 @@ _CONSTANTS: dict[str, Any] = {
     "kbit_upcast": False,
     "extra_memory": 0,
     "extra_resident": 0,
+    "understood": (),
     "trust_remote_code": False,
     "reentrant": False,
     "offload_overlap": True,

@@ -90,6 +90,9 @@ class Rehearsed:
     )  # those that the rank found to differ from the plan
     config: dict[str, Any] | None = None
     notes: Sequence[str] = ()
+    unknown: Sequence[str] = ()  # what is not understood in the script's real objects
+    longest_sample: int = 0  # that the model got or will get, before any stretching
+    read_all_lengths: bool = True
     trace: Trace | None = None
     failure: str | None = None  # script, exit, weightless, library or limit
     detail: str = ""

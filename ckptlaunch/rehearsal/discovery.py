@@ -87,7 +87,40 @@ def discovered(
 
     keys = {key: value for key, value in keys.items() if not _is_left_to_the_user(key, value, request)}
     notes = [note for note in notes if "seq_len" in keys or not note.startswith("seq_len")]
-    return replace(request, observed=keys, shape=shape if "model" in keys else None, notes=tuple(notes))
+    seen = replace(
+        request,
+        observed=keys,
+        found_unknown=tuple(found.unknown),
+        shape=shape if "model" in keys else None,
+        notes=tuple(notes),
+    )
+    if "seq_len" in keys and not found.read_all_lengths:
+        seen = replace(seen, found_unknown=(*seen.found_unknown, "seq_len"))
+    # Without `trace`, the caller traces the steps itself.
+    seen = _settled(seen, steps_are_traced=found.trace is not None or not trace)
+    return with_true_length(seen, found.longest_sample)
+
+
+def _settled(request: Request, *, steps_are_traced: bool) -> Request:
+    """The request with what the run has settled listed as understood, so that a stored job keeps that too."""
+    if (doubts := request.doubts) is None:
+        return request
+    names = [*doubts.until_run, *(doubts.until_traced if steps_are_traced else ())]
+    settled = [name for name in names if name not in request.found_unknown]
+    if not settled:
+        return request
+    understood = (*request.values.get("understood", ()), *dict.fromkeys(settled))
+    return request.with_values({"understood": understood}, Origin.SCRIPT)
+
+
+def with_true_length(request: Request, longest_sample: int) -> Request:
+    """The request at the length of the script's samples, if they are longer than it says."""
+    said = request.values.get("seq_len", longest_sample)
+    if longest_sample <= said:
+        return request
+    note = f"seq_len: {said:,} → {longest_sample:,}, as the script's own samples are that long."
+    longer = replace(request, notes=(*request.notes, note))
+    return longer.with_values({"seq_len": longest_sample}, Origin.SCRIPT)
 
 
 def _outline(request: Request, without_gpus: str) -> Resolution:

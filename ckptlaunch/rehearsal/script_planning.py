@@ -12,10 +12,16 @@ from ckptlaunch.planning.planner import plan_request, plan_without_estimate
 from ckptlaunch.planning.request import Request
 
 
+def needs_discovery(request: Request) -> bool:
+    """Whether a run of the script would show something about its job that reading it does not."""
+    doubts = request.doubts
+    return bool(request.undescribed or (doubts and (doubts.until_run or doubts.until_traced)))
+
+
 def plan_discovering(request: Request, say: Callable[[str], None], without_gpus: str = ASSUMED_GPU) -> Plan:
-    """Plans a request. A script that nothing describes is first run without weights, to discover its job."""
+    """Plans a request. A script that cannot be read well enough is first run without weights."""
     script = request.script
-    if script is None or not script.shows_training or not request.undescribed:
+    if script is None or not script.shows_training or not needs_discovery(request):
         return plan_as_described(request, without_gpus)
     if request.stored_is_final or _uses_vllm(request):
         return plan_as_described(request, without_gpus)

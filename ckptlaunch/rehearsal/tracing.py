@@ -1,5 +1,6 @@
 """Plan a script's job and trace it, planning again if the trace shows more than the formula knew."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ckptlaunch.common.errors import InputError
@@ -11,11 +12,12 @@ from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import Request
 from ckptlaunch.rehearsal.child_process import Limits, Rehearsed, Say, Trace, rehearse_plan
 from ckptlaunch.rehearsal.comparison import Comparison, compare, traceable
+from ckptlaunch.rehearsal.discovery import with_true_length
 from ckptlaunch.rehearsal.script_planning import plan_as_described
 
 
 class TracedPlan(NamedTuple):
-    request: Request  # with what the script holds beyond the formula
+    request: Request  # with what the trace has shown
     plan: Plan  # for that request, by the formula
     trace: Trace
     comparison: Comparison
@@ -25,14 +27,16 @@ def plan_and_trace(request: Request, script: Script, limits: Limits, say: Say) -
     plan = plan_as_described(request, ASSUMED_GPU)
     rehearsed, trace = _trace(plan, script, limits, say)
     comparison = compare(plan, rehearsed, trace)
-    if all(size == getattr(plan.spec.training, key) for key, size in comparison.extras.items()):
-        return TracedPlan(request, plan, trace, comparison)
-
-    traced_layout = plan.spec.layout
-    request = request.with_values(comparison.extras, Origin.SCRIPT)
+    traced = plan.spec
+    request = with_true_length(request, rehearsed.longest_sample)
+    request = replace(
+        request, found_unknown=tuple(dict.fromkeys((*request.found_unknown, *rehearsed.unknown)))
+    )
+    if any(size != getattr(traced.training, key) for key, size in comparison.extras.items()):
+        request = request.with_values(comparison.extras, Origin.SCRIPT)
     plan = plan_as_described(request, ASSUMED_GPU)
-    if plan.spec.layout != traced_layout:
-        say("the script holds more than the formula knew, which changes the plan")
+    if plan.spec.layout != traced.layout:
+        say("the script needs more than the first plan knew, which changes the plan")
         rehearsed, trace = _trace(plan, script, limits, say)
     return TracedPlan(request, plan, trace, compare(plan, rehearsed, trace))
 

@@ -33,6 +33,7 @@ class Rank:
         self.in_force: dict[str, Any] = {}  # the job keys that were found to differ from the plan
         self.spec = self.planned  # with those applied
         self.estimated = plan["fits"] is not None
+        self.not_understood: list[str] = list(plan["not_understood"])
         self.planned_parameters = plan["model"]["parameters"]
         self.loads_on_host = bool(plan["memory"]["loads_on_host"])
         self.script = script

@@ -44,6 +44,7 @@ class Training:
 
     extra_memory: int
     extra_resident: int
+    understood: tuple[str, ...]
 
     def has(self, feature: str) -> bool:
         """Whether the job's library versions have a feature from the table in `libraries.versions`."""

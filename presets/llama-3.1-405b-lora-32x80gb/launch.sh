@@ -33,5 +33,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 9cf10437
 #   launch.sh 434ddbc5
-#   plan.json 49c43249
+#   plan.json 81ea9c04
 #   training_args.yaml b0a92508

@@ -28,5 +28,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 33a70a1a
 #   launch.sh f39f66a3
-#   plan.json 0f10567e
+#   plan.json 2a484040
 #   training_args.yaml 82ccc12d

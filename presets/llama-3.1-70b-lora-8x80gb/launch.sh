@@ -32,5 +32,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 8046b736
 #   launch.sh 16a303c3
-#   plan.json 5488fb68
+#   plan.json a44f9eca
 #   training_args.yaml 764a3d62

@@ -37,5 +37,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh b2eba7da
-#   plan.json d0a30552
+#   plan.json 3824a31d
 #   training_args.yaml cb0e7d69

@@ -26,5 +26,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml 06fe3253
 #   deepspeed.json fe13f5a2
 #   launch.sh 44c43daa
-#   plan.json d93db9c4
+#   plan.json e987d7d2
 #   training_args.yaml d9fb1f19

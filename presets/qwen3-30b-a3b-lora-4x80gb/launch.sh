@@ -32,5 +32,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 4781f4c8
 #   launch.sh d063bc83
-#   plan.json 4972c75e
+#   plan.json 7b7b96cd
 #   training_args.yaml ec576602

@@ -33,5 +33,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh db7853ec
-#   plan.json 961cffc3
+#   plan.json 83f323a1
 #   training_args.yaml b6101188

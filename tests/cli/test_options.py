@@ -1,6 +1,6 @@
 """Flags are read in any spelling, and bad ones are refused with their cause."""
 
-from tests.support.commands import plan_json, refusal
+from tests.support.commands import cli, plan_json, refusal
 
 
 def test_bad_options(here):
@@ -29,3 +29,17 @@ def test_flags_in_any_spelling():
     )["job"]
     expected = {"lora_rank": 8, "seq_len": 4096, "attention": "flash", "keep_logits": True, "padded": False}
     assert job | expected | {"double_quant": False, "activation_checkpointing": "full"} == job
+
+
+def test_repeated_lists_and_mappings_add_up():
+    repeated = {
+        "--env": ("A=1", "B=2,C=3", "TORCH_LOGS=a,b=c"),
+        "--lora-targets": ("q_proj", "k_proj,v_proj"),
+        "--deepspeed": ("{zero_optimization: {stage: 2}}", "{zero_optimization: {overlap_comm: false}}"),
+    }
+    words = [word for name, values in repeated.items() for value in values for word in (name, value)]
+    job = plan_json("--model", "1b", *words)["job"]
+    assert job["env"] == {"A": "1", "B": "2", "C": "3", "TORCH_LOGS": "a,b=c"}
+    assert job["lora_targets"] == ["q_proj", "k_proj", "v_proj"]
+    assert job["deepspeed"] == {"zero_optimization": {"stage": 2, "overlap_comm": False}}
+    assert "--env A=1" in " ".join(cli("plan", "--model", "1b", *words).stdout.replace("\\", "").split())

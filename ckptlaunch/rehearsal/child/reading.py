@@ -5,8 +5,17 @@ from typing import Any
 
 from torch import nn
 
-from ckptlaunch.job.tasks import SUPERVISED, TASK_OF_TRL_TRAINER, UNMODELLED_TASK, Task
+from ckptlaunch.job.tasks import (
+    CLASSIFICATION,
+    SUPERVISED,
+    TASK_OF_TRL_TRAINER,
+    UNMODELLED_TASK,
+    Task,
+    is_classifier_class,
+    task_named,
+)
 from ckptlaunch.libraries.live_arguments import read_live_arguments, trainer_kind
+from ckptlaunch.libraries.understanding import unknown_in_live_objects
 from ckptlaunch.rehearsal.child.batches import Survey
 from ckptlaunch.rehearsal.child.hollow_models import Loaded
 from ckptlaunch.runtime import observe
@@ -19,6 +28,9 @@ class Reading:
     ran: dict[str, Any] = field(default_factory=dict)  # what was in force in the trace
     config: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+    longest_sample: int = 0
+    read_all_lengths: bool = True
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -67,9 +79,8 @@ class Reading:
         if live.is_explicit("micro_batch") or live.is_explicit("grad_accum"):
             self.stated |= {key: live.values[key] for key in ("micro_batch", "grad_accum")}
         self.ran["mixed_precision"] = live.values["mixed_precision"]
-        if (
-            live.is_explicit("mixed_precision") or kind != "trl"
-        ):  # TRL's default gives way on a GPU that lacks it
+        # TRL's default gives way on a GPU that lacks it.
+        if live.is_explicit("mixed_precision") or kind != "trl":
             self.stated["mixed_precision"] = live.values["mixed_precision"]
         if trainer.optimizer is not None:
             self.stated["optimizer"] = observe.optimizer_name(trainer.optimizer)
@@ -79,6 +90,13 @@ class Reading:
         if live.evaluates and live.is_explicit("eval_batch"):
             self.stated["eval_batch"] = live.values["eval_batch"]
         self.stated |= {key: live.values[key] for key in ("loss", "seq_len") if key in live.values}
+
+    def objects(self, model: nn.Module, trainer: Any) -> None:
+        """Reads what the model and its trainer, if it has one, show together."""
+        self.unknown = unknown_in_live_objects(trainer and trainer.args, model, trainer)
+        is_classifier = any(is_classifier_class(type(module).__name__) for module in model.modules())
+        if is_classifier and task_named(self.ran["task"]) is SUPERVISED:
+            self.both(task=CLASSIFICATION.name)
 
     def lengths(self, first: int, survey: Survey | None, truncation: int, masked: bool) -> None:
         """Reads the longest sample, and whether batches are padded.
@@ -90,7 +108,9 @@ class Reading:
             survey = Survey({first}, 1)
         fixed = len(survey.lengths) == 1 and survey.batches > 1
         longest = max(*survey.lengths, first, 0 if fixed else truncation)
+        self.longest_sample = max(survey.lengths)
         if "seq_len" not in self.stated and not (survey.complete or fixed or truncation):
+            self.read_all_lengths = False
             self.note(
                 f"seq_len: {longest:,} is the longest in the {survey.batches:,} batch(es) that were read. "
                 "If later ones are longer, give --seq-len."

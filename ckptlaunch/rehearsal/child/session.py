@@ -194,7 +194,8 @@ class Session:
             reading.ran["mixed_precision"] = precision
             if precision != "no" or self.accelerator is None:  # a bare Accelerator leaves it to the launcher
                 reading.stated["mixed_precision"] = precision
-        elif self.steps == 0:
+        reading.objects(self.model, self.trainer)
+        if self.trainer is not None and self.steps == 0:
             self.finish()
         for model in self._loaded_models():  # the trained one is among them, and is renamed next
             self.ledger.name_modules(model, "teacher.")
@@ -265,6 +266,9 @@ class Session:
             ran=reading.ran,
             config=reading.config,
             notes=reading.notes,
+            unknown=reading.unknown,
+            longest_sample=reading.longest_sample,
+            read_all_lengths=reading.read_all_lengths,
             trace=self._trace,
             **failure,
         )

@@ -1,0 +1,144 @@
+"""Gather what a script's source shows: the names that it uses, its flags, and its calls of the libraries."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ckptlaunch.common.documents import read_text
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER
+
+_TRL_CONFIGS = {trainer.replace("Trainer", "Config") for trainer in TASK_OF_TRL_TRAINER}
+_TAKE_SETTINGS = {"TrainingArguments", "Seq2SeqTrainingArguments", "Accelerator", *_TRL_CONFIGS}
+
+
+class _Computed:
+    """Stands for a value that only a run shows."""
+
+
+COMPUTED = _Computed()
+Call = dict[str, Any]  # by keyword. `**options` stands under the name of what is called
+
+
+@dataclass
+class Syntax:
+    names: set[str] = field(default_factory=set)
+    flags: dict[str, str] = field(default_factory=dict)
+    flag_defaults: dict[str, Any] = field(default_factory=dict)
+    switches: set[str] = field(default_factory=set)
+    clipping: float | None = None
+
+    settings_calls: list[Call] = field(default_factory=list)  # of TrainingArguments, its kin and Accelerator
+    adapter_calls: list[Call] = field(default_factory=list)
+    quantising_calls: list[Call] = field(default_factory=list)
+    loading_calls: list[Call] = field(default_factory=list)
+    trainer_keywords: set[str] = field(default_factory=set)
+    own_trainers: list[str] = field(default_factory=list)
+    from_peft: set[str] = field(default_factory=set)
+
+    def read(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Name):
+            self.names.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            self.names.add(node.attr)
+            if isinstance(node.value, ast.Name) and node.value.id == "peft":
+                self.from_peft.add(node.attr)
+        elif isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "peft":
+            self.from_peft.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.Call):
+            self._read_call(node)
+        elif isinstance(node, ast.ClassDef):
+            self._read_class(node)
+
+    def _read_call(self, call: ast.Call) -> None:
+        owner, _, called = ast.unparse(call.func).rpartition(".")
+        keywords = _keywords(call, called)
+        if called == "add_argument":
+            self._read_add_argument(call, keywords)
+        elif called in _TAKE_SETTINGS:
+            self.settings_calls.append(keywords)
+        elif called == "LoraConfig":
+            self.adapter_calls.append(keywords)
+        elif called == "BitsAndBytesConfig":
+            self.quantising_calls.append(keywords)
+        elif called == "from_pretrained" and _is_model_class(owner.rpartition(".")[2]):
+            self.loading_calls.append(keywords)
+        elif called.endswith("Trainer"):
+            self.trainer_keywords.update(name for name, value in keywords.items() if value is not None)
+        elif called == "clip_grad_norm_":
+            norm = keywords.get("max_norm", _value(call.args[-1]) if call.args else None)
+            self.clipping = norm if isinstance(norm, int | float) else None
+
+    def _read_add_argument(self, call: ast.Call, keywords: Call) -> None:
+        for spelling in (str(given.value) for given in call.args if isinstance(given, ast.Constant)):
+            if spelling.startswith("--"):
+                name = spelling[2:].replace("-", "_")
+                self._declare(name, spelling, keywords.get("default"))
+                if keywords.get("action") == "store_true":
+                    self.switches.add(name)
+
+    def _read_class(self, definition: ast.ClassDef) -> None:
+        if any(ast.unparse(base).endswith("Trainer") for base in definition.bases):
+            self.own_trainers.append(definition.name)
+        if not any("dataclass" in ast.unparse(decorator) for decorator in definition.decorator_list):
+            return
+        for line in definition.body:
+            if isinstance(line, ast.AnnAssign) and isinstance(line.target, ast.Name):
+                if isinstance(line.value, ast.Call):
+                    default = _keywords(line.value, "field").get("default")
+                else:
+                    default = _value(line.value) if line.value else None
+                self._declare(line.target.id, f"--{line.target.id}", default)
+
+    def _declare(self, name: str, spelling: str, default: Any) -> None:
+        self.flags[name] = spelling
+        self.flag_defaults[name] = None if default is COMPUTED else default
+
+
+def read_syntax(path: Path) -> Syntax:
+    """Reads a script, and the files beside it that it imports."""
+    syntax = Syntax()
+    for node in _nodes(path):
+        syntax.read(node)
+    return syntax
+
+
+def _is_model_class(name: str) -> bool:
+    return ("Model" in name or "For" in name) and "Peft" not in name
+
+
+def _nodes(path: Path, follow_imports: bool = True) -> Iterator[ast.AST]:
+    try:
+        tree = ast.parse(read_text(path), str(path))
+    except (SyntaxError, RecursionError) as error:
+        raise InputError(f"{path} is not valid Python: {error}. Fix the script.") from None
+    for node in ast.walk(tree):
+        yield node
+        for module in _imported_by(node) if follow_imports else ():
+            neighbour = path.parent / f"{module.replace('.', '/')}.py"
+            if neighbour.is_file() and neighbour != path:
+                yield from _nodes(neighbour, follow_imports=False)
+
+
+def _imported_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.ImportFrom):
+        return [node.module or ""]
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def _keywords(call: ast.Call, called: str) -> Call:
+    return {
+        keyword.arg or called: _value(keyword.value) if keyword.arg else COMPUTED for keyword in call.keywords
+    }
+
+
+def _value(node: ast.expr) -> Any:
+    """A constant, or the name of one of torch's dtypes. Anything else is COMPUTED."""
+    if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "torch":
+        return node.attr
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return COMPUTED

@@ -1,0 +1,146 @@
+"""Name what ckptlaunch does not understand in a script's arguments, its source, or its real objects."""
+
+from collections.abc import Collection, Iterator, Mapping
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ckptlaunch.common.mappings import json_mapping
+from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER, UNMODELLED_TASK
+from ckptlaunch.job.values import word
+from ckptlaunch.libraries import argument_classes as classes
+from ckptlaunch.libraries.script_arguments import loose_words
+from ckptlaunch.libraries.trainer_table import CHECKPOINTING_SWITCHES, KEY_OF_ARGUMENT, evaluates, is_readable
+
+if TYPE_CHECKING:
+    from ckptlaunch.libraries.script import Script
+
+_OFF = ("none", "null", "false", "no", "0", "0.0", "", "[]", "{}", "()")
+# A value that the script computes is no matter for doubt if one of these job keys is known.
+_SETTLED_BY = {
+    **{name: (key,) for name, key in KEY_OF_ARGUMENT.items()},
+    "per_device_train_batch_size": ("micro_batch", "global_batch"),
+    "gradient_accumulation_steps": ("grad_accum", "global_batch"),
+    "bf16": ("mixed_precision",),
+    "fp16": ("mixed_precision",),
+    "quantization_config": ("mode",),
+}
+
+
+class Doubts(NamedTuple):
+    """The names in a script that are not understood, by what it takes to settle them."""
+
+    unknown: tuple[str, ...]  # nothing settles these
+    until_run: tuple[str, ...]  # the script's own flags and computed values: a rehearsal shows what they do
+    until_traced: tuple[str, ...]  # its own trainers: a rehearsal must also trace their steps
+
+    def without(self, understood: Collection[str]) -> "Doubts":
+        return Doubts(*(tuple(name for name in names if name not in understood) for names in self))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.unknown, *self.until_run, *self.until_traced)))
+
+
+def unknown_arguments(arguments: Mapping[str, Any]) -> Iterator[str]:
+    """The names of the arguments that, at these values, are neither counted nor known to be harmless."""
+    for name, value in arguments.items():
+        if name in classes.HOLD_LOADING_ARGUMENTS and (inside := json_mapping(value)) is not None:
+            yield from unknown_arguments(inside)
+        elif not _is_understood(name, value):
+            yield name
+
+
+def _is_understood(name: str, value: Any) -> bool:
+    if name not in classes.CLASSED:
+        negated = name.removeprefix("no_")  # HfArgumentParser's way to turn a switch off
+        return negated != name and negated in classes.CLASSED
+    if name in classes.HARMLESS or word(value) in _OFF:
+        return True
+    if name in classes.UNDERSTOOD_VALUES:
+        values = value if isinstance(value, list | tuple) else [value]
+        return all(word(each) in classes.UNDERSTOOD_VALUES[name] for each in values)
+    return name in classes.COUNTED and is_readable(name, value)
+
+
+def doubts_about(script: "Script", known_keys: Collection[str]) -> Doubts:
+    """What reading a script leaves open. `known_keys` are the job keys that the user has given."""
+    own_flags = [name for name in script.declared_flags if name not in classes.CLASSED]
+    arguments = {**script.flag_defaults, **script.model_keywords, **script.settings}
+    of_the_libraries = {name: value for name, value in arguments.items() if name not in own_flags}
+    unreadable = list(unknown_arguments(of_the_libraries))
+    # A script may give a library's name to a flag of its own, with values of its own.
+    own_flags += [name for name in unreadable if name in script.declared_flags and name in classes.COUNTED]
+    unknown = [name for name in unreadable if name not in own_flags]
+    unknown += [name for name in script.peft_configs if name not in classes.PEFT_CONFIGS]
+    unknown += _generating_or_unmodelled(script.names, script.settings)
+
+    until_run = [*own_flags, *_computed(script, known_keys), *loose_words(script.arguments)]
+    if script.cuts_no_samples and "seq_len" not in known_keys:
+        until_run.append("max_length")
+    if "compute_metrics" in script.trainer_keywords and evaluates(script.settings):
+        until_run.append("compute_metrics")
+    until_traced = [*script.own_trainers, *script.trainer_keywords & {"compute_loss_func"}]
+    return Doubts(tuple(unknown), tuple(until_run), tuple(until_traced))
+
+
+def _computed(script: "Script", known_keys: Collection[str]) -> Iterator[str]:
+    """The arguments that can move memory, and whose values only a run shows."""
+    # Such a value is nearly always that of the script's flag for the same thing.
+    known = {*known_keys, *(KEY_OF_ARGUMENT[name] for name in script.flags if name in KEY_OF_ARGUMENT)}
+    for name in sorted(script.computed):
+        is_replaced = name.startswith(CHECKPOINTING_SWITCHES)  # by the plan's checkpointing
+        if name not in classes.HARMLESS and not is_replaced and known.isdisjoint(_SETTLED_BY.get(name, ())):
+            yield name
+
+
+def _generating_or_unmodelled(class_names: Collection[str], arguments: Mapping[str, Any]) -> Iterator[str]:
+    for name in sorted(class_names):
+        if name in classes.GENERATING_TRAINERS or TASK_OF_TRL_TRAINER.get(name) is UNMODELLED_TASK:
+            yield name
+    if "GKDTrainer" in class_names and "lmbda" not in arguments:
+        yield from unknown_arguments({"lmbda": classes.ON_POLICY_SHARE_OF_GKD})
+
+
+def unknown_in_live_objects(args: Any, model: Any, trainer: Any = None) -> list[str]:
+    """What only the real objects show. `args` is the TrainingArguments; a loop has neither them nor a trainer."""
+    arguments = _library_fields(args)
+    names = list(unknown_arguments(arguments))
+    for module in model.modules():
+        for config in getattr(module, "peft_config", {}).values():
+            names += _unknown_in_adapters(config)
+    if trainer is not None:
+        names += _generating_or_unmodelled([kind.__name__ for kind in type(trainer).__mro__], arguments)
+        if _keeps_evaluation_logits(trainer, model):
+            names.append("compute_metrics")
+    return list(dict.fromkeys(names))
+
+
+def _unknown_in_adapters(config: Any) -> Iterator[str]:
+    if type(config).__name__ not in classes.PEFT_CONFIGS:
+        yield type(config).__name__
+        return
+    options = _library_fields(config)
+    options.pop("target_parameters", None)  # PEFT itself moves the targets on fused experts here
+    yield from unknown_arguments(options)
+
+
+def _library_fields(settings: Any) -> dict[str, Any]:
+    """The fields that a library's dataclass declares. Those that a script's subclass adds are its own flags."""
+    kinds = (
+        kind
+        for kind in type(settings).__mro__
+        if kind.__module__.startswith(("transformers.", "trl.", "peft."))
+    )
+    fields = getattr(next(kinds, None), "__dataclass_fields__", {})
+    values = {name: getattr(settings, name, None) for name, field in fields.items() if field.init}
+    return {name: value.value if isinstance(value, Enum) else value for name, value in values.items()}
+
+
+def _keeps_evaluation_logits(trainer: Any, model: Any) -> bool:
+    """Whether the Trainer gathers a vocabulary of logits for every token of the evaluation set, on the GPU."""
+    args = trainer.args
+    is_reduced = (
+        trainer.preprocess_logits_for_metrics or args.batch_eval_metrics or args.eval_accumulation_steps
+    )
+    has_vocabulary_head = getattr(model, "get_output_embeddings", lambda: None)() is not None
+    return bool(trainer.compute_metrics and trainer.eval_dataset and has_vocabulary_head and not is_reduced)

@@ -1,0 +1,40 @@
+"""All that is not understood about a job: in its script, its overrides and its own keys."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER, UNMODELLED_TASK
+from ckptlaunch.libraries.optimizers import UNMODELLED
+from ckptlaunch.planning.request import Request
+from ckptlaunch.spec import Spec
+
+
+def not_understood(request: Request, spec: Spec) -> tuple[str, ...]:
+    """The flags, keys and classes that may move memory and are not counted, less those that the user vouches for."""
+    names = [*request.found_unknown, *_in_the_overrides(spec)]
+    if request.doubts:
+        names = [*request.doubts.names, *names]
+    training = spec.training
+    if training.optimizer in UNMODELLED:
+        names.append(training.optimizer)
+    names_its_trainer = not TASK_OF_TRL_TRAINER.keys().isdisjoint((*names, *training.understood))
+    if training.task is UNMODELLED_TASK and not names_its_trainer:
+        names.append("task")
+    return tuple(name for name in dict.fromkeys(names) if name not in training.understood)
+
+
+def _in_the_overrides(spec: Spec) -> Iterator[str]:
+    overrides = spec.overrides
+    if not (overrides.accelerate or overrides.deepspeed):
+        return
+    from ckptlaunch.libraries.configs.key_classes import unknown_settings
+    from ckptlaunch.libraries.configs.overrides import read_overrides
+
+    strategy = spec.layout.strategy
+    configs = read_overrides(overrides.accelerate, overrides.deepspeed, spec.layout.fsdp_version)
+    in_use = replace(
+        configs,
+        fsdp=configs.fsdp if strategy.uses_fsdp else None,
+        deepspeed=configs.deepspeed if strategy.uses_deepspeed else None,
+    )
+    yield from (setting.name for setting in unknown_settings(in_use))
