@@ -3,19 +3,23 @@
     python benchmarks/accuracy.py [FILE...] [--rows] [--plot docs/accuracy.png]
 
 A FILE holds one run a line, as `measured.jsonl` and the output of `gpu_memory.py` do, or is a run's record.json.
+With no FILE, the errors are over `measured.jsonl`, and the verdicts over `recent.jsonl` too.
 """
 
 import argparse
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from statistics import median
 
-from ckptlaunch import Job, make_plan
+from ckptlaunch import InputError, Job, make_plan
+from ckptlaunch.job.schema import KEYS
 
 MEASURED = Path(__file__).with_name("measured.jsonl")
+RECENT = Path(__file__).with_name("recent.jsonl")
+VERDICTS = ("fits", "tight", "no", "unknown")
 GIB = 2**30
 
 
@@ -41,7 +45,7 @@ class Scored:
         return self.error("speed", "tokens_per_second_per_gpu")
 
 
-def score(paths=(MEASURED,)):
+def read_runs(paths):
     runs = []
     for path in paths:
         text = Path(path).read_text()
@@ -50,7 +54,30 @@ def score(paths=(MEASURED,)):
             if str(path).endswith(".json")
             else map(json.loads, text.splitlines())
         )
-    return [Scored(run, make_plan(Job(**run["job"])).to_dict()) for run in runs]
+    return runs
+
+
+def score_each(paths):
+    """The runs that can be planned, each with its plan, and the others, each with what stands in the way."""
+    rows, left_out = [], []
+    for run in read_runs(paths):
+        if unknown := [key for key in run["job"] if key not in KEYS]:
+            left_out.append((run, f"no job key {', '.join(unknown)}"))
+            continue
+        try:
+            rows.append(Scored(run, make_plan(Job(**run["job"])).to_dict()))
+        except InputError as error:
+            left_out.append((run, str(error)))
+    return rows, left_out
+
+
+def score(paths=(MEASURED,)):
+    """Scores runs of which every one must be planned."""
+    return [Scored(run, make_plan(Job(**run["job"])).to_dict()) for run in read_runs(paths)]
+
+
+def verdict_counts(rows, outcome):
+    return Counter(row.plan["verdict"] for row in rows if row.run["outcome"] == outcome)
 
 
 def summary(errors):
@@ -95,17 +122,26 @@ def report(rows):
     ]:
         if group:
             print(f"  {name:12}{summary([row.memory_error for row in group])}")
-    print("Verdicts")
-    for outcome, verdict in (("oom", False), ("ok", True)):
-        group = [row for row in rows if row.run["outcome"] == outcome]
-        wrong = [row.run["id"] for row in group if row.plan["fits"] != verdict]
-        print(f"  {outcome:12}{len(group) - len(wrong):4} of {len(group)} right   {' '.join(wrong)}")
     print("Tokens a second, tight runs")
     for name, group in grouped(
         [row for row in rows if row.tight and row.speed_error is not None], lambda job: job["gpu_type"]
     ):
         right, total = pairs_in_order(group)
         print(f"  {name:12}{summary([row.speed_error for row in group])}   {right} of {total} pairs in order")
+
+
+def report_verdicts(rows, left_out, *, name_each):
+    print(f"{'Verdicts':14}{''.join(f'{verdict:>8}' for verdict in VERDICTS)}{'left out':>10}")
+    for outcome, opposite in (("oom", "fits"), ("ok", "no")):
+        counts = verdict_counts(rows, outcome)
+        cells = "".join(f"{counts[verdict]:8}" for verdict in VERDICTS)
+        missing = sum(run["outcome"] == outcome for run, _ in left_out)
+        wrong = [
+            row.run["id"] for row in rows if (row.run["outcome"], row.plan["verdict"]) == (outcome, opposite)
+        ]
+        print(f"  {outcome:12}{cells}{missing:10}   {' '.join(wrong)}")
+    for run, why in left_out if name_each else []:
+        print(f"  left out: {run['id']}: {why}")
 
 
 def plot(rows, path):
@@ -135,11 +171,11 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("files", nargs="*", default=[MEASURED])
+    parser.add_argument("files", nargs="*")
     parser.add_argument("--rows", action="store_true", help="print every run too")
     parser.add_argument("--plot", metavar="PNG", help="draw predicted against measured")
     arguments = parser.parse_args()
-    rows = score(arguments.files)
+    rows, _ = score_each(arguments.files or [MEASURED])
     for row in rows if arguments.rows else []:
         memory, speed = (
             "" if error is None else f"{error:+.1%}" for error in (row.memory_error, row.speed_error)
@@ -149,6 +185,7 @@ def main():
             f"memory {memory:>7}   speed {speed:>7}"
         )
     report(rows)
+    report_verdicts(*score_each(arguments.files or [MEASURED, RECENT]), name_each=arguments.rows)
     if arguments.plot:
         plot(rows, arguments.plot)
 

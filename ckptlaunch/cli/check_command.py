@@ -16,7 +16,7 @@ from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.launch_plans import assumed_flags, better_plan
 from ckptlaunch.cli.job_request import read_request
 from ckptlaunch.cli.options import JobCommand
-from ckptlaunch.cli.report import change_flags, need_text, verdict
+from ckptlaunch.cli.report import change_flags, need_text, show_verdict
 from ckptlaunch.cli.screen import NO_BREAK, Screen
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.schema import spelled
@@ -201,7 +201,7 @@ def _show_estimate(screen: Screen, launch: Launch, plan: Plan, named: bool) -> N
     if named:
         screen.line((launch.files[0].document.name, "bold"))
     memory = plan.estimated().memory
-    screen.line(verdict(memory), f": {need_text(memory)} with {job.gpus} × {job.gpu_type}", hang=2)
+    show_verdict(screen, plan, f"{need_text(memory)} with {job.gpus} × {job.gpu_type}")
     screen.line(
         f"{job.model} · {job.mode} · {job.seq_len:,} tokens · global batch {job.global_batch}", indent=2
     )
@@ -213,15 +213,22 @@ def _show_estimate(screen: Screen, launch: Launch, plan: Plan, named: bool) -> N
 
 def _show_better(screen: Screen, pinned: Plan, better: Plan) -> None:
     gain = pinned.estimated().speed.step_seconds / better.estimated().speed.step_seconds
-    need = need_text(better.estimated().memory)
+    memory = better.estimated().memory
+    need = need_text(memory)
     if not better.fits:
         screen.line(("No other setup fits", "bold"), f": the nearest needs {need}.", hang=2)
         for suggestion in better.suggestions[:_SUGGESTIONS_SHOWN]:
             flags = " ".join(change_flags(suggestion.change))
             screen.line(f"{flags} would: {suggestion.why}", indent=2, hang=4)
-    elif pinned.fits and gain <= TIE_MARGIN:
-        screen.line("`ckptlaunch plan` finds nothing faster.")
+        return
+    if not pinned.fits:
+        outcome = "it fits" if memory.has_room else "it fits tightly"
+    elif memory.has_room and not pinned.estimated().memory.has_room:
+        outcome = f"it leaves headroom, at about {gain:.2f}× the speed"
+    elif gain > TIE_MARGIN:
+        outcome = f"about {gain:.2f}× the speed"
     else:
-        outcome = f"about {gain:.2f}× the speed" if pinned.fits else "it fits"
-        screen.line(("`ckptlaunch plan` would choose", "bold"), f": {outcome}, in {need}", hang=2)
-        screen.line(_setup(better), indent=2)
+        screen.line("`ckptlaunch plan` finds nothing faster.")
+        return
+    screen.line(("`ckptlaunch plan` would choose", "bold"), f": {outcome}, in {need}", hang=2)
+    screen.line(_setup(better), indent=2)

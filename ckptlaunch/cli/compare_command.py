@@ -11,10 +11,11 @@ from rich.text import Text
 
 from ckptlaunch.cli.job_request import plan_for, read_request
 from ckptlaunch.cli.options import JobCommand
-from ckptlaunch.cli.report import memory_bar
+from ckptlaunch.cli.report import memory_bar, not_understood_text
 from ckptlaunch.cli.screen import Screen
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import GIB, gib
+from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.qlora import qlora_saving
 from ckptlaunch.spec import Layout
@@ -70,6 +71,10 @@ def _show(plans: list[Plan]) -> None:
         "Figures are for one GPU. W is weights and # the rest; b is the micro-batch, +ckpt "
         "checkpointing and +off offload."
     )
+    if any(plan.verdict is Verdict.TIGHT for plan in plans):
+        screen.line("A tight setup may run out of memory. `ckptlaunch plan` says what would give it room.")
+    for unknown in dict.fromkeys(not_understood_text(plan) for plan in plans if plan.not_understood):
+        screen.line(("Unknown: ", "yellow"), f"{unknown}. The figures are for the rest.", hang=9)
     _savings(screen, plans)
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
         screen.line(("Note: ", "cyan"), note, hang=6)
@@ -89,8 +94,16 @@ def _row(plan: Plan) -> tuple[str | Text, ...]:
         f"{memory.required_bytes / GIB:,.1f}",
         Text.assemble(*bar),
         f"{speed.tokens_per_second_per_gpu:,.0f}" if memory.fits else "",
-        _short_layout(plan.spec.layout) if memory.fits else "does not fit",
+        _outcome(plan),
     )
+
+
+def _outcome(plan: Plan) -> str:
+    """The setup, with the verdict unless that is `fits`."""
+    if plan.verdict is Verdict.NO:
+        return "does not fit"
+    setup = _short_layout(plan.spec.layout)
+    return setup if plan.verdict is Verdict.FITS else f"{plan.verdict}: {setup}"
 
 
 def _cards(plan: Plan) -> str:

@@ -73,7 +73,7 @@ def _next_command(
     given = {
         name: value for name, value in options.items() if value not in (None, False) and "slurm" not in name
     }
-    if result.suggestions:
+    if result.fits is False:
         change = result.suggestions[0].change
         kept = {name: value for name, value in given.items() if name not in change}
         return ["ckptlaunch", "plan", *_typed(kept), *slurm_words(options), *change_flags(change), *script]

@@ -4,11 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptlaunch.cli.screen import NO_BREAK, Piece, Screen, count_text, duration_text
-from ckptlaunch.common.units import GIB, gib
+from ckptlaunch.common.units import GIB, gib, percent
 from ckptlaunch.estimate.memory import Memory
+from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.job.schema import flag, spelled
 from ckptlaunch.planning.plan import Plan
 
+_VERDICTS = {
+    Verdict.FITS: ("Fits", "bold green"),
+    Verdict.TIGHT: ("Tight", "bold yellow"),
+    Verdict.NO: ("Does not fit", "bold red"),
+    Verdict.UNKNOWN: ("Unknown", "bold yellow"),
+}
 # Each part has a letter of its own, so the bar needs no colour.
 _PARTS = {
     "weights": ("W", "blue"),
@@ -55,19 +62,45 @@ def show_plan(screen: Screen, plan: Plan) -> None:
         screen.line(("Warning: ", "yellow"), warning, hang=9)
 
 
-def verdict(memory: Memory) -> Piece:
-    return ("Fits", "bold green") if memory.fits else ("Does not fit", "bold red")
+def verdict_word(plan: Plan) -> Piece:
+    return _VERDICTS[plan.verdict]
 
 
 def need_text(memory: Memory) -> str:
-    """What is needed of what there is: of a GPU's memory, or of the host's if that alone is short."""
-    if _only_the_host_is_short(memory):
+    """What is needed of what there is: of a GPU's memory, or of the host's if that is the shorter of the two."""
+    if _host_is_the_limit(memory):
         return f"{gib(memory.host_bytes)} of {gib(memory.host_capacity_bytes or 0)} of host memory"
     return f"{gib(memory.required_bytes)} of {gib(memory.capacity_bytes)}"
 
 
-def _only_the_host_is_short(memory: Memory) -> bool:
-    return memory.fits_gpu and not memory.fits_host
+def _host_is_the_limit(memory: Memory) -> bool:
+    if not memory.fits_host:
+        return memory.tensors_fit
+    return memory.has_room_on_gpu and not memory.has_room_on_host
+
+
+def show_verdict(screen: Screen, plan: Plan, need: str) -> None:
+    """Shows the verdict with `need`, which says what the estimate needs, and why the verdict is in doubt if it is."""
+    memory = plan.estimated().memory
+    if plan.not_understood:
+        screen.line(verdict_word(plan), f": {not_understood_text(plan)}.", hang=2)
+        outcome = "" if memory.fits else ", which does not fit"
+        screen.line(f"The part that is understood needs {need}{outcome}.", hang=2)
+    else:
+        screen.line(verdict_word(plan), f": {need}", hang=2)
+    if memory.verdict is not Verdict.TIGHT:
+        return
+    if memory.fits:
+        screen.line(
+            f"That leaves under {percent(memory.headroom)} free, so it may run out of memory.", hang=2
+        )
+    else:
+        screen.line("Its tensors fit but their margin does not, so `run` needs --ignore-fit.", hang=2)
+
+
+def not_understood_text(plan: Plan) -> str:
+    verb = "is" if len(plan.not_understood) == 1 else "are"
+    return f"{', '.join(plan.not_understood)} {verb} not understood"
 
 
 def _headline(screen: Screen, plan: Plan) -> None:
@@ -77,15 +110,18 @@ def _headline(screen: Screen, plan: Plan) -> None:
     if machine.nodes > 1:
         where += f" on {machine.nodes} nodes"
     if plan.estimate is None:
-        screen.line(("Not estimated", "bold yellow"), f": {where}, global batch {job.global_batch}")
+        screen.line(
+            verdict_word(plan), f". Not estimated for {where}, global batch {job.global_batch}", hang=2
+        )
+        if plan.not_understood:
+            screen.line(f"{not_understood_text(plan)}.", hang=2)
         return
     shape = plan.estimate.shapes.trained
     memory = plan.estimate.memory
-    if _only_the_host_is_short(memory):
-        need = f"{need_text(memory)}, for {where}"
+    if _host_is_the_limit(memory):
+        show_verdict(screen, plan, f"{need_text(memory)}, for {where}")
     else:
-        need = f"{need_text(memory)} on each of {where}"
-    screen.line(verdict(memory), f": {need}")
+        show_verdict(screen, plan, f"{need_text(memory)} on each of {where}")
     mode = f"{job.mode} ({job.quant})" if job.quant else job.mode
     sizes = f"{count_text(shape.parameters)} parameters, {count_text(plan.trainable_parameters or 0)} trained"
     screen.line(f"{job.model}: {sizes}; {shape.origin}", hang=2)
@@ -194,15 +230,16 @@ def change_flags(change: Mapping[str, Any]) -> list[str]:
 
 
 def _suggestions(screen: Screen, plan: Plan) -> None:
-    if plan.fits is not False:
+    if plan.memory is None or plan.memory.has_room:
         return
+    aim = "give it room" if plan.memory.verdict is Verdict.TIGHT else "make it fit"
     screen.line()
     if not plan.suggestions:
         screen.line(
-            "No single change makes this fit. Try several at once: more GPUs, --mode qlora, a shorter --seq-len."
+            f"No single change was found to {aim}. Try several at once: more GPUs, --mode qlora, a shorter --seq-len."
         )
         return
-    screen.line(("Any one of these would fit", "bold"), " (* changes what is trained)")
+    screen.line((f"Any one of these would {aim}", "bold"), " (* changes what is trained)")
     for suggestion in plan.suggestions:
         mark = "* " if suggestion.changes_training else "  "
         flags = " ".join(change_flags(suggestion.change)) + " "

@@ -13,3 +13,11 @@ def gib(size: float) -> str:
     else:
         decimals = 2
     return f"{size / GIB:,.{decimals}f} GiB"
+
+
+def percent(share: float) -> str:
+    """A share in whole percent, or to a tenth where it is small."""
+    hundredths = 100 * share
+    if 0 < hundredths < 0.1:
+        return "under 0.1%"
+    return f"{hundredths:,.0f}%" if hundredths >= 10 else f"{round(hundredths, 1):g}%"

@@ -14,6 +14,11 @@ def required(allocated: int, machine: Machine) -> int:
     return int(allocated * (1 + ALLOCATOR_SLACK)) + context(machine)
 
 
+def less_headroom(capacity: int, headroom: float) -> int:
+    """The most that a job may require of a card or a host, and still leave this share of it free."""
+    return int(capacity * (1 - headroom))
+
+
 def context(machine: Machine) -> int:
     """The CUDA context and NCCL's buffers: the most that nvidia-smi showed above torch's reserved memory."""
     if machine.on_cpu:

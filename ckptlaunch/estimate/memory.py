@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ckptlaunch.estimate import margin
 from ckptlaunch.estimate.holdings import Holdings, holdings_of
 from ckptlaunch.estimate.phases import PHASES, Moment, phases_of
+from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.spec import Spec
 
@@ -18,10 +19,12 @@ class Memory(NamedTuple):
     parts: dict[str, int]  # of that peak
     phases: dict[str, int]
     required_bytes: int  # the worst phase, with the margin
+    context_bytes: int  # the part of the margin that every run takes
     capacity_bytes: int
     host_bytes: int
     host_phases: dict[str, int]
     host_capacity_bytes: int | None
+    headroom: float
     loads_on_host: bool  # a quantised model that one card cannot hold whole
     checkpointing_helps: bool  # the worst moment holds tensors of a block that is not checkpointed
 
@@ -36,6 +39,32 @@ class Memory(NamedTuple):
     @property
     def fits(self) -> bool:
         return self.fits_gpu and self.fits_host
+
+    @property
+    def tensors_fit(self) -> bool:
+        """Whether the card would do if the allocator had no slack."""
+        return max(self.phases.values()) + self.context_bytes <= self.capacity_bytes
+
+    @property
+    def has_room_on_gpu(self) -> bool:
+        return self.required_bytes <= margin.less_headroom(self.capacity_bytes, self.headroom)
+
+    @property
+    def has_room_on_host(self) -> bool:
+        if self.host_capacity_bytes is None:
+            return True
+        return self.host_bytes <= margin.less_headroom(self.host_capacity_bytes, self.headroom)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the job fits with its headroom to spare."""
+        return self.has_room_on_gpu and self.has_room_on_host
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.has_room:
+            return Verdict.FITS
+        return Verdict.TIGHT if self.tensors_fit and self.fits_host else Verdict.NO
 
 
 def estimate_memory(spec: Spec, shapes: Shapes, *, kernel_scratch: bool = True) -> Memory:
@@ -60,10 +89,12 @@ def estimate_memory(spec: Spec, shapes: Shapes, *, kernel_scratch: bool = True) 
         parts=_parts(rank, peak, working_name="logits" if peak_phase == "loss" else "temporaries"),
         phases=totals,
         required_bytes=required,
+        context_bytes=margin.context(machine),
         capacity_bytes=machine.gpu_memory,
         host_bytes=max(host_phases.values()),
         host_phases=host_phases,
         host_capacity_bytes=machine.host_memory,
+        headroom=machine.headroom,
         loads_on_host=rank.settings.loads_on_host,
         checkpointing_helps=peak.total == worst and peak.unit > rank.checkpointed,
     )

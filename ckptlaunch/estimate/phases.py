@@ -143,8 +143,10 @@ def _evaluation(rank: Holdings) -> Moment:
         keep_logits=False,
     )
     working = inference_peak(evaluated)
-    for frozen in rank.frozen:  # the whole of its pass is taken to grow with the batch
-        working = max(working, frozen.pass_peak * evaluated.batch // rank.workload.batch)
+    for frozen in rank.frozen:
+        gathered = frozen.footprint.gathered  # the rest of its pass is taken to grow with the batch
+        in_training = frozen.pass_peak - gathered
+        working = max(working, gathered + in_training * evaluated.batch // rank.workload.batch)
     return _moment(rank, buffers=rank.footprint.idle + rank.footprint.inference_buffers, working=working)
 
 

@@ -14,6 +14,7 @@ class Machine:
     nodes: int
     gpu_memory: int
     host_memory: int | None  # of one node; None when it is not limited
+    headroom: float  # the share of each of the two that the planner leaves free
     gpu_link: float
     node_link: float
     host_link: float

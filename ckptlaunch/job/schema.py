@@ -117,6 +117,9 @@ class Job:
     )
     gpu_memory: int | None = _key(values.memory, "Memory of one GPU, as 24GiB. [the table's]")
     host_memory: int | None = _key(values.memory, "RAM of one node, as 512GiB.")
+    headroom: float | None = _key(
+        values.probability, "The share of the card and of the host to leave free above the margin. [0.05]"
+    )
     gpu_link: float | None = _key(values.bandwidth, "GB/s that collectives reach inside a node.")
     node_link: float | None = _key(values.bandwidth, "GB/s of one node's network, or 400Gbps.")
     host_link: float | None = _key(values.bandwidth, "GB/s between a GPU and host memory.")

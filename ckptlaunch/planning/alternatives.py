@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ckptlaunch.common.units import gib
+from ckptlaunch.common.units import gib, percent
+from ckptlaunch.planning.defeats import Defeat, defeat_of
 from ckptlaunch.planning.layouts import with_micro_batch
-from ckptlaunch.planning.search import TIE_MARGIN, Candidate, Search, complexity, fewest_layers
+from ckptlaunch.planning.search import Candidate, Search, fewest_layers
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import differing_keys
 from ckptlaunch.spec.layout import SEARCHED_KEYS
@@ -23,14 +24,22 @@ def alternatives(search: Search, chosen: Candidate) -> Iterator[Alternative]:
     others = (*_one_step_away(search, chosen.spec), *_other_strategies(search, chosen.spec))
     for other in others:
         differing = differing_keys(chosen.spec, other.spec)
-        speed = chosen.speed.step_seconds / other.speed.step_seconds
         yield Alternative(
             change={key: differing[key] for key in SEARCHED_KEYS if key in differing},
             fits=other.memory.fits,
             required_bytes=other.memory.required_bytes,
-            relative_speed=round(speed, 3),
-            why=_why_it_lost(other, chosen, speed, search.layers),
+            relative_speed=round(chosen.speed.step_seconds / other.speed.step_seconds, 3),
+            why=_why_it_lost(other, chosen, search.layers),
         )
+
+
+def with_next_micro_batch(search: Search, chosen: Spec) -> Candidate | None:
+    """The chosen layout at the next larger micro-batch, if the search may take one."""
+    larger = next((size for size in search.micro_batches if size > chosen.layout.micro_batch), None)
+    if larger is None:
+        return None
+    syncs = with_micro_batch(chosen, search.pins, larger)
+    return search.estimated(syncs[0] if chosen.layout.sync_each_batch else syncs[-1])
 
 
 def _one_step_away(search: Search, chosen: Spec) -> Iterator[Candidate]:
@@ -39,13 +48,12 @@ def _one_step_away(search: Search, chosen: Spec) -> Iterator[Candidate]:
     checkpointed = layout.checkpointed_layers(search.layers)
     if search.pins.activation_checkpointing is None and not fewest_layers(chosen):
         yield search.estimated(search.checkpointing(chosen, 0 if checkpointed else search.layers))
-    if larger := next((size for size in search.micro_batches if size > layout.micro_batch), None):
-        syncs = with_micro_batch(chosen, search.pins, larger)
-        yield search.estimated(syncs[0] if layout.sync_each_batch else syncs[-1])
+    if larger := with_next_micro_batch(search, chosen):
+        yield larger
     if layout.offload:
         for placed in search.placements:
             if placed.layout.strategy is layout.strategy and not placed.layout.offload:
-                yield search.fastest([placed]) or search.leanest(placed)
+                yield search.best([placed])
 
 
 def _other_strategies(search: Search, chosen: Spec) -> Iterator[Candidate]:
@@ -58,20 +66,19 @@ def _other_strategies(search: Search, chosen: Spec) -> Iterator[Candidate]:
         and offloaded.issuperset(placed.layout.offload.names)
     ]
     for strategy in dict.fromkeys(placed.layout.strategy for placed in rivals):
-        among = [placed for placed in rivals if placed.layout.strategy is strategy]
-        yield search.fastest(among) or min(
-            map(search.leanest, among), key=lambda each: each.memory.required_bytes
-        )
+        yield search.best([placed for placed in rivals if placed.layout.strategy is strategy])
 
 
-def _why_it_lost(other: Candidate, chosen: Candidate, relative_speed: float, layers: int) -> str:
-    if not other.memory.fits_host:
-        return f"needs {gib(other.memory.host_bytes)} of host memory"
-    if not other.memory.fits:
-        return "does not fit"
-    if relative_speed < 1 / TIE_MARGIN:
-        extra = {part: seconds - chosen.speed.parts[part] for part, seconds in other.speed.parts.items()}
-        return f"more {max(extra, key=extra.__getitem__)} time"
-    if complexity(other.spec, layers) > complexity(chosen.spec, layers):
-        return "as fast, but less simple"
-    return "as fast, but less headroom"
+def _why_it_lost(other: Candidate, chosen: Candidate, layers: int) -> str:
+    extra = {part: seconds - chosen.speed.parts[part] for part, seconds in other.speed.parts.items()}
+    headroom = percent(other.memory.headroom)
+    return {
+        Defeat.GPU: "does not fit",
+        Defeat.HOST: f"needs {gib(other.memory.host_bytes)} of host memory",
+        Defeat.GPU_HEADROOM: f"under {headroom} headroom",
+        Defeat.HOST_HEADROOM: f"under {headroom} headroom on the host",
+        Defeat.SPEED: f"more {max(extra, key=extra.__getitem__)} time",
+        Defeat.SIMPLICITY: "as fast, but less simple",
+        Defeat.MEMORY: "as fast, but less headroom",
+        Defeat.NOTHING: "no better",
+    }[defeat_of(other, chosen, layers)]

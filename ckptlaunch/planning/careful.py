@@ -19,7 +19,7 @@ from ckptlaunch.planning.resolution import Resolution
 
 _AS_THE_SCRIPT_HAS_IT = "as the script runs by itself, since not all of it is understood"
 _LEAVES_MOST_ROOM = "it leaves the most room for what is not understood"
-_OWN_IS_TOO_LARGE = "a larger one, up to the script's own, would not fit"
+_OWN_IS_TOO_LARGE = "a larger one, up to the script's own, would leave too little room"
 
 
 class _Choice(NamedTuple):
@@ -29,7 +29,7 @@ class _Choice(NamedTuple):
 
 
 def plan_carefully(request: Request, resolution: Resolution, plan: Callable[[Request], Plan]) -> Plan:
-    """The first of the script's own setup and ever leaner ones that fits, or else the leanest."""
+    """The first of the script's own setup and ever leaner ones that has room, else that fits, else the leanest."""
     misses = []
     for choices in _ever_leaner(request, resolution):
         pinned = request
@@ -39,11 +39,13 @@ def plan_carefully(request: Request, resolution: Resolution, plan: Callable[[Req
             found = plan(pinned)
             reasons = {key: choice.reason for key, choice in choices.items() if key in found.reasons}
             found = replace(found, reasons={**found.reasons, **reasons})
-            if found.fits:
+            if found.estimated().memory.has_room:
                 return found
             misses.append(found)
     if not misses:
         return plan(request)
+    if tight := next((miss for miss in misses if miss.fits), None):
+        return tight
     return min(misses, key=lambda miss: miss.estimated().memory.required_bytes)
 
 

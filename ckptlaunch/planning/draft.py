@@ -11,6 +11,7 @@ class Draft:
     values: dict[str, Any]
     origins: dict[str, Origin]
     notes: list[str] = field(default_factory=list)  # the assumptions that the user should hear of
+    overridden: list[str] = field(default_factory=list)  # the keys that the job's overrides have set
 
     def __getitem__(self, key: str) -> Any:
         """A key's value, or None while it is open."""

@@ -82,6 +82,7 @@ def leaner_training(plan: Plan, shapes: Shapes, *, keeps_pins: bool = False) -> 
     ]
     if not leaner:
         return {}
+    leaner = [found for found in leaner if found.memory.has_room] or leaner
     target = max(_WORTHWHILE_SHARE * _pass_bytes(failed), min(map(_pass_bytes, leaner)))
     best = best_of([found for found in leaner if _pass_bytes(found) <= target], shapes.trained.layers)
     return json_values(differing_keys(plan.spec, best.spec))

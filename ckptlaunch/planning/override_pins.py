@@ -33,6 +33,7 @@ def pin_overrides(draft: Draft) -> None:
                 f"{spelled(value)}. Remove one."
             )
         draft.set(key, value, origin)
+        draft.overridden.append(key)
 
 
 def refuse_unworkable_overrides(draft: Draft) -> None:

@@ -39,7 +39,7 @@ class Pins:
         )
 
     def has(self, key: str) -> bool:
-        return getattr(self, key) is not None
+        return getattr(self, key, None) is not None
 
 
 def refuse_contradictions(spec: Spec, pins: Pins, shape: ModelShape | None) -> None:

@@ -11,6 +11,7 @@ from ckptlaunch.common.errors import CannotEstimateError
 from ckptlaunch.common.secrets import public_variables
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.speed import Speed
+from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.estimate.weights import trainable_parameters
 from ckptlaunch.job import Job
 from ckptlaunch.job.job_files import PLAN_FORMAT
@@ -96,6 +97,12 @@ class Plan:
         return self.estimate.memory.fits if self.estimate else None
 
     @property
+    def verdict(self) -> Verdict:
+        if self.estimate is None or self.not_understood:
+            return Verdict.UNKNOWN
+        return self.estimate.memory.verdict
+
+    @property
     def run_only(self) -> tuple[str, ...]:
         """What the rendered files cannot do without `ckptlaunch run`."""
         if self.estimate is None:
@@ -121,6 +128,7 @@ class Plan:
         return {
             "format": PLAN_FORMAT,
             "fits": self.fits,
+            "verdict": self.verdict.value,
             "not_understood": list(self.not_understood),
             "job": job,
             "model": {

@@ -30,7 +30,7 @@ from ckptlaunch.planning.rules.job_rule import Case
 from ckptlaunch.planning.rules.obstacles import obstacle
 from ckptlaunch.planning.search import Candidate, Search
 from ckptlaunch.planning.stored_plans import has_its_precision, planners_choices
-from ckptlaunch.planning.suggestions import suggestions
+from ckptlaunch.planning.suggestions import Suggestion, suggestions
 from ckptlaunch.spec import Spec
 
 _REOPENED = "The stored plan's own choices were made for another job, so they were searched again."
@@ -83,7 +83,7 @@ def plan_without_estimate(request: Request, why: str, *, without_gpus: str = ASS
         spec=spec,
         origins=origins,
         estimate=None,
-        reasons=reasons(spec, resolution.pins, origins, others=(), fits=None),
+        reasons=reasons(resolution, spec, search=None),
         notes=(*request.script_changes, *request.notes, *resolution.notes),
         warnings=(f"Memory was not estimated: {why}",),
         not_understood=not_understood(request, spec),
@@ -105,15 +105,14 @@ class _Planner:
     def plan(self) -> Plan:
         request, resolution = self.request, self.resolution
         search = self._search(resolution)
-        chosen = search.fastest() or search.nearest_miss()
-        spec, fits = chosen.spec, chosen.memory.fits
+        chosen = search.best()
+        spec = chosen.spec
         origins = resolution.origins_for(spec)
-        others = tuple(alternatives(search, chosen)) if fits else ()
         return Plan(
             spec=spec,
             origins=origins,
             estimate=Estimate(self.shapes, chosen.memory, chosen.speed),
-            reasons=reasons(spec, resolution.pins, origins, others, fits),
+            reasons=reasons(resolution, spec, search),
             notes=(
                 *request.script_changes,
                 *request.notes,
@@ -125,8 +124,8 @@ class _Planner:
                 *poor_saving_warning(chosen, self.shapes, self._best_lora),
             ),
             not_understood=not_understood(request, spec),
-            alternatives=others,
-            suggestions=() if fits else tuple(suggestions(resolution, request.values, spec, self._any_fit)),
+            alternatives=tuple(alternatives(search, chosen)) if chosen.memory.fits else (),
+            suggestions=self._suggestions(chosen),
         )
 
     def _resolve(self, request: Request) -> Resolution:
@@ -142,17 +141,23 @@ class _Planner:
     def _search_with_flags(self, change: Mapping[str, Any]) -> Search:
         return self._search(self._resolve(self.request.with_values(change, Origin.FLAG)))
 
-    def _any_fit(self, change: Mapping[str, Any]) -> Candidate | None:
+    def _suggestions(self, chosen: Candidate) -> tuple[Suggestion, ...]:
+        if chosen.memory.has_room:
+            return ()
+        return tuple(suggestions(self.resolution, self.request.values, chosen.spec, self._any_with_room))
+
+    def _any_with_room(self, change: Mapping[str, Any]) -> Candidate | None:
         try:
-            return self._search_with_flags(change).any_fit()
+            return self._search_with_flags(change).any_with_room()
         except InputError:
             return None
 
     def _best_lora(self) -> Candidate | None:
         try:
-            return self._search_with_flags(AS_LORA).fastest()
+            best = self._search_with_flags(AS_LORA).best()
         except InputError:
             return None
+        return best if best.memory.fits else None
 
     def _notes(self, spec: Spec, pins: Pins) -> Iterator[str]:
         if self.shape.has_experts:

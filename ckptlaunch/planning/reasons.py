@@ -1,102 +1,208 @@
-"""The reason for each choice in a plan."""
+"""The reason for each choice in a plan. Where the search decided, it is the comparison with the plainer choice."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
-from ckptlaunch.common.units import gib
+from ckptlaunch.common.units import gib, percent
+from ckptlaunch.job.choices import Offload
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.job.strategies import unsharded_strategy
-from ckptlaunch.planning.alternatives import Alternative
-from ckptlaunch.planning.pins import Pins
+from ckptlaunch.job.schema import spelled
+from ckptlaunch.job.strategies import Strategy, unsharded_strategy
+from ckptlaunch.planning.alternatives import with_next_micro_batch
+from ckptlaunch.planning.defeats import Defeat, defeat_of
+from ckptlaunch.planning.layouts import with_micro_batch
+from ckptlaunch.planning.resolution import Resolution
+from ckptlaunch.planning.rules.obstacles import obstacle
+from ckptlaunch.planning.search import Candidate, Search
 from ckptlaunch.spec import Spec
 
-_MADE_TO_FIT = ("strategy", "micro_batch", "activation_checkpointing", "offload")
+_NO_HEADROOM_FROM_IT = "it would not bring the headroom back"
+_LEAST_GAIN_SHOWN = 0.001
 
 
-def reasons(
-    spec: Spec, pins: Pins, origins: Mapping[str, Origin], others: Sequence[Alternative], fits: bool | None
-) -> dict[str, str]:
-    """One line for each choice, by its job key. `fits` is None where there is no estimate."""
-    why = {
-        "strategy": _for_strategy(spec, others),
-        "micro_batch": _for_micro_batch(spec, others),
-        "grad_accum": _for_grad_accum(spec),
-        "activation_checkpointing": _for_checkpointing(spec, others),
-        "offload": _for_offload(spec, others),
+def reasons(resolution: Resolution, spec: Spec, search: Search | None) -> dict[str, str]:
+    """One line for each choice, by its job key. There is no search where there is no estimate."""
+    pins = resolution.pins
+    explainer = _explainer(resolution, spec, search)
+    explanations = {
+        "strategy": explainer.strategy,
+        "fsdp_version": explainer.fsdp_version,
+        "micro_batch": explainer.micro_batch,
+        "grad_accum": explainer.grad_accum,
+        "activation_checkpointing": explainer.checkpointing,
+        "offload": explainer.offload,
+        "sync_each_batch": explainer.sync,
+        "dtype": explainer.dtype,
     }
-    if spec.layout.strategy.uses_fsdp and spec.grad_accum > 1:
-        why["sync_each_batch"] = _for_sync(spec)
-    why["dtype"] = _for_dtype(spec)
-    if not fits:
-        forced = "the plainest, with no estimate to go by" if fits is None else "the leanest there is"
-        why |= dict.fromkeys(_MADE_TO_FIT, forced)
+    if not (spec.layout.uses_fsdp1 and resolution.origins["fsdp_version"] is Origin.DEFAULT):
+        del explanations["fsdp_version"]
+    if not (spec.layout.strategy.uses_fsdp and spec.grad_accum > 1):
+        del explanations["sync_each_batch"]
     if pins.grad_accum is not None:
-        why["micro_batch"] = "the global batch and grad_accum leave no other"
-    return why | {key: _set_by(origins[key]) for key in why if pins.has(key)}
+        explanations["micro_batch"] = lambda: "the global batch and grad_accum leave no other"
+    return {
+        key: _set_by(resolution, key) if pins.has(key) else explain() for key, explain in explanations.items()
+    }
 
 
-def _set_by(origin: Origin) -> str:
+def _set_by(resolution: Resolution, key: str) -> str:
+    if key in resolution.overridden:
+        overrides = resolution.spec.overrides
+        given = [name for name in ("accelerate", "deepspeed") if getattr(overrides, name)]
+        return f"set by the {' and '.join(given)} overrides"
+    origin = resolution.origins[key]
     return "set by a flag" if origin is Origin.FLAG else f"set by the {origin}"
 
 
-def _would_need(others: Sequence[Alternative], key: str, value: Any) -> str | None:
-    """What the first alternative with this value would need, if it lost for not fitting."""
-    other = next((other for other in others if other.change.get(key) == value), None)
-    return gib(other.required_bytes) if other and not other.fits else None
+def _explainer(resolution: Resolution, spec: Spec, search: Search | None) -> "_Uncompared":
+    if search is None:
+        return _Uncompared(spec, "the plainest, with no estimate to go by")
+    chosen = search.estimated(spec)
+    if not chosen.memory.fits:
+        return _Uncompared(spec, "the nearest miss of the setups tried")
+    return _Compared(resolution, search, chosen)
 
 
-def _for_strategy(spec: Spec, others: Sequence[Alternative]) -> str:
-    strategy = spec.layout.strategy
-    if not strategy.is_sharded:
-        if spec.training.is_own_loop:
-            return f"{strategy.summary}; a hand-written loop is sharded only if you pin that"
-        return strategy.summary
-    plain = unsharded_strategy(one_process=spec.machine.gpus == 1)
-    if need := _would_need(others, "strategy", plain.name):
-        return f"{strategy.summary}; {plain.name} would need {need}"
-    if spec.machine.gpus > 1:
-        return strategy.summary
-    return "on one GPU, for its offload" if spec.layout.offload else "on one GPU, for fp32 master weights"
+class _Uncompared:
+    """The reasons that need no comparison. `fallback` stands for the others."""
+
+    def __init__(self, spec: Spec, fallback: str = "") -> None:
+        self.spec = spec
+        self.fallback = fallback
+
+    def strategy(self) -> str:
+        return self.fallback
+
+    def micro_batch(self) -> str:
+        return self.fallback
+
+    def checkpointing(self) -> str:
+        return self.fallback
+
+    def offload(self) -> str:
+        return self.fallback
+
+    def fsdp_version(self) -> str:
+        return f"{self.spec.training.optimizer} cannot step FSDP2's tensors"
+
+    def grad_accum(self) -> str:
+        spec = self.spec
+        terms = f"{spec.mesh.data_parallel} × {spec.layout.micro_batch} × {spec.grad_accum}"
+        return f"{terms} makes the global batch of {spec.training.global_batch}"
+
+    def sync(self) -> str:
+        if self.spec.layout.sync_each_batch:
+            return "gradients are reduced on every pass"
+        return "gradients are held whole, and reduced once a step"
+
+    def dtype(self) -> str:
+        spec = self.spec
+        weights = "fp32" if spec.layout.dtype == "fp32" else "16-bit"
+        loaded = f"{weights} where not quantised" if spec.training.is_quantised else f"{weights} weights"
+        if spec.layout.dtype != "fp32":
+            return f"{loaded}, and fp32 for what is trained" if spec.master_weights else loaded
+        return loaded if spec.training.has_adapters else "the weights are their own fp32 master copy"
 
 
-def _for_micro_batch(spec: Spec, others: Sequence[Alternative]) -> str:
-    if spec.grad_accum == 1:
-        return "the whole share of a GPU in one pass"
-    resized = (other for other in others if "micro_batch" in other.change and "strategy" not in other.change)
-    larger = next(resized, None)
-    if larger and not larger.fits:
-        return f"the next larger would need {gib(larger.required_bytes)}"
-    return "a larger one would be no faster"
+class _Compared(_Uncompared):
+    """The reasons for a setup that fits.
+
+    "This would" speaks of the same setup with one choice changed. "The job would", or a strategy's name,
+    speaks of the plan that pinning the other choice would give.
+    """
+
+    def __init__(self, resolution: Resolution, search: Search, chosen: Candidate) -> None:
+        super().__init__(chosen.spec)
+        self.resolution = resolution
+        self.search = search
+        self.chosen = chosen
+
+    def strategy(self) -> str:
+        strategy, placements = self.spec.layout.strategy, self.search.placements
+        if not strategy.is_sharded:
+            if self.spec.training.is_own_loop and not any(
+                each.layout.strategy.is_sharded for each in placements
+            ):
+                return f"{strategy.summary}; a hand-written loop is sharded only if you pin that"
+            return strategy.summary
+        plain = unsharded_strategy(one_process=self.spec.machine.gpus == 1)
+        if unsharded := [each for each in placements if each.layout.strategy is plain]:
+            return f"{self._what_it_shards()}; {plain.name} {self._at_best(unsharded)}"
+        return f"{self._what_it_shards()}; {self._why_not_tried(plain)}"
+
+    def _what_it_shards(self) -> str:
+        if self.spec.machine.gpus > 1:
+            return self.spec.layout.strategy.summary
+        return "it offloads" if self.spec.layout.offload.moves_state else "one GPU has nothing to shard"
+
+    def _why_not_tried(self, plain: Strategy) -> str:
+        pins = self.resolution.pins
+        if pins.backend:
+            return f"backend {pins.backend} is {_set_by(self.resolution, 'backend')}"
+        if pins.offload and pins.offload.moves_state:
+            return f"{plain.name} cannot offload {spelled(replace(pins.offload, activations=False).names)}"
+        unsharded = self.spec.with_layout(strategy=plain, offload=Offload())
+        if why := obstacle(unsharded):
+            return f"under {plain.name}, {why}"
+        return f"{plain.name} would keep {'' if unsharded.master_weights else 'no '}fp32 master weights"
+
+    def micro_batch(self) -> str:
+        larger = with_next_micro_batch(self.search, self.spec)
+        if larger is None:
+            return "the whole share of a GPU in one pass"
+        return f"at {larger.spec.layout.micro_batch} this {self._would(larger)}"
+
+    def checkpointing(self) -> str:
+        layout, pinned_offload = self.spec.layout, self.resolution.pins.offload
+        if not layout.checkpoints:
+            has_room = self.chosen.memory.has_room
+            return "there is room, so nothing is recomputed" if has_room else _NO_HEADROOM_FROM_IT
+        if pinned_offload and pinned_offload.activations:
+            return "the pinned offload moves checkpoints"
+        offload = replace(layout.offload, activations=False)
+        without = self.spec.with_layout(activation_checkpointing="none", offload=offload)
+        return f"without it this {self._would(self.search.estimated(without))}"
+
+    def offload(self) -> str:
+        if not self.spec.layout.offload:
+            return "there is room without it" if self.chosen.memory.has_room else _NO_HEADROOM_FROM_IT
+        on_the_gpu = [each for each in self.search.placements if not each.layout.offload]
+        return f"without it the job {self._at_best(on_the_gpu)}"
+
+    def sync(self) -> str:
+        for other in with_micro_batch(self.spec, self.resolution.pins, self.spec.layout.micro_batch):
+            if other.layout != self.spec.layout:
+                when = "on every pass" if other.layout.sync_each_batch else "once a step"
+                return f"reducing {when}, this {self._would(self.search.estimated(other))}"
+        return super().sync()
+
+    def _at_best(self, placements: list[Spec]) -> str:
+        outcome = self._would(self.search.best(placements))
+        origin = self.resolution.origins.get("micro_batch")
+        # For a script that is not understood, each micro-batch is searched by itself.
+        return f"{outcome} at this micro-batch" if origin and not origin.is_demand else outcome
+
+    def _would(self, other: Candidate) -> str:
+        """How the other candidate falls short of the chosen one, in the comparison that it lost."""
+        memory = other.memory
+        need = f"need {gib(memory.required_bytes)}"
+        host_need = f"need {gib(memory.host_bytes)} of host memory"
+        too_little = f"leaving under {percent(memory.headroom)} free"
+        own_seconds, seconds = self.chosen.speed.step_seconds, other.speed.step_seconds
+        as_fast = _as_fast(gain=own_seconds / seconds - 1)
+        return {
+            Defeat.GPU: f"would {need}",
+            Defeat.HOST: f"would {host_need}",
+            Defeat.GPU_HEADROOM: f"would {need}, {too_little}",
+            Defeat.HOST_HEADROOM: f"would {host_need}, {too_little}",
+            Defeat.SPEED: f"would take {percent(seconds / own_seconds - 1)} longer",
+            Defeat.SIMPLICITY: f"would {as_fast}, and less simple",
+            Defeat.MEMORY: f"would {as_fast}, and {need}",
+            Defeat.NOTHING: "would be no better",
+        }[defeat_of(other, self.chosen, self.search.layers)]
 
 
-def _for_grad_accum(spec: Spec) -> str:
-    terms = f"{spec.mesh.data_parallel} × {spec.layout.micro_batch} × {spec.grad_accum}"
-    return f"{terms} makes the global batch of {spec.training.global_batch}"
-
-
-def _for_checkpointing(spec: Spec, others: Sequence[Alternative]) -> str:
-    if not spec.layout.checkpoints:
-        return "there is room, so nothing is recomputed"
-    if need := _would_need(others, "activation_checkpointing", "none"):
-        return f"without it this would need {need}"
-    return "the memory that it frees is needed"
-
-
-def _for_offload(spec: Spec, others: Sequence[Alternative]) -> str:
-    if not spec.layout.offload:
-        return "not needed"
-    if need := _would_need(others, "offload", ()):
-        return f"without it this would need {need}"
-    return "faster than any way without"
-
-
-def _for_sync(spec: Spec) -> str:
-    if spec.layout.sync_each_batch:
-        return "gradients stay sharded between passes"
-    return "gradients are held whole, and reduced once a step"
-
-
-def _for_dtype(spec: Spec) -> str:
-    if spec.layout.dtype == "fp32":
-        return "fp32 weights" if spec.training.has_adapters else "the weights are their own fp32 master copy"
-    return "16-bit weights, and fp32 for what is trained" if spec.master_weights else "16-bit weights"
+def _as_fast(gain: float) -> str:
+    """Words for a gain in speed that is within the tie margin."""
+    if gain <= 0:
+        return "be no faster"
+    return "be as fast" if gain < _LEAST_GAIN_SHOWN else f"be only {percent(gain)} faster"

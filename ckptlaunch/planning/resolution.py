@@ -28,6 +28,7 @@ class Resolution:
     pins: Pins
     origins: Mapping[str, Origin]  # of each key that the search leaves alone
     notes: tuple[str, ...]
+    overridden: tuple[str, ...]  # the keys that the accelerate or deepspeed overrides have set
 
     def origins_for(self, chosen: Spec) -> dict[str, Origin]:
         """The origin of every job key, once the search has chosen the rest."""
@@ -64,7 +65,13 @@ def resolve(
     if shape and draft.origins["lora_dropout"] is Origin.DEFAULT and _adapts_fused_experts(spec, shape):
         spec = replace(spec, training=replace(spec.training, lora_dropout=0.0))
         draft.notes.append("lora_dropout: 0, as PEFT has no dropout for adapters on fused experts.")
-    return Resolution(spec=spec, pins=_pins(draft), origins=draft.origins, notes=tuple(draft.notes))
+    return Resolution(
+        spec=spec,
+        pins=_pins(draft),
+        origins=draft.origins,
+        notes=tuple(draft.notes),
+        overridden=tuple(draft.overridden),
+    )
 
 
 def _adapts_fused_experts(spec: Spec, shape: ModelShape) -> bool:

@@ -1,11 +1,14 @@
-"""The search: of all layouts that keep the job's pins and fit, the fastest, or a simpler one as fast."""
+"""The search: of all layouts that keep the job's pins and have room, the fastest, or a simpler one as fast."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
+from ckptlaunch.estimate.margin import less_headroom
 from ckptlaunch.estimate.memory import Memory, estimate_memory
 from ckptlaunch.estimate.speed import Speed, estimate_speed
+from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.job.strategies import STRATEGIES, Backend
 from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.planning.layouts import micro_batches, placements, with_micro_batch
@@ -22,12 +25,40 @@ class Candidate(NamedTuple):
     speed: Speed
 
 
+class _Option(NamedTuple):
+    """A layout in which only checkpointing is still open."""
+
+    spec: Spec  # with the least of it
+    least_seconds: float  # as checkpointing only slows a step down
+
+
 class Complexity(NamedTuple):
     """How far a layout is from the plainest. The earlier field weighs more."""
 
     moving_parts: int
     strategy: int  # its place in the table
     checkpointing: int  # none, then all layers, then some of them
+
+
+class Standing(IntEnum):
+    """How well a layout fits. Any layout beats all of a later standing, however fast they are."""
+
+    ROOM = 0  # it leaves the headroom free
+    IN_HOST_HEADROOM = 1  # a full host is no reason to fill the card too
+    IN_GPU_HEADROOM = 2
+    IN_MARGIN = 3  # it fits only if the allocator has less slack than is allowed for
+    SHORT_OF_HOST = 4  # and of nothing else
+    SHORT_OF_GPU = 5
+
+
+def standing(memory: Memory) -> Standing:
+    if memory.has_room:
+        return Standing.ROOM
+    if memory.fits:
+        return Standing.IN_HOST_HEADROOM if memory.has_room_on_gpu else Standing.IN_GPU_HEADROOM
+    if memory.verdict is Verdict.TIGHT:
+        return Standing.IN_MARGIN
+    return Standing.SHORT_OF_HOST if memory.fits_gpu else Standing.SHORT_OF_GPU
 
 
 def estimated(spec: Spec, shapes: Shapes) -> Candidate:
@@ -68,10 +99,14 @@ class Search:
         self.layers = shapes.trained.layers
         self.placements = placements(spec, pins, excluded)
         self.micro_batches = micro_batches(spec, pins)
-        self._fitting: dict[Layout, list[Candidate]] = {}  # the alternatives search parts of the space again
+        # The alternatives and the reasons search parts of the space again.
+        self._memories: dict[Layout, Memory] = {}
+        self._speeds: dict[Layout, Speed] = {}
+        self._options: dict[Layout, list[_Option]] = {}  # by placement
+        self._fitting: dict[tuple[Layout, Standing], list[Candidate]] = {}
 
     def estimated(self, spec: Spec) -> Candidate:
-        return estimated(spec, self.shapes)
+        return Candidate(spec, self._memory(spec), self._speed(spec))
 
     def checkpointing(self, spec: Spec, layers: int) -> Spec:
         """The job with this many layers checkpointed, unless checkpointing is pinned."""
@@ -83,71 +118,90 @@ class Search:
             return spec.with_layout(activation_checkpointing="full")
         return spec.with_layout(activation_checkpointing=layers)
 
-    def fastest(self, among: Iterable[Spec] | None = None) -> Candidate | None:
-        """The best candidate that fits, under these placements or any."""
-        options = [
-            spec
-            for placed in among or self.placements
-            for size in self.micro_batches
-            for spec in with_micro_batch(placed, self.pins, size)
-        ]
+    def best(self, among: Sequence[Spec] | None = None) -> Candidate:
+        """The choice among these placements, or all: the fastest of the best standing, or else the nearest miss."""
+        among = among or self.placements
+        for wanted in (Standing.ROOM, Standing.IN_HOST_HEADROOM, Standing.IN_GPU_HEADROOM):
+            if found := self._fastest(among, wanted):
+                return found
+        return self._nearest_miss(among)
+
+    def any_with_room(self) -> Candidate | None:
+        """Some candidate that leaves the headroom free, found without looking for the fastest."""
+        return next((found for found in map(self._leanest, self.placements) if found.memory.has_room), None)
+
+    def _memory(self, spec: Spec) -> Memory:
+        if (memory := self._memories.get(spec.layout)) is None:
+            memory = self._memories[spec.layout] = estimate_memory(spec, self.shapes)
+        return memory
+
+    def _speed(self, spec: Spec) -> Speed:
+        if (speed := self._speeds.get(spec.layout)) is None:
+            speed = self._speeds[spec.layout] = estimate_speed(spec, self.shapes)
+        return speed
+
+    def _options_of(self, placed: Spec) -> list[_Option]:
+        if placed.layout not in self._options:
+            least = self.checkpointing(placed, fewest_layers(placed))
+            specs = (spec for size in self.micro_batches for spec in with_micro_batch(least, self.pins, size))
+            self._options[placed.layout] = [_Option(spec, self._speed(spec).step_seconds) for spec in specs]
+        return self._options[placed.layout]
+
+    def _fastest(self, among: Sequence[Spec], wanted: Standing) -> Candidate | None:
+        """The best candidate that has at least the wanted standing."""
+        options = [option for placed in among for option in self._options_of(placed)]
         fitting: list[Candidate] = []
         fastest = math.inf
-        for bound, spec in sorted(map(self._with_least_seconds, options), key=lambda pair: pair[0]):
-            if bound > fastest * TIE_MARGIN:
+        for spec, least_seconds in sorted(options, key=lambda option: option.least_seconds):
+            if least_seconds > fastest * TIE_MARGIN:
                 break
-            if spec.layout not in self._fitting:
-                self._fitting[spec.layout] = self._checkpointed_to_fit(spec)
-            fitting += self._fitting[spec.layout]
+            key = (spec.layout, wanted)
+            if key not in self._fitting:
+                self._fitting[key] = self._checkpointed_to_fit(spec, wanted)
+            fitting += self._fitting[key]
             fastest = min((candidate.speed.step_seconds for candidate in fitting), default=math.inf)
         return best_of(fitting, self.layers) if fitting else None
 
-    def leanest(self, placed: Spec) -> Candidate:
+    def _leanest(self, placed: Spec) -> Candidate:
         """A placement with every layer checkpointed, at the smallest micro-batch or with no accumulation."""
         sizes = dict.fromkeys((self.micro_batches[0], self.micro_batches[-1]))
-        ends = (with_micro_batch(placed, self.pins, size)[0] for size in sizes)
-        return min((self.estimated(self.checkpointing(spec, self.layers)) for spec in ends), key=_shortfall)
+        checkpointed = self.checkpointing(placed, self.layers)
+        ends = (with_micro_batch(checkpointed, self.pins, size)[0] for size in sizes)
+        return self.estimated(min(ends, key=lambda spec: _shortfall(self._memory(spec))))
 
-    def any_fit(self) -> Candidate | None:
-        """Some candidate that fits, found without looking for the fastest."""
-        return next((found for found in map(self.leanest, self.placements) if found.memory.fits), None)
+    def _nearest_miss(self, among: Sequence[Spec]) -> Candidate:
+        leanest = map(self._leanest, among)
+        return min(leanest, key=lambda found: (_shortfall(found.memory), complexity(found.spec, self.layers)))
 
-    def nearest_miss(self) -> Candidate:
-        leanest = map(self.leanest, self.placements)
-        return min(leanest, key=lambda found: (_shortfall(found), complexity(found.spec, self.layers)))
-
-    def _with_least_seconds(self, spec: Spec) -> tuple[float, Spec]:
-        """Checkpointing only slows a step down, so the time with the least of it is a bound."""
-        least = self.checkpointing(spec, fewest_layers(spec))
-        return estimate_speed(least, self.shapes).step_seconds, spec
-
-    def _checkpointed_to_fit(self, spec: Spec) -> list[Candidate]:
-        """The job with the fewest checkpointed layers that fit, and with all of them, which is simpler."""
-        fewest = fewest_layers(spec)
-        least = self.checkpointing(spec, fewest)
-        memory = estimate_memory(least, self.shapes)
-        if self.pins.activation_checkpointing is not None or (memory.fits and fewest == 0):
-            return [Candidate(least, memory, estimate_speed(least, self.shapes))] if memory.fits else []
-        full = self.estimated(self.checkpointing(spec, self.layers))
-        only_adds_to_the_peak = (
-            not full.memory.fits_gpu and full.memory.required_bytes > memory.required_bytes
-        )
+    def _checkpointed_to_fit(self, least: Spec, wanted: Standing) -> list[Candidate]:
+        """The job with the fewest checkpointed layers that reach a standing, and with all, which is simpler."""
+        fewest = fewest_layers(least)
+        memory = self._memory(least)
+        is_enough = standing(memory) <= wanted
+        if self.pins.activation_checkpointing is not None or (is_enough and fewest == 0):
+            return [self.estimated(least)] if is_enough else []
+        limit = memory.capacity_bytes
+        if wanted < Standing.IN_GPU_HEADROOM:
+            limit = less_headroom(limit, memory.headroom)
+        all_layers = self.checkpointing(least, self.layers)
+        full = self._memory(all_layers)
+        only_adds_to_the_peak = full.required_bytes > max(limit, memory.required_bytes)
         if not only_adds_to_the_peak:
             # Leaving the last blocks out could save one block's recomputation at most.
-            recomputation = full.memory.parts.get("temporaries", 0)
-            if full.memory.required_bytes - recomputation > full.memory.capacity_bytes:
+            recomputation = full.parts.get("temporaries", 0)
+            if full.required_bytes - recomputation > limit:
                 return []
-            fewest = self._bisect_layers(spec, fewest)
-        partial = self.estimated(self.checkpointing(spec, fewest))
-        return [candidate for candidate in (partial, full) if candidate.memory.fits]
+            fewest = self._bisect_layers(least, fewest, limit)
+        specs = (self.checkpointing(least, fewest), all_layers)
+        return [self.estimated(spec) for spec in specs if standing(self._memory(spec)) <= wanted]
 
-    def _bisect_layers(self, spec: Spec, low: int) -> int:
-        """The fewest checkpointed layers with which the job fits, or beyond which more do not help."""
+    def _bisect_layers(self, spec: Spec, low: int, limit: int) -> int:
+        """The fewest checkpointed layers that keep the job within `limit`, or beyond which more do not help."""
         high = self.layers
         while low < high:
             middle = (low + high) // 2
-            memory = estimate_memory(self.checkpointing(spec, middle), self.shapes)
-            if not memory.fits_gpu and memory.checkpointing_helps:
+            memory = self._memory(self.checkpointing(spec, middle))
+            if memory.required_bytes > limit and memory.checkpointing_helps:
                 low = middle + 1
             else:
                 high = middle
@@ -159,11 +213,7 @@ def fewest_layers(spec: Spec) -> int:
     return 1 if spec.layout.offload.activations else 0
 
 
-def _shortfall(candidate: Candidate) -> tuple[int, int]:
-    """Orders those that fit first, then those short of host memory alone, then the rest."""
-    memory = candidate.memory
-    if memory.fits:
-        return 0, memory.required_bytes
-    if memory.fits_gpu:
-        return 1, memory.host_bytes
-    return 2, memory.required_bytes
+def _shortfall(memory: Memory) -> tuple[Standing, int]:
+    """Orders by standing, and then by the memory that is short."""
+    place = standing(memory)
+    return place, memory.host_bytes if place is Standing.SHORT_OF_HOST else memory.required_bytes

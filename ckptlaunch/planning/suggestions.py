@@ -1,4 +1,4 @@
-"""When nothing fits: the smallest changes that would. Each is planned, and kept only if it fits."""
+"""When no setup has room: the smallest changes that give one room. Each is planned, and kept only if it does."""
 
 import math
 from bisect import bisect_left
@@ -19,7 +19,7 @@ from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH
 T = TypeVar("T")
 Change = dict[str, Any]
 Idea = tuple[Change, str]  # with why it helps
-# Plans the job as it was asked for, with a change, and returns some layout that fits.
+# Plans the job as it was asked for, with a change, and returns some layout that leaves the headroom free.
 Attempt = Callable[[Change], Candidate | None]
 
 _WHAT_IS_TRAINED = {
@@ -104,9 +104,11 @@ def _leaner_kernels(spec: Spec) -> Iterator[Idea]:
 
 def _more_hardware(spec: Spec, pins: Pins, given: Collection[str], attempt: Attempt) -> Iterator[Idea]:
     if spec.machine.host_memory is not None and (roomy := attempt({"host_memory": _UNLIMITED})):
-        yield {"host_memory": math.ceil(roomy.memory.host_bytes / GIB) * GIB}, "more host memory"
+        needed = roomy.memory.host_bytes / (1 - spec.machine.headroom)
+        if needed > spec.machine.host_memory:
+            yield {"host_memory": math.ceil(needed / GIB) * GIB}, "more host memory"
     if change := _first_that_fits(list(_more_gpus(spec, pins, given)), attempt):
-        yield change, "the fewest GPUs that fit"
+        yield change, "the first usual count that fits"
     if not spec.machine.on_cpu and (change := _first_that_fits(list(_larger_cards(spec, given)), attempt)):
         yield change, "the smallest card that fits"
 

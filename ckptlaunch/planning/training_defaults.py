@@ -30,6 +30,7 @@ _CONSTANTS: dict[str, Any] = {
     "extra_resident": 0,
     "understood": (),
     "trust_remote_code": False,
+    "headroom": 0.05,
     "reentrant": False,
     "offload_overlap": True,
     "ddp_bucket_view": False,

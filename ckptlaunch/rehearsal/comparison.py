@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.units import gib
 from ckptlaunch.estimate import margin
 from ckptlaunch.estimate.memory import STEP_PHASES, Memory, estimate_memory
 from ckptlaunch.job.choices import FOUR_BIT_QUANTS
@@ -119,8 +120,12 @@ def compare(plan: Plan, rehearsed: Rehearsed, trace: Trace) -> Comparison:
         plan,
         spec=spec,
         estimate=Estimate(find_shapes(spec.training, shape), memory, estimate.speed),
-        notes=(*plan.notes, *_notes(plan, without_extras, found, rehearsed)),
-        suggestions=() if memory.fits else plan.suggestions,
+        notes=(
+            *plan.notes,
+            *_notes(plan, without_extras, found, rehearsed),
+            *_lost_room(estimate.memory, memory),
+        ),
+        suggestions=() if memory.has_room else plan.suggestions,
     )
     return Comparison(traced_plan, formula.peak_allocated_bytes, extras, stand_ins)
 
@@ -147,12 +152,19 @@ def _with_traced_phases(
     else:
         part = "workspace" if traced_parts else "extra"
     parts[part] = parts.get(part, 0) + unexplained
+    required = margin.required(max(phases.values()), spec.machine)
+    host_phases = memory.host_phases
+    if spec.machine.on_cpu:  # the ranks' tensors are in host memory
+        more = spec.machine.gpus_per_node * (required - memory.required_bytes)
+        host_phases = {phase: size + more for phase, size in host_phases.items()}
     return memory._replace(
         peak_allocated_bytes=phases[peak_phase],
         peak_phase=peak_phase,
         parts=parts,
         phases=phases,
-        required_bytes=margin.required(max(phases.values()), spec.machine),
+        required_bytes=required,
+        host_bytes=max(host_phases.values()),
+        host_phases=host_phases,
     )
 
 
@@ -163,6 +175,18 @@ def _notes(plan: Plan, spec: Spec, found: Mapping[str, Any], rehearsed: Rehearse
         if key in found and key not in ("keep_logits", "padded"):
             notes.append(f"{key} is {spelled(value)} in the script, not {spelled(planned[key])}.")
     return notes
+
+
+def _lost_room(planned: Memory, traced: Memory) -> list[str]:
+    """Says how to get the headroom back, where the search left it by the formula and the trace takes it."""
+    if not planned.has_room or traced.has_room_on_gpu:
+        return []
+    more = traced.required_bytes - planned.required_bytes
+    note = f"The setup was chosen by the formula, and the trace needs {gib(more)} more."
+    headroom = math.ceil(100 * (traced.headroom + more / traced.capacity_bytes)) / 100
+    if headroom < 1:
+        note += f" --headroom {headroom} makes the search leave that free too."
+    return [note]
 
 
 def _stand_ins(ran: Spec, spec: Spec) -> dict[str, StandIn]:

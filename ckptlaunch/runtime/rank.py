@@ -130,7 +130,7 @@ class Rank:
             f"{gib(memory.required_bytes)} of {gib(memory.capacity_bytes)}"
         )
         if memory.fits:
-            self.say(f"{verdict}, which still fits.")
+            self.say(f"{verdict}, {self._how_it_fits(memory)}.")
         elif may_stop and not self.ignore_fit:
             self.stop(
                 f"{verdict} and {gib(memory.host_bytes)} on the host, which does not fit. Plan again "
@@ -139,6 +139,11 @@ class Rank:
             )
         else:
             self.say(f"{verdict}, and may run out of memory.")
+
+    def _how_it_fits(self, memory: Memory) -> str:
+        if self.not_understood:
+            return f"not counting {', '.join(self.not_understood)}"
+        return "which still fits" if memory.has_room else "which is tight, so it may run out of memory"
 
     def _loaded_shape(self) -> ModelShape | None:
         """The loaded model's own shape, where that needs no tracing."""

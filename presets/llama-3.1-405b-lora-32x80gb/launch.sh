@@ -31,7 +31,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 9cf10437
+#   accelerate.yaml e2eee277
 #   launch.sh 434ddbc5
-#   plan.json 81ea9c04
+#   plan.json 5fdb9f65
 #   training_args.yaml b0a92508

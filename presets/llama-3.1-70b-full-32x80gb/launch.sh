@@ -26,7 +26,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --dtype bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 33a70a1a
+#   accelerate.yaml 90f6e649
 #   launch.sh f39f66a3
-#   plan.json 2a484040
+#   plan.json 9ebff708
 #   training_args.yaml 82ccc12d

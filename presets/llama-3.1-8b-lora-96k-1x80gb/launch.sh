@@ -33,5 +33,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh fa348aec
-#   plan.json aa778dcc
-#   training_args.yaml f42c525c
+#   plan.json 26281344
+#   training_args.yaml 66073af2

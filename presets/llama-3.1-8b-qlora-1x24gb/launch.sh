@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
-# Only `ckptlaunch run` applies checkpointing exactly 3 layers (launch.sh checkpoints at least as many).
+# Only `ckptlaunch run` applies checkpointing exactly 5 layers (launch.sh checkpoints at least as many).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -20,7 +20,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --fp16 false \
   --optim adamw_torch_fused \
   --activation_checkpointing true \
-  --activation_checkpointing_kwargs '{"use_reentrant": false, "every_n_layers": 10}' \
+  --activation_checkpointing_kwargs '{"use_reentrant": false, "every_n_layers": 6}' \
   --per_device_eval_batch_size 1 \
   --max_length 2048 \
   --dtype bfloat16 \
@@ -36,6 +36,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
-#   launch.sh b2eba7da
-#   plan.json 3824a31d
-#   training_args.yaml cb0e7d69
+#   launch.sh f1c0b545
+#   plan.json f309327c
+#   training_args.yaml 875ce02b

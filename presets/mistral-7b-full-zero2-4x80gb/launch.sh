@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
+# Only `ckptlaunch run` applies checkpointing exactly 1 layers (launch.sh checkpoints at least as many).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -17,7 +18,8 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --bf16 true \
   --fp16 false \
   --optim adamw_torch_fused \
-  --activation_checkpointing false \
+  --activation_checkpointing true \
+  --activation_checkpointing_kwargs '{"use_reentrant": false, "every_n_layers": 32}' \
   --per_device_eval_batch_size 2 \
   --max_length 2048 \
   --dtype bfloat16
@@ -25,6 +27,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 06fe3253
 #   deepspeed.json fe13f5a2
-#   launch.sh 44c43daa
-#   plan.json e987d7d2
-#   training_args.yaml d9fb1f19
+#   launch.sh 6e68e97d
+#   plan.json 7a42e2a2
+#   training_args.yaml a3483cc6

@@ -29,6 +29,16 @@ def test_most_completed_runs_are_said_to_fit(rows):
     assert sum(verdicts) >= 0.9 * len(verdicts) > 0
 
 
+def test_the_verdicts_hold_their_bands():
+    rows, left_out = accuracy.score_each([accuracy.MEASURED, accuracy.RECENT])
+    assert len(rows) + len(left_out) == 300
+    assert len(left_out) <= 44  # they need job keys, models or precisions that a job cannot yet have
+    failed, completed = accuracy.verdict_counts(rows, "oom"), accuracy.verdict_counts(rows, "ok")
+    assert failed["fits"] == 0 < failed.total()
+    assert completed["no"] <= 0.05 * completed.total()
+    assert completed["fits"] >= 0.70 * completed.total()
+
+
 def test_speed_on_the_a100(rows):
     timed = [
         r for r in rows if r.tight and r.speed_error is not None and r.run["job"]["gpu_type"] == "a100-80gb"

@@ -15,7 +15,7 @@ from ckptlaunch.planning.layouts import with_micro_batch
 from ckptlaunch.planning.planner import plan_request
 from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.resolution import resolve
-from ckptlaunch.planning.search import TIE_MARGIN, Search, best_of, fewest_layers
+from ckptlaunch.planning.search import TIE_MARGIN, Search, best_of, fewest_layers, standing
 from tests.support.commands import GIB, plan_json
 from tests.support.drawn_jobs import open_jobs
 
@@ -57,11 +57,14 @@ def test_the_search_returns_what_brute_force_would(keys, pinned, gpu_memory, hos
             [0] if "activation_checkpointing" in pinned else range(fewest_layers(spec), search.layers + 1)
         )
     ]
-    fitting = [candidate for candidate in everything if candidate.memory.fits]
+    best_standing = min(standing(candidate.memory) for candidate in everything)
+    fitting = [each for each in everything if each.memory.fits and standing(each.memory) is best_standing]
     best = best_of(fitting, search.layers) if fitting else None
     plan = make_plan(job)
     assert plan.fits == (best is not None)
     assert best is None or plan.spec == best.spec
+    verdicts = {candidate.memory.verdict for candidate in everything}
+    assert plan.verdict == next(verdict for verdict in ("fits", "tight", "no") if verdict in verdicts)
     assert plan.job.micro_batch * plan.job.grad_accum * plan.job.gpus == keys["global_batch"]
     assert all(getattr(plan.job, key) == value for key, value in job.given().items())
 
@@ -70,8 +73,8 @@ def test_the_search_returns_what_brute_force_would(keys, pinned, gpu_memory, hos
 @given(open_jobs(), st.integers(4, 80), st.integers(1, 60))
 def test_more_memory_is_never_slower(keys, gibibytes, more):
     small, large = (make_plan(Job(**keys, gpu_memory=size * GIB)) for size in (gibibytes, gibibytes + more))
-    if small.fits:
-        assert large.fits
+    if small.verdict == "fits":
+        assert large.verdict == "fits"
         assert large.speed.step_seconds <= small.speed.step_seconds * TIE_MARGIN
         assert make_plan(Job(**small.to_dict()["job"])).memory == small.memory
 

@@ -25,7 +25,7 @@ pins = st.sampled_from(list(PINS)).flatmap(
 def test_every_suggestion_fits_when_applied(keys, pinned):
     keys |= pinned | {"host_memory": "48GiB", "gpu_type": "rtx-4090"}
     for suggestion in make_plan(Job(**keys)).to_dict()["suggestions"]:
-        assert make_plan(Job(**keys | suggestion["change"])).fits, suggestion
+        assert make_plan(Job(**keys | suggestion["change"])).verdict == "fits", suggestion
 
 
 def test_suggestions_are_the_smallest_and_mark_what_changes_training():
@@ -37,7 +37,7 @@ def test_suggestions_are_the_smallest_and_mark_what_changes_training():
         "seq_len": True,
         "gpu_type": False,
     }
-    assert not make_plan(Job(**keys | {"seq_len": by_key["seq_len"].change["seq_len"] + 64})).fits
+    assert make_plan(Job(**keys | {"seq_len": by_key["seq_len"].change["seq_len"] + 64})).verdict != "fits"
     result = cli("plan", *(word for key, value in keys.items() for word in (f"--{key}", value)))
     assert result.exit_code == 1
     assert "* --seq-len" in result.stdout

@@ -18,7 +18,7 @@ def test_every_preset_is_current_and_fits():
             for path in (ROOT / "presets" / name).iterdir()
             if path.name != "job.yaml"
         }
-        assert plan.fits, name
+        assert plan.verdict == "fits", name
         assert stored == render_files(plan), f"{name} is stale: run `make presets`"
         assert name in cli("presets").stdout
     jobs = [plan.job for plan in plans.values()]

@@ -3,9 +3,11 @@
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, rule
 from ckptlaunch.common.units import gib
+from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.libraries.configs.uncovered import uncovered
 from ckptlaunch.planning.rules.cautions import needs_unusual_host_memory
 from ckptlaunch.planning.rules.job_rule import Severity
+from ckptlaunch.spec.job_keys import with_keys
 
 _LARGE_SHARE = 0.25  # of the card
 _BETTER = "Add --out DIR for the setup that `ckptlaunch plan` would choose."
@@ -92,7 +94,11 @@ def every_rank_loads_full_model(launch: Launch) -> Faults:
 def quantised_load_not_sharded(launch: Launch) -> Faults:
     """A 4-bit model is loaded whole before ZeRO-3 or FSDP2 shards it, and one GPU cannot hold it."""
     plan = launch.plan
-    if plan and plan.memory and plan.memory.loads_on_host and not plan.spec.layout.uses_fsdp1:
+    if plan is None or plan.estimate is None or plan.spec.layout.uses_fsdp1:
+        return
+    # A plan also loads on the host to keep its headroom, which is no fault of the files.
+    to_the_line = with_keys(plan.spec, {"headroom": 0.0})
+    if estimate_memory(to_the_line, plan.estimate.shapes).loads_on_host:
         message = "Each GPU loads the whole quantised model before it is sharded, and runs out of memory."
         fix = "Pass device_map='cpu' to from_pretrained, as `ckptlaunch run` does."
         yield Fault(launch.strategy_setting, message, fix)

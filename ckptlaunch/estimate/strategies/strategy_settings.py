@@ -82,7 +82,8 @@ def _loads_on_host(spec: Spec, recipe: Recipe) -> bool:
     if recipe.quant is None or not spec.layout.strategy.shards_weights:
         return False
     whole = whole_load_peak(recipe, weights_of(recipe), WIDTHS[spec.layout.dtype])
-    return margin.required(whole, spec.machine) > spec.machine.gpu_memory
+    machine = spec.machine
+    return margin.required(whole, machine) > margin.less_headroom(machine.gpu_memory, machine.headroom)
 
 
 def stored_bytes(recipe: Recipe, weights: Weights) -> int:

@@ -1,0 +1,12 @@
+"""How sure a plan is to fit. docs/memory.md has the evidence for the bands."""
+
+from enum import StrEnum
+
+
+class Verdict(StrEnum):
+    """The values are what plan.json's `verdict` holds."""
+
+    FITS = "fits"  # with the margin, and with headroom left on the GPU and on the host
+    TIGHT = "tight"  # inside the headroom, or short of only the allocator's slack
+    NO = "no"
+    UNKNOWN = "unknown"  # something that may move memory is not understood
