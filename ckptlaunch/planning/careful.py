@@ -20,6 +20,8 @@ from ckptlaunch.planning.resolution import Resolution
 _AS_THE_SCRIPT_HAS_IT = "as the script runs by itself, since not all of it is understood"
 _LEAVES_MOST_ROOM = "it leaves the most room for what is not understood"
 _OWN_IS_TOO_LARGE = "a larger one, up to the script's own, would leave too little room"
+# A retry may switch these on whatever the script does. Another split may change what it trains.
+_SAVE_WITHOUT_HARM = ("activation_checkpointing", "offload")
 
 
 class _Choice(NamedTuple):
@@ -38,7 +40,8 @@ def plan_carefully(request: Request, resolution: Resolution, plan: Callable[[Req
         with contextlib.suppress(InputError):  # the user's own pins rule this one out
             found = plan(pinned)
             reasons = {key: choice.reason for key, choice in choices.items() if key in found.reasons}
-            found = replace(found, reasons={**found.reasons, **reasons})
+            kept = tuple(key for key in _SAVE_WITHOUT_HARM if key in choices)
+            found = replace(found, reasons={**found.reasons, **reasons}, kept_for_care=kept)
             if found.estimated().memory.has_room:
                 return found
             misses.append(found)

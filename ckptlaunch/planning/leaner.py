@@ -15,12 +15,11 @@ from ckptlaunch.planning.plan import Estimate, Plan
 from ckptlaunch.planning.search import Candidate, best_of, estimated
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import differing_keys, with_keys, without_derived
-from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, SEARCHED_KEYS
+from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, SEARCHED_KEYS, SETUP_KEYS
 
 # The estimate has just proved too low, so a retry that only shaves it would fail again.
 _WORTHWHILE_SHARE = 0.8
 _PASS_PHASES = ("forward", "loss", "backward")
-_SETUP_KEYS = ("strategy", "micro_batch", "activation_checkpointing", "offload")
 _SPLIT_KEYS = ("micro_batch", "grad_accum")
 
 
@@ -37,22 +36,33 @@ def with_values(plan: Plan, values: Mapping[str, Any]) -> Plan:
 
 
 def made_leaner(plan: Plan, change: Mapping[str, Any]) -> Plan:
-    reasons = {key: "the last attempt ran out of memory" for key in change if key in plan.reasons}
+    # The comparisons behind the planner's reasons were with the setup that has failed.
+    chosen = (key for key in (*SETUP_KEYS, "sync_each_batch") if plan.origins[key] is Origin.PLANNER)
+    reasons = dict.fromkeys(chosen, "as in the last attempt") | dict.fromkeys(
+        change, "the last attempt ran out of memory"
+    )
+    origins = {key: Origin.PLANNER for key in plan.kept_for_care if key in change}
     # The ranks apply the rest of a layout whoever chose it, but leave a script its own evaluation batch.
-    origins = {"eval_batch": Origin.RETRY} if "eval_batch" in change else {}
-    lowered = replace(plan, reasons={**plan.reasons, **reasons}, origins={**plan.origins, **origins})
+    if "eval_batch" in change:
+        origins["eval_batch"] = Origin.RETRY
+    lowered = replace(
+        plan,
+        reasons={key: reasons.get(key, why) for key, why in plan.reasons.items()},
+        origins={**plan.origins, **origins},
+        suggestions=(),
+    )
     return with_values(lowered, without_derived(change, lowered.origins))
 
 
 def is_pinned_whole(plan: Plan) -> bool:
     """Whether the user left the planner none of the setup to choose."""
-    return all(_is_pinned(plan, key) for key in _SETUP_KEYS)
+    return all(_is_pinned(plan, key) for key in SETUP_KEYS)
 
 
 def _is_pinned(plan: Plan, key: str) -> bool:
     if key in _SPLIT_KEYS:  # each follows from the other
         return not all(plan.origins[each].is_ours for each in _SPLIT_KEYS)
-    return not plan.origins[key].is_ours
+    return not (plan.origins[key].is_ours or key in plan.kept_for_care)
 
 
 def _keeps_the_pins(plan: Plan, variant: Spec) -> bool:
@@ -115,7 +125,9 @@ def _micro_batches(plan: Plan) -> list[int]:
 def _checkpointing(plan: Plan) -> Iterator[tuple[Checkpointing, Offload]]:
     layout = plan.spec.layout
     yield layout.activation_checkpointing, layout.offload
-    if plan.origins["activation_checkpointing"].is_scripts_own:
+    if plan.origins["activation_checkpointing"].is_scripts_own and _is_pinned(
+        plan, "activation_checkpointing"
+    ):
         return
     yield "full", layout.offload
     offload_is_forbidden = plan.origins["offload"].is_demand and not layout.offload

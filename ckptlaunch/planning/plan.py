@@ -58,9 +58,8 @@ class Plan:
     reasons: Mapping[str, str]  # for each choice, by its job key
     notes: tuple[str, ...] = ()  # assumptions, and changes to the script
     warnings: tuple[str, ...] = ()
-    not_understood: tuple[
-        str, ...
-    ] = ()  # the flags, keys and classes that may move memory and are not counted
+    not_understood: tuple[str, ...] = ()  # flags, keys and classes that may move memory, and are not counted
+    kept_for_care: tuple[str, ...] = ()  # the choices that are the script's own only because of those
     alternatives: tuple[Alternative, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
 

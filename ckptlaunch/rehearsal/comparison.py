@@ -20,6 +20,7 @@ from ckptlaunch.planning.plan import Estimate, Plan
 from ckptlaunch.rehearsal.child_process import Rehearsed, Trace
 from ckptlaunch.spec import Spec, Training
 from ckptlaunch.spec.job_keys import differing_keys, keys_of, with_keys
+from ckptlaunch.spec.layout import SETUP_KEYS
 
 SCRIPTS_OWN = "the script's own config"
 NO_EXTRAS = {"extra_memory": 0, "extra_resident": 0}
@@ -125,6 +126,7 @@ def compare(plan: Plan, rehearsed: Rehearsed, trace: Trace) -> Comparison:
             *_notes(plan, without_extras, found, rehearsed),
             *_lost_room(estimate.memory, memory),
         ),
+        reasons=plan.reasons if memory.verdict is estimate.memory.verdict else _by_the_formula(plan),
         suggestions=() if memory.has_room else plan.suggestions,
     )
     return Comparison(traced_plan, formula.peak_allocated_bytes, extras, stand_ins)
@@ -175,6 +177,14 @@ def _notes(plan: Plan, spec: Spec, found: Mapping[str, Any], rehearsed: Rehearse
         if key in found and key not in ("keep_logits", "padded"):
             notes.append(f"{key} is {spelled(value)} in the script, not {spelled(planned[key])}.")
     return notes
+
+
+def _by_the_formula(plan: Plan) -> dict[str, str]:
+    """The plan's reasons, marked where they rest on figures that the trace has overturned."""
+    return {
+        key: f"by the formula, {why}" if key in SETUP_KEYS and plan.origins[key] is Origin.PLANNER else why
+        for key, why in plan.reasons.items()
+    }
 
 
 def _lost_room(planned: Memory, traced: Memory) -> list[str]:

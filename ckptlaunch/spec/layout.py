@@ -18,6 +18,8 @@ SEARCHED_KEYS = (
     "sync_each_batch",
     "dtype",
 )
+# The main ones of those. The others follow from them, or matter under one strategy only.
+SETUP_KEYS = ("strategy", "micro_batch", "activation_checkpointing", "offload")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,12 @@
 import pytest
 
 from ckptlaunch import Job, make_plan
+from ckptlaunch.job.origin import Origin
+from ckptlaunch.libraries.script import read_script
+from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.leaner import is_pinned_whole, leaner_evaluation, leaner_training, made_leaner
+from ckptlaunch.planning.planner import plan_request
+from ckptlaunch.planning.request import Request
 
 
 def leaner_change(plan):
@@ -50,3 +55,20 @@ def test_a_setup_is_pinned_whole_when_no_choice_is_left():
     assert is_pinned_whole(make_plan(Job(model="1b", **pins)))
     for key in pins:
         assert not is_pinned_whole(make_plan(Job(model="1b", **pins | {key: None})))
+
+
+@pytest.mark.parametrize("keep_script_settings", [False, True])
+def test_a_script_that_is_not_understood_is_checkpointed_in_a_retry_unless_that_is_forbidden(
+    keep_script_settings,
+):
+    words = "-m trl.scripts.sft --model_name_or_path meta-llama/Llama-3.2-1B --gradient_checkpointing false --novel 1"
+    request = Request(
+        layers=(Layer(Origin.FLAG, {"gpu_type": "h200"}),),
+        script=read_script(words.split()),
+        keep_script_settings=keep_script_settings,
+    )
+    plan = plan_request(request)
+    assert (plan.verdict, plan.job.activation_checkpointing) == ("unknown", "none")
+    change = leaner_training(plan, plan.estimate.shapes, keeps_pins=True)
+    assert change == ({} if keep_script_settings else {"activation_checkpointing": "full"})
+    assert keep_script_settings or not is_pinned_whole(plan)

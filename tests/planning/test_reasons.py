@@ -14,6 +14,7 @@ PINS = (
     {"backend": "fsdp"},
     {"backend": "deepspeed"},
     {"dtype": "bf16"},
+    {"dtype": "fp16", "mode": "full"},
     {"offload": ["optimizer"]},
     {"offload": ["activations"]},
     {"offload": []},
@@ -121,6 +122,8 @@ def check_statement(key, why, job, plan):
             planned(job, strategy=plain)
     elif cause == f"{plain} would keep no fp32 master weights":
         assert chosen.master_weights and not planned(job, strategy=plain).job.master_weights
+    elif cause.startswith(f"under {plain}, "):
+        assert any(cause.partition(", ")[2] in warning for warning in planned(job, strategy=plain).warnings)
     elif why == "the nearest miss of the setups tried":
         assert not plan.fits
     elif why.startswith("there is room"):

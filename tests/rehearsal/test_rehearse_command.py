@@ -131,3 +131,16 @@ def test_the_chart_has_a_column_for_each_moment():
     lines = chart([(2**30, "forward")] * 8 + [(6 * 2**30, "loss"), (3 * 2**30, "backward")], " #")
     assert [line[14:] for line in lines] == [*["        #"] * 3, *["        ##"] * 2, "#" * 10, "forward-LB"]
     assert lines[0].startswith("    6.00 GiB |")
+
+
+@pytest.mark.slow
+def test_the_verdict_is_that_of_the_traced_figures(here):
+    # This shows in backward alone, where the formula has no term for it.
+    hook = "lambda grad: grad + torch.zeros(2**28).sum()"
+    job = loop_with(here, f"model.model.embed_tokens.weight.register_hook({hook})")
+    roomy = rehearsed(*job)
+    card = int(roomy["memory"]["required_bytes"] / 0.98)
+    report = rehearsed("--gpu-memory", card, *job)
+    assert (roomy["verdict"], report["verdict"], report["fits"]) == ("fits", "tight", True)
+    assert any("--headroom" in line for line in report["reasons"])
+    assert any("by the formula, there is room" in line for line in report["reasons"])

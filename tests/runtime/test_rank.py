@@ -39,3 +39,16 @@ def test_an_upcast_is_seen_under_plain_adapters(upcast):
         model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     keys = observe.model_keys(peft.get_peft_model(model, peft.LoraConfig()))
     assert (keys["mode"], keys["dtype"], keys["kbit_upcast"]) == ("lora", "bf16", upcast)
+
+
+@pytest.mark.parametrize(
+    ("share", "not_understood", "said"),
+    [(0.9, [], "which still fits"), (0.98, [], "which is tight"), (0.9, ["--novel"], "not counting --novel")],
+)
+def test_a_second_estimate_says_its_verdict(capsys, share, not_understood, said):
+    required = make_plan(Job(**LOOP, **PINS, micro_batch=2)).memory.required_bytes
+    rank = rank_of(**LOOP, **PINS, micro_batch=1, gpu_memory=int(required / share))
+    rank.not_understood = not_understood
+    rank.note("micro_batch", 2)
+    rank.confirm_fit()
+    assert said in capsys.readouterr().err
