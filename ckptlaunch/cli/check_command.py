@@ -16,10 +16,10 @@ from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.launch_plans import assumed_flags, better_plan
 from ckptlaunch.cli.job_request import read_request
 from ckptlaunch.cli.options import JobCommand
-from ckptlaunch.cli.report import change_flags, need_text, show_verdict
+from ckptlaunch.cli.report import need_text, show_verdict
 from ckptlaunch.cli.screen import NO_BREAK, Screen
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.job.schema import spelled
+from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.launch.folder import write_folder
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.search import TIE_MARGIN

@@ -10,7 +10,7 @@ from ckptlaunch.cli.job_request import plan_for, read_request
 from ckptlaunch.cli.slurm_options import SlurmCommand, for_slurm, slurm_words, wants_slurm
 from ckptlaunch.common.secrets import hide, secret_arguments
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.job.schema import flag
+from ckptlaunch.job.schema import change_flags, flag
 from ckptlaunch.models.resolve import loadable_name
 from ckptlaunch.planning.plan import Plan
 
@@ -68,7 +68,6 @@ def _show(result: Plan, options: dict[str, Any], script: tuple[str, ...], out: P
 def _next_command(
     result: Plan, options: dict[str, Any], script: tuple[str, ...], out: Path | None
 ) -> list[str]:
-    from ckptlaunch.cli.report import change_flags
 
     given = {
         name: value for name, value in options.items() if value not in (None, False) and "slurm" not in name

@@ -7,7 +7,7 @@ from ckptlaunch.cli.screen import NO_BREAK, Piece, Screen, count_text, duration_
 from ckptlaunch.common.units import GIB, gib, percent
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.verdict import Verdict
-from ckptlaunch.job.schema import flag, spelled
+from ckptlaunch.job.schema import change_flags, flag, spelled
 from ckptlaunch.planning.plan import Plan
 
 _VERDICTS = {
@@ -218,15 +218,6 @@ def _short(key: str, value: Any) -> str:
     if key == "activation_checkpointing":
         return {"none": "no checkpointing", "full": "checkpoint all"}.get(value, f"checkpoint {value}")
     return value if key == "strategy" else f"{key.replace('_', '-')} {spelled(value)}"
-
-
-def change_flags(change: Mapping[str, Any]) -> list[str]:
-    """The words that make a change of job keys on the command line."""
-    words = []
-    for key, value in change.items():
-        typed = f"{value / GIB:.6g}GiB" if key.endswith("_memory") else spelled(value)
-        words += [flag(key), typed]
-    return words
 
 
 def _suggestions(screen: Screen, plan: Plan) -> None:

@@ -108,12 +108,15 @@ def _request(options: Mapping[str, Any]) -> Request:
 
 def _for_script(request: Request, script: Script, options: Mapping[str, Any]) -> Request:
     """The request for this script, and for the libraries that are installed to run it."""
-    excluded = {}
-    if "deepspeed" not in installed():
-        excluded[Backend.DEEPSPEED] = "it is not installed (`pip install deepspeed`)"
-    request = replace(request, script=script, excluded=excluded)
+    request = replace(request, script=script, excluded=_missing_backends())
     request = request.with_values({"versions": {}}, Origin.MACHINE)  # a plan or a preset may name others
     return for_slurm(request, options) if wants_slurm(options) else request
+
+
+def _missing_backends() -> dict[Backend, str]:
+    if "deepspeed" in installed():
+        return {}
+    return {Backend.DEEPSPEED: "it is not installed (`pip install deepspeed`)"}
 
 
 def _present(
@@ -162,6 +165,7 @@ def _launch(screen: Screen, plan: Plan, script: Script, options: Mapping[str, An
         script=script,
         words=words,
         node=node,
+        excluded=_missing_backends(),
         out=options["out"] or new_run_folder(),
         **{name: options[name] for name in ("overwrite", "ignore_fit", "resume", "retries")},
     )

@@ -17,6 +17,7 @@ class RunFolder:
         self.record = path / "record.json"
         self.checkpoints = path / "checkpoints.json"  # the last complete one of each Trainer.train call
         self.retries = path / "retries.json"
+        self.findings = path / "findings.json"  # what the ranks found that led to a new plan
         # The rest lasts for one launch.
         self.scratch = path / "ranks"
         self.node_settings = self.scratch / "node.json"  # to the launcher

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from ckptlaunch.common.errors import InputError, nearest, shown
 from ckptlaunch.common.mappings import merged
+from ckptlaunch.common.units import GIB
 from ckptlaunch.job import values
 from ckptlaunch.job.choices import Attention, Checkpointing, Dtype, Loss, Mode, Precision, Quant, TrainerKind
 from ckptlaunch.job.strategies import STRATEGIES, Backend
@@ -243,3 +244,12 @@ def spelled(value: Any) -> str:
     if isinstance(value, tuple | list):
         return ",".join(value) or "none"
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def change_flags(change: Mapping[str, Any]) -> list[str]:
+    """The words that make a change of job keys on the command line."""
+    words = []
+    for key, value in change.items():
+        typed = f"{value / GIB:.6g}GiB" if key.endswith("_memory") else spelled(value)
+        words += [flag(key), typed]
+    return words

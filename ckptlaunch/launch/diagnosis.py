@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ckptlaunch.launch import causes
 from ckptlaunch.launch.causes import Cause
 from ckptlaunch.launch.guardian import shell_exit_code
+from ckptlaunch.planning.replanning import Findings
 
 _LINES_BEFORE_AN_EXIT = 20  # further back, an error is probably one that the script caught and lived with
 _LINES_OF_AN_ERROR = 8
@@ -29,8 +30,25 @@ class Ending(NamedTuple):
 
     @property
     def in_force(self) -> dict[str, Any]:
-        """The job's keys that the ranks found to differ from the plan."""
-        return next((dict(rank["in_force"]) for rank in self.ranks if "in_force" in rank), {})
+        """The job's keys that the ranks found to differ from the plan. Of their lengths, the longest counts."""
+        found = [rank["in_force"] for rank in self.ranks if "in_force" in rank]
+        found.sort(key=lambda keys: keys.get("seq_len", 0))
+        return {key: value for keys in found for key, value in keys.items()}
+
+    @property
+    def findings(self) -> Findings:
+        ranks = self.ranks
+        return Findings(
+            in_force=self.in_force,
+            own_split_stood=any(rank.get("own_split_stood") for rank in ranks),
+            not_understood=[name for rank in ranks for name in rank.get("not_understood", ())],
+            model_config=next(filter(None, (rank.get("model_config") for rank in ranks)), None),
+        )
+
+    @property
+    def needs_new_plan(self) -> bool:
+        """Whether a rank stopped before step 1, for a plan that allows for what it found."""
+        return any(rank.get("needs_new_plan") for rank in self.ranks)
 
 
 class Diagnosis(NamedTuple):

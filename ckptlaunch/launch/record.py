@@ -11,10 +11,15 @@ from ckptlaunch.planning.plan import Plan, job_as_stored
 RECORD_FORMAT = 1
 _RANK_KEYS = (
     "rank",
+    "device",
     "strategy",
+    "mixed_precision",
     "local_parameters",
     "micro_batch",
     "grad_accum",
+    "global_batch",
+    "own_split_stood",
+    "own_split_reason",
     "checkpointed_blocks",
     "offloaded_bytes",
     "peak_allocated_bytes",

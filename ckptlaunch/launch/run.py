@@ -4,16 +4,17 @@ import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.run_folder import RunFolder, read_json, run_secrets, write_json
 from ckptlaunch.hardware.detect import oom_kills
-from ckptlaunch.job.schema import spelled
-from ckptlaunch.launch.causes import GPU_OOM
+from ckptlaunch.job.schema import change_flags, spelled
+from ckptlaunch.job.strategies import Backend
+from ckptlaunch.launch.causes import GPU_OOM, PLAN
 from ckptlaunch.launch.command import agent_command, command_line, launch_arguments, launch_variables
 from ckptlaunch.launch.diagnosis import Diagnosis, Ending, diagnose
 from ckptlaunch.launch.folder import write_folder
@@ -27,12 +28,13 @@ from ckptlaunch.planning.leaner import (
     leaner_evaluation,
     leaner_training,
     made_leaner,
-    with_values,
 )
 from ckptlaunch.planning.plan import Plan, job_as_stored
+from ckptlaunch.planning.replanning import Findings, as_found, plan_again
 from ckptlaunch.render.plan_files import render_files
 
 _STEPS_WORTH_REPEATING = 10  # where a retry may start from the beginning, or was not asked for
+_MOST_NEW_PLANS = 2  # a precision shows before the model is loaded, and all else after
 _FIXED_BY_A_CHECKPOINT = ("model", "mode", "strategy", "gpus", "global_batch", "optimizer")
 
 
@@ -43,6 +45,7 @@ class Run:
     words: list[str]  # the script's command line
     node: Node
     out: Path
+    excluded: Mapping[Backend, str] = field(default_factory=dict)  # from a new plan, each with the reason
     overwrite: bool = False
     ignore_fit: bool = False
     resume: bool = False
@@ -52,11 +55,16 @@ class Run:
         # The nodes may or may not share a file system, so each keeps to a folder of its own.
         is_main_node = self.node.rank == 0
         self.folder = RunFolder(self.out if is_main_node else self.out / f"node-{self.node.rank}")
-        spec = self.plan.spec
+        self.retried: list[dict[str, Any]] = []
+        self.found: list[Findings] = []  # each led to a new plan
+        self._use(self.plan)
+
+    def _use(self, plan: Plan) -> None:
+        self.plan = plan
+        spec = plan.spec
         self.variables = {name: value for name, (value, _) in launch_variables(spec, self.node).items()}
         self.secrets = run_secrets(self.words, {**os.environ, **self.variables})
         self.arguments = launch_arguments(spec, self.folder.path, self.node, self.words, self.ignore_fit)
-        self.retried: list[dict[str, Any]] = []
 
     @property
     def command_line(self) -> str:
@@ -88,8 +96,13 @@ class Run:
         while True:
             ending = self._launch(supervisor)
             diagnosis = diagnose(ending)
+            if diagnosis and diagnosis.cause == PLAN.name and ending.needs_new_plan:
+                obstacle = self._plan_again(ending, supervisor.log, say)
+                if obstacle is None:
+                    continue
+                diagnosis = diagnosis._replace(next_step=obstacle)
             with contextlib.suppress(InputError):  # what cannot be estimated is recorded as planned
-                self.plan = with_values(self.plan, ending.in_force)
+                self.plan = as_found(self.plan, ending.findings)
             if diagnosis is None or diagnosis.cause != GPU_OOM.name or not allowed:
                 return ending, diagnosis
             if obstacle := self._make_leaner(diagnosis, ending, retries_left):
@@ -99,6 +112,32 @@ class Run:
             message = f"{diagnosis.summary} {diagnosis.explanation} Trying again with {change}."
             supervisor.log.write(message + "\n")
             say(message)
+
+    def _plan_again(self, ending: Ending, log: Log, say: Callable[[str], None]) -> str | None:
+        """Takes up a plan for what the ranks found. Returns what the user can do instead, if there is none.
+
+        Every node has every rank's report, so all come to the same plan.
+        """
+        findings = ending.findings
+        if ending.asked_to_save_by or len(self.found) >= _MOST_NEW_PLANS:
+            return "Describe the job with these values, or pass --ignore-fit."
+        kept = _FIXED_BY_A_CHECKPOINT if read_json(self.folder.checkpoints) else ()
+        try:
+            plan = plan_again(self.plan, findings, self.excluded, kept)
+        except InputError as error:
+            return f"It cannot be planned again: {error}"
+        if plan.fits is False and not self.ignore_fit:
+            return _what_would_help(plan, findings)
+        before, after = self.plan.job.to_dict(), plan.job.to_dict()
+        changed = {key: value for key, value in after.items() if value != before[key]}
+        changes = _described({"before": before, "change": changed}) or "the loaded model"
+        message = f"Planned again for what the ranks found, and launching with {changes}."
+        log.write(message + "\n")
+        say(message)
+        self.found.append(findings)
+        write_json(self.folder.findings, [each._asdict() for each in self.found])
+        self._use(plan)
+        return None
 
     @contextlib.contextmanager
     def _claim_folder(self) -> Iterator[Log]:
@@ -122,6 +161,7 @@ class Run:
         """Goes on from what an earlier run left in the folder, or without --resume clears it away."""
         folder = self.folder
         if self.resume:
+            self._keep_earlier_findings(say)
             self._refuse_another_job()
         self.write_files()
         if self.resume:
@@ -129,6 +169,7 @@ class Run:
         else:
             folder.checkpoints.unlink(missing_ok=True)
             folder.retries.unlink(missing_ok=True)
+            folder.findings.unlink(missing_ok=True)
         folder.record.unlink(missing_ok=True)
 
     def _refuse_another_job(self) -> None:
@@ -146,6 +187,16 @@ class Run:
                     f"The run in {self.out} has {key} {then[key]}, and this one {now[key]}, so it cannot be "
                     "resumed. Use the same value, or another --out."
                 )
+
+    def _keep_earlier_findings(self, say: Callable[[str], None]) -> None:
+        """Comes to the plan under which the folder's checkpoints were written. With none, the ranks look afresh."""
+        if not read_json(self.folder.checkpoints):
+            return
+        self.found = [Findings(**each) for each in read_json(self.folder.findings) or ()]
+        for findings in self.found:
+            self._use(plan_again(self.plan, findings, self.excluded))
+        if self.found:
+            say("Keeping the plan that was made for what the ranks found earlier.")
 
     def _keep_earlier_retries(self, say: Callable[[str], None]) -> None:
         self.retried = read_json(self.folder.retries) or []
@@ -223,6 +274,20 @@ class Run:
         if not top.log.exists():  # the main node writes to some other disk
             write_json(top.record, record)
         return record
+
+
+def _what_would_help(plan: Plan, findings: Findings) -> str:
+    """For a job that no layout fits."""
+    ideas = []
+    for suggestion in plan.suggestions:
+        flags = " ".join(change_flags(suggestion.change))
+        ideas.append(f"{flags} (this changes what is trained)" if suggestion.changes_training else flags)
+    advice = "No other plan fits either."
+    if ideas:
+        advice += f" One of these would: {'; '.join(ideas)}."
+    if findings.own_split_stood and plan.spec.layout.micro_batch > 1:
+        advice += " A smaller batch in the script needs less."
+    return f"{advice} Or pass --ignore-fit."
 
 
 def _described(retry: dict[str, Any]) -> str:

@@ -33,6 +33,7 @@ _SINCE = {
     "non_reentrant_by_default": ("transformers", "5.0"),
     "loading_report": ("transformers", "5.1"),  # from_pretrained's last steps took their present form
     "grouped_mm_helper": ("transformers", "5.2"),  # the experts' product has a function of its own
+    "batch_fixed_at_init": ("transformers", "5.5"),  # before, `train` read the argument again
     "checkpoint_every_n_layers": ("transformers", "5.16"),
     "checkpoint_offload": ("transformers", "5.17"),
     "softcap_needs_eager": ("transformers", "5.20"),

@@ -14,7 +14,7 @@ from ckptlaunch.common.patching import MissingNameError
 from ckptlaunch.common.run_folder import run_secrets
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.libraries.script import read_script
-from ckptlaunch.runtime import accelerator
+from ckptlaunch.runtime import accelerator, last_word
 from ckptlaunch.runtime.cpu import use_cpu_ranks
 from ckptlaunch.runtime.preemption import release_sigterm
 from ckptlaunch.runtime.rank import Rank
@@ -49,6 +49,7 @@ def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, surv
             use_cpu_ranks(_uses_transformers(rank))
         apply_plan(rank, recorder)
         recorder.watch_updates()
+        last_word.install(rank, recorder)
         if _uses_transformers(rank):
             from ckptlaunch.runtime import resume
 
@@ -108,7 +109,7 @@ def main(folder: str, *words: str) -> None:
         ending = _ending(error, run_secrets(words, os.environ))
         raise
     finally:
-        recorder.write(**ending, ended=time.time(), in_force=rank.in_force)
+        recorder.write(**ending, ended=time.time(), **rank.findings())
         if ending["exit_code"] == 0 and torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()  # left to the interpreter's exit, gloo can abort
 

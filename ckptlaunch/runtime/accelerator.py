@@ -5,29 +5,33 @@ Here the model is compared with the plan and its blocks are checkpointed, before
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, get_args
+from weakref import WeakSet
 
 import torch
 from accelerate.utils import DistributedDataParallelKwargs
 from torch import nn
 
 from ckptlaunch.common import patching
-from ckptlaunch.job.choices import ALL_LINEAR, PEFT_DEFAULT_TARGETS
+from ckptlaunch.job.choices import ALL_LINEAR, PEFT_DEFAULT_TARGETS, Precision
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.runtime import observe
-from ckptlaunch.runtime.blocks import find_blocks, stop_own_checkpointing
+from ckptlaunch.runtime.blocks import checkpoints_itself, find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
-from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.recorder import Recorder
 
 
 def install(rank: Rank, recorder: Recorder) -> None:
+    watched: WeakSet[nn.Module] = WeakSet()
+
     @patching.around("accelerate:Accelerator.__init__")
     def configure(init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
         if rank.trainer is None and kwargs.get("mixed_precision") is not None:
             kwargs["mixed_precision"] = rank.settle(
                 "mixed_precision", kwargs["mixed_precision"], explicit=True
             )
+            rank.confirm_precision()
         init(accelerator, *args, **kwargs)
         _set_gradient_sync(rank, accelerator)
 
@@ -39,12 +43,20 @@ def install(rank: Rank, recorder: Recorder) -> None:
 
     @patching.around("accelerate:Accelerator.prepare")
     def prepare(original: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
-        model = None if recorder.model is not None else trained_model(objects)
-        if model is None:
+        model = trained_model(objects)
+        is_first = recorder.model is None
+        # A script may train in stages, each with a Trainer and a model of its own.
+        if model is None or not (is_first or model is getattr(rank.trainer, "model", None)):
             return original(accelerator, *objects, **kwargs)
-        _compare(rank, accelerator, model, objects)
-        recorder.checkpointed = _checkpoint(rank, model)
-        _watch_batches(rank, recorder, model)
+        if model not in watched:
+            watched.add(model)
+            watch = _Watch(rank, recorder, model)
+            watch.keep_own_checkpointing()
+            if is_first:
+                _compare(rank, accelerator, model, objects)
+            watch.start()
+        elif not rank.spec.layout.reentrant:
+            stop_own_checkpointing(model)
         prepared = original(accelerator, *objects, **kwargs)
         position = next(index for index, given in enumerate(objects) if given is model)
         recorder.started(accelerator, prepared[position] if len(objects) > 1 else prepared, rank.trainer)
@@ -77,6 +89,8 @@ def trained_model(objects: tuple[Any, ...]) -> nn.Module | None:
 
 
 def _compare(rank: Rank, accelerator: Any, model: nn.Module, objects: tuple[Any, ...]) -> None:
+    if accelerator.mixed_precision in get_args(Precision):
+        rank.confirm("mixed_precision", accelerator.mixed_precision)
     if not rank.estimated:
         return
     config = getattr(model, "config", None)
@@ -101,58 +115,97 @@ def _compare(rank: Rank, accelerator: Any, model: nn.Module, objects: tuple[Any,
     rank.confirm_fit()
 
 
-def _checkpoint(rank: Rank, model: nn.Module) -> Any:
-    layout = rank.spec.layout
-    if layout.reentrant:
-        return None
-    stop_own_checkpointing(model)
-    if not layout.checkpoints:
-        return None
-    blocks = find_blocks(model)
-    if not blocks:
-        rank.stop(
-            "the model has no list of like blocks to checkpoint. Call checkpoint_blocks in the "
-            "script, and plan with --activation-checkpointing none.",
-            2,
+class _Watch:
+    """Checkpoints one trained model, and looks at its batches. Only they show how long its samples are."""
+
+    def __init__(self, rank: Rank, recorder: Recorder, model: nn.Module) -> None:
+        self.rank = rank
+        self.recorder = recorder
+        self.model = model
+        self.blocks = find_blocks(model)  # before a wrapper goes around any
+        self._passes = 0
+
+    @property
+    def _may_checkpoint_more(self) -> bool:
+        layout = self.rank.spec.layout
+        is_pinned = self.rank.origins["activation_checkpointing"] in (Origin.FLAG, Origin.JOB_FILE)
+        has_more = layout.checkpointed_layers(len(self.blocks)) < len(self.blocks)
+        return has_more and not is_pinned and not layout.reentrant
+
+    def keep_own_checkpointing(self) -> None:
+        """Checkpoints every block if the script does so, and the estimate is not to be trusted."""
+        rank = self.rank
+        is_on = rank.script_checkpoints or checkpoints_itself(self.model)
+        if is_on and rank.not_understood and self._may_checkpoint_more:
+            rank.note("activation_checkpointing", "full")
+
+    def start(self) -> None:
+        self._checkpoint()
+        self.model.register_forward_pre_hook(self._look, with_kwargs=True)
+
+    def _checkpoint(self) -> None:
+        layout = self.rank.spec.layout
+        if layout.reentrant:
+            return
+        stop_own_checkpointing(self.model)
+        if not layout.checkpoints:
+            return
+        if not self.blocks:
+            self.rank.stop(
+                "the model has no list of like blocks to checkpoint. Call checkpoint_blocks in the "
+                "script, and plan with --activation-checkpointing none.",
+                BAD_INPUT,
+            )
+        count = layout.checkpointed_layers(len(self.blocks))
+        self.recorder.checkpointed = checkpoint_blocks(
+            self.blocks[:count],
+            offload=layout.offload.activations,
+            overlap=layout.offload_overlap,
+            keep_last=count == len(self.blocks),
         )
-    count = layout.checkpointed_layers(len(blocks))
-    return checkpoint_blocks(
-        blocks[:count],
-        offload=layout.offload.activations,
-        overlap=layout.offload_overlap,
-        keep_last=count == len(blocks),
-    )
 
+    def __deepcopy__(self, memo: Any) -> "_Watch":
+        return self  # a copy of the model copies its hooks
 
-def _watch_batches(rank: Rank, recorder: Recorder, model: nn.Module) -> None:
-    """Looks at each training batch: only that shows how long samples are, and how many a loop takes."""
-
-    def look(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _look(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         batch = kwargs.get("input_ids", args[0] if args else None)
         is_training = module.training and torch.is_grad_enabled()
-        if is_training and isinstance(batch, torch.Tensor) and batch.ndim >= 2:
-            _compare_batch(rank, recorder, model, batch)
+        if not (is_training and isinstance(batch, torch.Tensor) and batch.ndim >= 2):
+            return
+        if self._passes == 0 and checkpoints_itself(self.model):  # it was switched on after `prepare`
+            self.keep_own_checkpointing()
+            self._checkpoint()
+        self._passes += 1
+        if self._passes > self.rank.spec.grad_accum:  # an optimizer that was not prepared steps unseen
+            self.rank.has_trained = True
+        self._compare_batch(batch)
 
-    model.register_forward_pre_hook(look, with_kwargs=True)
+    def _compare_batch(self, batch: torch.Tensor) -> None:
+        rank, spec = self.rank, self.rank.spec
+        rows, length = batch.shape[:2]
+        rows_per_sample = spec.training.task.sequences_per_sample
+        if getattr(rank.trainer, "padding_free", False):  # TRL has joined the whole batch into one row
+            rows = rank.trainer.args.per_device_train_batch_size * rows_per_sample
+            length = math.ceil(length / rows)
+        samples = max(rows // rows_per_sample, 1)
+        self.recorder.saw_batch(samples, batch)
+        is_longer = not batch.is_floating_point() and length > spec.training.seq_len
+        is_larger = rank.trainer is None and samples > spec.layout.micro_batch
+        if is_longer:
+            rank.note("seq_len", length)
+        if is_larger:
+            rank.note("micro_batch", samples)
+        if is_longer or is_larger:
+            self._make_room()
+            rank.confirm_fit()
 
-
-def _compare_batch(rank: Rank, recorder: Recorder, model: nn.Module, batch: torch.Tensor) -> None:
-    spec = rank.spec
-    is_first = recorder.micro_batch is None
-    if is_first and not spec.layout.reentrant:
-        stop_own_checkpointing(model)  # the script may have switched it on after `prepare`
-    rows, length = batch.shape[:2]
-    rows_per_sample = spec.training.task.sequences_per_sample
-    if getattr(rank.trainer, "padding_free", False):  # TRL has joined the whole batch into one row
-        rows = rank.trainer.args.per_device_train_batch_size * rows_per_sample
-        length = math.ceil(length / rows)
-    samples = max(rows // rows_per_sample, 1)
-    recorder.saw_batch(samples, batch)
-    is_longer = not batch.is_floating_point() and length > spec.training.seq_len
-    is_larger = rank.trainer is None and samples > spec.layout.micro_batch
-    if is_longer:
-        rank.note("seq_len", length)
-    if is_larger:
-        rank.note("micro_batch", samples)
-    if is_longer or is_larger:
-        rank.confirm_fit(may_stop=is_first)
+    def _make_room(self) -> None:
+        """Checkpoints every block once training is under way and a batch would not fit otherwise."""
+        rank = self.rank
+        # Under ZeRO-3, recomputing gathers weights, which one rank cannot do alone.
+        can_act_alone = rank.spec.machine.gpus == 1 or not rank.spec.layout.strategy.partitions_on_load
+        if rank.has_trained and can_act_alone and self._may_checkpoint_more:
+            estimate = rank.estimate(rank.spec)
+            if estimate is not None and not estimate.memory.fits:
+                rank.note("activation_checkpointing", "full")
+                self._checkpoint()

@@ -19,6 +19,11 @@ def find_stacks(module: nn.Module) -> list[nn.ModuleList | nn.Sequential]:
     return [stack for child in module.children() for stack in find_stacks(child)]
 
 
+def checkpoints_itself(model: nn.Module) -> bool:
+    """Whether transformers' checkpointing is on."""
+    return any(vars(module).get("gradient_checkpointing") is True for module in model.modules())
+
+
 def stop_own_checkpointing(model: nn.Module) -> bool:
     """Switches transformers' checkpointing off. Returns whether it was on."""
     switched = [module for module in model.modules() if vars(module).get("gradient_checkpointing") is True]

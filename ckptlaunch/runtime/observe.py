@@ -105,6 +105,7 @@ def local_parameters(model: nn.Module) -> int:
 
 def strategy_in_force(accelerator: Any, model: nn.Module) -> Strategy:
     """Reads the strategy off the wrappers that are really around the model."""
+    model = getattr(model, "_orig_mod", model) if type(model).__name__ == "OptimizedModule" else model
     wrappers = {base.__name__ for base in type(model).__mro__}
     state = accelerator.state
     if "DeepSpeedEngine" in wrappers:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import gib
-from ckptlaunch.estimate.memory import Memory, estimate_memory
+from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.job import Job
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import spelled
@@ -19,10 +19,12 @@ from ckptlaunch.models.families import known_shape
 from ckptlaunch.models.resolve import find_shapes, shape_from_config
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.request import contradiction
+from ckptlaunch.planning.search import Candidate, estimated
+from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import keys_of, spec_from_job, with_keys
 
 _DOES_NOT_FIT = 1
-_BAD_INPUT = 2
+BAD_INPUT = 2
 
 
 class Rank:
@@ -42,11 +44,20 @@ class Rank:
         self.trainer: Any = None
         self.added_adapters = False
         self.model_config: dict[str, Any] | None = None
+        self.own_split: str | None = None  # why a Trainer's batch must be split as its script says
+        self.script_checkpoints = False  # whether its arguments ask for checkpointing
+        self.can_be_relaunched = False  # a rehearsal cannot
+        self.has_trained = False  # after which nothing is stopped for its memory
+        self.needs_new_plan: str | None = (
+            None  # what was found, if the rank stopped for a plan that allows for it
+        )
         self._unreported: list[str] = []
 
     @classmethod
     def from_folder(cls, folder: Path, script: Script, ignore_fit: bool) -> "Rank":
-        return cls(json.loads((folder / "plan.json").read_text(encoding="utf-8")), script, ignore_fit)
+        rank = cls(json.loads((folder / "plan.json").read_text(encoding="utf-8")), script, ignore_fit)
+        rank.can_be_relaunched = True
+        return rank
 
     def say(self, message: str) -> None:
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -60,6 +71,12 @@ class Rank:
     def asked_for(self, *keys: str) -> bool:
         """Whether the user demanded any of these keys."""
         return any(self.origins[key].is_demand for key in keys)
+
+    @property
+    def split_is_allowed(self) -> bool:
+        """Whether the user has named the split. That of a preset or a stored plan was chosen for no script."""
+        named_by = (Origin.FLAG, Origin.JOB_FILE, Origin.STAND_IN)
+        return any(self.origins[key] in named_by for key in ("micro_batch", "grad_accum"))
 
     def settle(self, key: str, in_script: Any, explicit: bool) -> Any:
         """Chooses between the script's value of a key and the job's, where the job's can still be applied."""
@@ -75,18 +92,26 @@ class Rank:
 
     def confirm(self, key: str, in_force: Any) -> None:
         """Notes a value that is in force, and stops if a flag or the job file demands another."""
+        self.refuse_if_demanded(key, in_force)
+        self.note(key, in_force)
+
+    def refuse_if_demanded(self, key: str, in_force: Any) -> None:
+        """Stops if a flag or the job file demands another value than the one in force."""
         expected, origin = self._expected(key), self.origins[key]
         if same_value(key, expected, in_force):
             return
         if origin is Origin.JOB_FILE:
-            self.stop(str(contradiction(key, expected, in_force)), _BAD_INPUT)
+            self.stop(str(contradiction(key, expected, in_force)), BAD_INPUT)
         if origin is Origin.FLAG:
             self.stop(
                 f"{key} {spelled(expected)} cannot be applied: the script sets {spelled(in_force)}. "
                 "Drop the flag, or change the script.",
-                _BAD_INPUT,
+                BAD_INPUT,
             )
-        self.note(key, in_force)
+
+    def note_split(self, micro_batch: int, grad_accum: int) -> None:
+        self.note("micro_batch", micro_batch)
+        self.note("grad_accum", grad_accum)
 
     def note(self, key: str, in_force: Any) -> None:
         """Notes a value that is in force, where the job's only described the script."""
@@ -102,7 +127,43 @@ class Rank:
         # The terms of the batch are found one at a time, so until then each is what the plan said.
         return keys_of(self.planned if key in ("global_batch", "grad_accum") else self.spec)[key]
 
-    def confirm_fit(self, *, may_stop: bool = True) -> None:
+    def findings(self) -> dict[str, Any]:
+        """What the launcher needs for a new plan, or a retry."""
+        return {
+            "in_force": self.in_force,
+            "own_split_stood": self.own_split is not None or self.spec.training.is_own_loop,
+            "own_split_reason": self.own_split,
+            "not_understood": self.not_understood,
+            "needs_new_plan": self.needs_new_plan,
+            "model_config": self.model_config if self.needs_new_plan else None,
+        }
+
+    def estimate(self, spec: Spec) -> Candidate | None:
+        """The memory and speed of the loaded model under a Spec, if it can be estimated."""
+        if not self.estimated:
+            return None
+        try:
+            return estimated(spec, find_shapes(spec.training, self._loaded_shape()))
+        except InputError:
+            return None
+
+    def stop_for_new_plan(self, finding: str) -> NoReturn:
+        """Stops before step 1. `ckptlaunch run` then plans again, with the values that are in force."""
+        self.needs_new_plan = finding
+        self.stop(finding, _DOES_NOT_FIT)
+
+    def confirm_precision(self) -> None:
+        """Stops for a new plan if the precision has turned out different, and the launch was set up for the old one."""
+        planned, real = self.planned.training.mixed_precision, self.spec.training.mixed_precision
+        layout = self.spec.layout
+        dtype_is_ours = self.origins["dtype"] is Origin.PLANNER and "dtype" not in self.in_force
+        follows_precision = layout.strategy.uses_deepspeed or (dtype_is_ours and layout.dtype != "fp32")
+        if real != planned and follows_precision and self.can_be_relaunched and not self.has_trained:
+            self.stop_for_new_plan(
+                f"the script differs from the plan: mixed_precision is {real}, not {planned}."
+            )
+
+    def confirm_fit(self) -> None:
         """Estimates again if anything differs from the plan, and stops if that no longer fits."""
         differences, self._unreported = self._unreported, []
         if not self.estimated:
@@ -116,27 +177,23 @@ class Rank:
                 self.planned_parameters = shape.parameters
             if not differences:
                 return
-            memory = estimate_memory(self.spec, find_shapes(self.spec.training, shape))
+            memory = estimated(self.spec, find_shapes(self.spec.training, shape)).memory
         except InputError as error:
             self.say(
                 f"the script differs from the plan ({'; '.join(differences)}), and cannot be estimated again: {error}"
             )
             return
-        self._give_verdict(differences, memory, may_stop)
+        self._give_verdict(differences, memory)
 
-    def _give_verdict(self, differences: list[str], memory: Memory, may_stop: bool) -> None:
+    def _give_verdict(self, differences: list[str], memory: Memory) -> None:
         verdict = (
             f"the script differs from the plan: {'; '.join(differences)}. It needs "
             f"{gib(memory.required_bytes)} of {gib(memory.capacity_bytes)}"
         )
         if memory.fits:
             self.say(f"{verdict}, {self._how_it_fits(memory)}.")
-        elif may_stop and not self.ignore_fit:
-            self.stop(
-                f"{verdict} and {gib(memory.host_bytes)} on the host, which does not fit. Plan again "
-                "with these values, or pass --ignore-fit.",
-                _DOES_NOT_FIT,
-            )
+        elif not (self.has_trained or self.ignore_fit):
+            self.stop_for_new_plan(f"{verdict} and {gib(memory.host_bytes)} on the host, which does not fit.")
         else:
             self.say(f"{verdict}, and may run out of memory.")
 

@@ -27,26 +27,38 @@ class Recorder:
         self.model: nn.Module | None = None
         self.checkpointed: Any = None  # what checkpoint_blocks returned
         self.micro_batch: int | None = None
+        self.backward_passes = 0
         self.phase = "load"
         self.steps = Steps(meter=None)
         self._written_at = 0.0
+        self._ranks = 1
+        self._trainer: Any = None
 
     def started(self, accelerator: Any, model: nn.Module, trainer: Any) -> None:
         """Notes how the model has been prepared for training."""
         self.model = model
         self.phase = "training"
+        self.micro_batch = None
+        self._ranks = accelerator.num_processes
+        self._trainer = trainer
         settings = accelerator if trainer is None else trainer.args
         self.facts |= {
             "strategy": observe.strategy_in_force(accelerator, model).name,
+            "mixed_precision": accelerator.mixed_precision,
             "local_parameters": observe.local_parameters(model),
             "grad_accum": settings.gradient_accumulation_steps,
         }
-        if accelerator.device.type == "cuda":
+        if accelerator.device.type == "cuda" and self.steps.meter is None:
             self.steps.meter = PeakMeter()
         self.write()
 
     def watch_updates(self) -> None:
-        """Counts a step at each of the optimizer's updates."""
+        """Counts a step at each of the optimizer's updates, and the backward passes."""
+
+        @patching.around("accelerate:Accelerator.backward")
+        def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+            self.backward_passes += 1
+            return original(*args, **kwargs)
 
         @patching.around(
             "accelerate.optimizer:AcceleratedOptimizer.step",
@@ -62,6 +74,8 @@ class Recorder:
 
     def saw_batch(self, samples: int, batch: torch.Tensor) -> None:
         self.phase = "training"
+        if self._trainer is not None:  # a callback may have changed it
+            self.facts["grad_accum"] = self._trainer.args.gradient_accumulation_steps
         if batch.is_floating_point():  # it holds no token ids
             self.steps.forward(tokens=0, length=0)
         else:
@@ -85,6 +99,8 @@ class Recorder:
         if self.model is not None:
             self.facts |= {
                 "micro_batch": self.micro_batch,
+                "global_batch": self.micro_batch
+                and self.micro_batch * self.facts["grad_accum"] * self._ranks,
                 "checkpointed_blocks": _count_checkpointed(self.model),
                 "offloaded_bytes": self.checkpointed.offloaded_bytes if self.checkpointed else 0,
                 "peak_allocated_bytes": self.steps.peak,

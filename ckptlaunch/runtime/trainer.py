@@ -1,8 +1,9 @@
 """Make a Trainer obey the plan, whether its arguments were parsed or written in the script.
 
-The arguments are changed as they are built: a callback comes too late to change the batch size.
+Most arguments are changed as they are built. The batch is left until the Trainer uses it.
 """
 
+import os
 from typing import Any
 
 from ckptlaunch.common import patching
@@ -17,7 +18,9 @@ from ckptlaunch.libraries.trainer_table import (
 )
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.runtime.adapters import add_adapters
-from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.runtime.batch_split import Split, planned_split
+from ckptlaunch.runtime.evaluation_batch import settle_evaluation_batch
+from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 
 
 def install(rank: Rank) -> None:
@@ -25,9 +28,9 @@ def install(rank: Rank) -> None:
     def set_arguments(post_init: Any, args: Any) -> None:
         own = read_live_arguments(args)
         planned = {
-            **_batch(rank, own),
-            **_evaluation_batch(rank, own),
+            **_batch_of_the_flags(rank, own),
             **_training(rank, own),
+            **_precision(rank, own),
             **_checkpointing(rank, args),
             **_distribution(rank, args),
         }
@@ -48,6 +51,22 @@ def install(rank: Rank) -> None:
             arguments.ddp_find_unused_parameters = shape is None or not shape.uses_every_weight
         init(trainer, model if model is None else add_adapters(rank, model), *args, **kwargs)
 
+    @patching.around("transformers:Trainer.train")
+    def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        rank.trainer = trainer
+        with planned_split(rank, trainer):
+            if trainer.eval_dataset is not None and read_live_arguments(trainer.args).evaluates:
+                settle_evaluation_batch(rank, trainer, trainer.eval_dataset)
+            return original(trainer, *args, **kwargs)
+
+    @patching.around("transformers:Trainer.get_eval_dataloader", "transformers:Trainer.get_test_dataloader")
+    def evaluate(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        given = next(iter((*args, *kwargs.values())), None)
+        dataset = trainer.eval_dataset if given is None or isinstance(given, str) else given
+        if dataset is not None and not trainer.is_in_train:
+            settle_evaluation_batch(rank, trainer, dataset)
+        return original(trainer, *args, **kwargs)
+
 
 def _is_stock(model: Any) -> bool:
     """Whether it is one of transformers' own classes. A subclass may hold weights that it never uses."""
@@ -55,55 +74,33 @@ def _is_stock(model: Any) -> bool:
     return type(base).__module__.startswith("transformers.")
 
 
-def _batch(rank: Rank, own: LiveArguments) -> dict[str, Any]:
-    """The plan's split of the global batch that is in force, which may not be the one that was planned for."""
-    spec = rank.spec
-    samples = _global_batch(rank, own) // spec.mesh.data_parallel
-    may_split = spec.training.task.split_is_free or rank.asked_for("micro_batch")
-    keeps_own_split = rank.origins["micro_batch"].is_scripts_own or not may_split
-    if keeps_own_split and samples == own.samples_per_rank:
-        micro_batch = own.values["micro_batch"]
-    else:  # a smaller micro-batch than the plan's still fits
-        micro_batch = max(size for size in range(1, spec.layout.micro_batch + 1) if samples % size == 0)
-    split = {"micro_batch": micro_batch, "grad_accum": samples // micro_batch}
-    for key, value in split.items():
-        rank.note(key, value)
-    return as_arguments(**split)
+def _batch_of_the_flags(rank: Rank, own: LiveArguments) -> dict[str, Any]:
+    """Gives the script a global batch or an evaluation batch that a flag asks for, as if it had been written there.
+
+    It may work out its schedule from them.
+    """
+    arguments = {}
+    spec = rank.planned
+    if rank.origins["global_batch"] is Origin.FLAG and own.samples_per_rank != spec.samples_per_rank:
+        if own.sets_its_batch:
+            in_script = own.samples_per_rank * spec.mesh.data_parallel
+            rank.say(f"global_batch: {in_script} → {spec.training.global_batch}")
+        split = Split.of(spec.samples_per_rank, at_most=own.values["micro_batch"])
+        arguments = as_arguments(**split._asdict())
+    if rank.origins["eval_batch"] is Origin.FLAG and spec.eval_batch:
+        arguments[EVAL_BATCH] = spec.eval_batch
+    return arguments
 
 
-def _global_batch(rank: Rank, own: LiveArguments) -> int:
-    in_script = own.samples_per_rank * rank.spec.mesh.data_parallel
-    if not (rank.asked_for("micro_batch") and rank.asked_for("grad_accum")):
-        return int(rank.settle("global_batch", in_script, explicit=own.sets_its_batch))
-    pinned = rank.spec.training.global_batch
-    if own.sets_its_batch and pinned != in_script:
-        rank.say(f"global_batch: {in_script} → {pinned}, from the pinned micro_batch and grad_accum")
-    return pinned
-
-
-def _evaluation_batch(rank: Rank, own: LiveArguments) -> dict[str, Any]:
-    is_ours_to_set = rank.origins["eval_batch"].overrules_script or not own.is_explicit("eval_batch")
-    if rank.spec.eval_batch and is_ours_to_set:
-        return {EVAL_BATCH: rank.spec.eval_batch}
-    if own.evaluates:
-        rank.confirm("eval_batch", own.values["eval_batch"])
-    return {}
+def _settled(rank: Rank, own: LiveArguments, key: str) -> Any:
+    return rank.settle(key, own.values[key], explicit=own.is_explicit(key))
 
 
 def _training(rank: Rank, own: LiveArguments) -> dict[str, Any]:
     """The arguments that decide what is trained. They change only where that was asked for."""
-
-    def settled(key: str) -> Any:
-        return rank.settle(key, own.values[key], explicit=own.is_explicit(key))
-
-    arguments = as_arguments(optimizer=settled("optimizer"))
-    # The plan replaces TRL's default of bf16 on a card without it.
-    was_replaced = rank.origins["mixed_precision"] is Origin.PLANNER
-    is_left_open = own.values["mixed_precision"] == "no" and not own.is_explicit("mixed_precision")
-    planned = rank.spec.training.mixed_precision
-    arguments |= precision_switches(planned if was_replaced or is_left_open else settled("mixed_precision"))
+    arguments = as_arguments(optimizer=_settled(rank, own, "optimizer"))
     if "seq_len" in own.values:
-        arguments |= as_arguments(seq_len=settled("seq_len"))
+        arguments |= as_arguments(seq_len=_settled(rank, own, "seq_len"))
     if rank.spec.training.uses_liger:
         arguments[LIGER] = True
     elif "loss" in own.values:
@@ -111,10 +108,24 @@ def _training(rank: Rank, own: LiveArguments) -> dict[str, Any]:
     return arguments
 
 
+def _precision(rank: Rank, own: LiveArguments) -> dict[str, bool]:
+    # The plan replaces TRL's default of bf16 on a card without it.
+    was_replaced = (
+        rank.origins["mixed_precision"] is Origin.PLANNER and own.values["mixed_precision"] == "bf16"
+    )
+    precision = rank.spec.training.mixed_precision if was_replaced else _settled(rank, own, "mixed_precision")
+    rank.confirm_precision()
+    # With both switches off, the Trainer takes the launcher's precision.
+    os.environ["ACCELERATE_MIXED_PRECISION"] = precision
+    return precision_switches(precision)
+
+
 def _checkpointing(rank: Rank, args: Any) -> dict[str, Any]:
     """Switches the Trainer's off, as the plan's is applied to the model. The reentrant kind is left to the Trainer."""
     layout = rank.spec.layout
     name, *older_names = (name for name in CHECKPOINTING_SWITCHES if hasattr(args, name))
+    switches = [getattr(args, each) for each in (name, *older_names)]
+    rank.script_checkpoints = any(switches)
     is_on = layout.reentrant and layout.checkpoints
     arguments: dict[str, Any] = {name: is_on, f"{name}_kwargs": {"use_reentrant": True} if is_on else None}
     for older in older_names:
@@ -131,7 +142,12 @@ def _distribution(rank: Rank, args: Any) -> dict[str, Any]:
         if getattr(args, name):
             rank.say(f"the script's own `{name}` setting is replaced by the plan's {strategy.name}")
             arguments[name] = None
-    if strategy.uses_deepspeed:
+    if args.use_cpu and not rank.spec.machine.on_cpu:
+        rank.stop(
+            "the plan is for a GPU, but the script sets use_cpu. Remove it, or pass --gpu-type cpu.",
+            BAD_INPUT,
+        )
+    if strategy.uses_deepspeed and rank.spec.machine.on_cpu:
         arguments["use_cpu"] = False  # it would switch DeepSpeed off
     if rank.spec.machine.on_cpu:
         arguments["dataloader_pin_memory"] = False

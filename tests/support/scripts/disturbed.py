@@ -10,26 +10,35 @@ import time
 from pathlib import Path
 
 import torch
+from accelerate import Accelerator
 from transformers import Trainer
 
-training_step = Trainer.training_step
+# A training step of the script's own would keep the plan from splitting its batch.
+train, backward = Trainer.train, Accelerator.backward
+trainers = []
 
 
-def disturbed_step(trainer, model, inputs, *more):
-    step, accelerator = trainer.state.global_step + 1, trainer.accelerator
-    if str(step) == os.environ.get("OOM_AT") and accelerator.is_last_process and len(inputs["input_ids"]) > 1:
+def remembered_train(trainer, *more):
+    trainers.append(trainer)
+    return train(trainer, *more)
+
+
+def disturbed_backward(accelerator, loss, **options):
+    step = trainers[-1].state.global_step + 1
+    batch = trainers[-1].args.per_device_train_batch_size
+    if str(step) == os.environ.get("OOM_AT") and accelerator.is_last_process and batch > 1:
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1.96 GiB.")
     if str(step) in os.environ.get("PAUSE_AT", "").split(","):
         Path(f"paused-{step}").touch()
         deadline = time.monotonic() + 120
         while not any(Path().glob("**/ranks/stop")) and time.monotonic() < deadline:
             time.sleep(0.1)
-    loss = training_step(trainer, model, inputs, *more)
+    backward(accelerator, loss, **options)
     if accelerator.is_main_process and accelerator.sync_gradients:
         with Path("steps.txt").open("a") as steps:
             print(step, file=steps)
-    return loss
 
 
-Trainer.training_step = disturbed_step
+Trainer.train = remembered_train
+Accelerator.backward = disturbed_backward
 runpy.run_path(str(Path(__file__).parents[3] / "examples" / "train.py"), run_name="__main__")
