@@ -170,9 +170,11 @@ class _Trier:
             shape = batch["input_ids"].shape
             per_token = {}
             for key, value in batch.items():
+                if key in _BOUNDARY_KEYS:
+                    continue
                 if getattr(value, "shape", None) == shape:
                     per_token[key] = value.tolist()
-                elif key not in _BOUNDARY_KEYS:
+                else:
                     items = value.tolist() if hasattr(value, "tolist") else value
                     counter = contents.setdefault(f"field {key}", Counter())
                     if isinstance(items, list):

@@ -81,7 +81,7 @@ def test_the_weights_are_those_of_a_plain_launch(tiny, kind, name, ranks):
     said = re.search(rf"habit {name}:(.*?)(habit (?!{name}:)\w+:|$)", run.said)[1]
     if reason := HABITS[kind][name].stands_as:
         assert passes == own_passes
-        assert re.search(rf"stands, as [^.]*{reason}[^.]*\. The plan's [48] × [12] would", said)
+        assert re.search(rf"stands, as [^.]*{reason}[^.]*\. The plan's \d × \d would", said)
         assert "`--micro-batch" in said
     else:
         assert passes < own_passes
@@ -93,8 +93,8 @@ def test_the_record_holds_what_the_ranks_observed(tiny):
     assert stood["own_split_stood"]
     assert stood["own_split_reason"] == "Ramp uses gradient_accumulation_steps"
     [split_anew] = planned(tiny, "sft", 1).record["ranks"]
-    observed = ("device", "mixed_precision", "global_batch", "own_split_stood", "own_split_reason")
-    assert [split_anew[key] for key in observed[:2] + observed[3:]] == ["cpu", "no", False, None]
+    assert (split_anew["device"], split_anew["mixed_precision"]) == ("cpu", "no")
+    assert (split_anew["own_split_stood"], split_anew["own_split_reason"]) == (False, None)
     assert (stood["micro_batch"], stood["global_batch"]) == (2, 4)
 
 

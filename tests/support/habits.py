@@ -333,7 +333,7 @@ def dpo(count=32, **changes):
         {"prompt": f"{texts[n % 5]} ", "chosen": texts[n % 4], "rejected": texts[n % 3 + 2]}
         for n in range(count)
     ]
-    args = arguments(DPOConfig, max_length=32, **changes)
+    args = arguments(DPOConfig, max_length=32, **ONE_AT_A_TIME | changes)
     return DPOTrainer(
         llama(), llama(), args, train_dataset=Dataset.from_list(pairs), processing_class=tokenizer()
     )
