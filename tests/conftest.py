@@ -69,3 +69,13 @@ def tiny(tmp_path_factory):
     from tests.support.tiny_model import make_tiny_model
 
     return make_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def habits_variables(tiny):
+    """Lets a launched script import `tests.support.habits`, and find the tiny model."""
+    root = str(Path(__file__).parents[1])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TINY_MODEL", str(tiny / "model"))
+        patch.setenv("PYTHONPATH", root, prepend=os.pathsep)
+        yield

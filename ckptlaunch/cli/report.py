@@ -7,7 +7,7 @@ from ckptlaunch.cli.screen import NO_BREAK, Piece, Screen, count_text, duration_
 from ckptlaunch.common.units import GIB, gib, percent
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.verdict import Verdict
-from ckptlaunch.job.schema import change_flags, flag, spelled
+from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.planning.plan import Plan
 
 _VERDICTS = {

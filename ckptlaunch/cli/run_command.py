@@ -4,6 +4,7 @@ import contextlib
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -91,8 +92,9 @@ def run(script: tuple[str, ...], **options: Any) -> None:
         raise InputError("No script is named. Add it after the options, as in `ckptlaunch run train.py`.")
     request = _request(options)
     own_script = read_script(script)
-    plan = plan_for(_for_script(request, own_script, options), without_gpus="cpu")
-    start = _submit if wants_slurm(options) else _launch
+    request = _for_script(request, own_script, options)
+    plan = plan_for(request, without_gpus="cpu")
+    start = _submit if wants_slurm(options) else partial(_launch, request)
     raise SystemExit(start(Screen(stderr=not options["dry_run"]), plan, own_script, options))
 
 
@@ -108,15 +110,12 @@ def _request(options: Mapping[str, Any]) -> Request:
 
 def _for_script(request: Request, script: Script, options: Mapping[str, Any]) -> Request:
     """The request for this script, and for the libraries that are installed to run it."""
-    request = replace(request, script=script, excluded=_missing_backends())
+    excluded = {}
+    if "deepspeed" not in installed():
+        excluded[Backend.DEEPSPEED] = "it is not installed (`pip install deepspeed`)"
+    request = replace(request, script=script, excluded=excluded)
     request = request.with_values({"versions": {}}, Origin.MACHINE)  # a plan or a preset may name others
     return for_slurm(request, options) if wants_slurm(options) else request
-
-
-def _missing_backends() -> dict[Backend, str]:
-    if "deepspeed" in installed():
-        return {}
-    return {Backend.DEEPSPEED: "it is not installed (`pip install deepspeed`)"}
 
 
 def _present(
@@ -146,7 +145,7 @@ def _present(
     screen.line()
 
 
-def _launch(screen: Screen, plan: Plan, script: Script, options: Mapping[str, Any]) -> int:
+def _launch(request: Request, screen: Screen, plan: Plan, script: Script, options: Mapping[str, Any]) -> int:
     words = script_words(script, plan.spec, plan.origins, plan.shape)
     dry_run = options["dry_run"]
     node = find_node(
@@ -161,11 +160,11 @@ def _launch(screen: Screen, plan: Plan, script: Script, options: Mapping[str, An
         options,
     )
     launch = Run(
+        request=request,
         plan=plan,
         script=script,
         words=words,
         node=node,
-        excluded=_missing_backends(),
         out=options["out"] or new_run_folder(),
         **{name: options[name] for name in ("overwrite", "ignore_fit", "resume", "retries")},
     )

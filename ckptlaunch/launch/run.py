@@ -4,8 +4,8 @@ import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.run_folder import RunFolder, read_json, run_secrets, write_json
 from ckptlaunch.hardware.detect import oom_kills
 from ckptlaunch.job.schema import change_flags, spelled
-from ckptlaunch.job.strategies import Backend
 from ckptlaunch.launch.causes import GPU_OOM, PLAN
 from ckptlaunch.launch.command import agent_command, command_line, launch_arguments, launch_variables
 from ckptlaunch.launch.diagnosis import Diagnosis, Ending, diagnose
@@ -31,7 +30,9 @@ from ckptlaunch.planning.leaner import (
 )
 from ckptlaunch.planning.plan import Plan, job_as_stored
 from ckptlaunch.planning.replanning import Findings, as_found, plan_again
+from ckptlaunch.planning.request import Request
 from ckptlaunch.render.plan_files import render_files
+from ckptlaunch.spec.job_keys import DERIVED_KEYS
 
 _STEPS_WORTH_REPEATING = 10  # where a retry may start from the beginning, or was not asked for
 _MOST_NEW_PLANS = 2  # a precision shows before the model is loaded, and all else after
@@ -40,12 +41,12 @@ _FIXED_BY_A_CHECKPOINT = ("model", "mode", "strategy", "gpus", "global_batch", "
 
 @dataclass(kw_only=True)
 class Run:
+    request: Request
     plan: Plan
     script: Script
     words: list[str]  # the script's command line
     node: Node
     out: Path
-    excluded: Mapping[Backend, str] = field(default_factory=dict)  # from a new plan, each with the reason
     overwrite: bool = False
     ignore_fit: bool = False
     resume: bool = False
@@ -123,13 +124,13 @@ class Run:
             return "Describe the job with these values, or pass --ignore-fit."
         kept = _FIXED_BY_A_CHECKPOINT if read_json(self.folder.checkpoints) else ()
         try:
-            plan = plan_again(self.plan, findings, self.excluded, kept)
+            plan = plan_again(self.plan, findings, self.request, kept)
         except InputError as error:
             return f"It cannot be planned again: {error}"
         if plan.fits is False and not self.ignore_fit:
             return _what_would_help(plan, findings)
         before, after = self.plan.job.to_dict(), plan.job.to_dict()
-        changed = {key: value for key, value in after.items() if value != before[key]}
+        changed = {key: after[key] for key in after if after[key] != before[key] and key not in DERIVED_KEYS}
         changes = _described({"before": before, "change": changed}) or "the loaded model"
         message = f"Planned again for what the ranks found, and launching with {changes}."
         log.write(message + "\n")
@@ -194,7 +195,7 @@ class Run:
             return
         self.found = [Findings(**each) for each in read_json(self.folder.findings) or ()]
         for findings in self.found:
-            self._use(plan_again(self.plan, findings, self.excluded))
+            self._use(plan_again(self.plan, findings, self.request))
         if self.found:
             say("Keeping the plan that was made for what the ranks found earlier.")
 

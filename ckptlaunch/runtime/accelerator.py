@@ -15,6 +15,7 @@ from torch import nn
 from ckptlaunch.common import patching
 from ckptlaunch.job.choices import ALL_LINEAR, PEFT_DEFAULT_TARGETS, Precision
 from ckptlaunch.job.origin import Origin
+from ckptlaunch.libraries.understanding import unknown_in_live_objects
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.blocks import checkpoints_itself, find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
@@ -50,6 +51,8 @@ def install(rank: Rank, recorder: Recorder) -> None:
             return original(accelerator, *objects, **kwargs)
         if model not in watched:
             watched.add(model)
+            if rank.trainer is None:
+                rank.note_unknown(unknown_in_live_objects(None, model))
             watch = _Watch(rank, recorder, model)
             watch.keep_own_checkpointing()
             if is_first:

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -46,7 +46,7 @@ class Rank:
         self.model_config: dict[str, Any] | None = None
         self.own_split: str | None = None  # why a Trainer's batch must be split as its script says
         self.script_checkpoints = False  # whether its arguments ask for checkpointing
-        self.can_be_relaunched = False  # a rehearsal cannot
+        self.is_launched = False  # by `run`, and not in a rehearsal
         self.has_trained = False  # after which nothing is stopped for its memory
         self.needs_new_plan: str | None = (
             None  # what was found, if the rank stopped for a plan that allows for it
@@ -56,7 +56,7 @@ class Rank:
     @classmethod
     def from_folder(cls, folder: Path, script: Script, ignore_fit: bool) -> "Rank":
         rank = cls(json.loads((folder / "plan.json").read_text(encoding="utf-8")), script, ignore_fit)
-        rank.can_be_relaunched = True
+        rank.is_launched = True
         return rank
 
     def say(self, message: str) -> None:
@@ -109,6 +109,16 @@ class Rank:
                 BAD_INPUT,
             )
 
+    def note_unknown(self, names: Iterable[str]) -> None:
+        """Notes what the real objects show that is not understood, and says so once."""
+        known = (*self.not_understood, *self.spec.training.understood)
+        if new := [name for name in names if name not in known]:
+            self.not_understood += new
+            self.say(
+                f"not understood, so the estimate may be too low: {', '.join(new)}. The script keeps at least its "
+                "own checkpointing, and at most its own micro-batch."
+            )
+
     def note_split(self, micro_batch: int, grad_accum: int) -> None:
         self.note("micro_batch", micro_batch)
         self.note("grad_accum", grad_accum)
@@ -158,7 +168,7 @@ class Rank:
         layout = self.spec.layout
         dtype_is_ours = self.origins["dtype"] is Origin.PLANNER and "dtype" not in self.in_force
         follows_precision = layout.strategy.uses_deepspeed or (dtype_is_ours and layout.dtype != "fp32")
-        if real != planned and follows_precision and self.can_be_relaunched and not self.has_trained:
+        if real != planned and follows_precision and self.is_launched and not self.has_trained:
             self.stop_for_new_plan(
                 f"the script differs from the plan: mixed_precision is {real}, not {planned}."
             )

@@ -16,6 +16,7 @@ from ckptlaunch.libraries.trainer_table import (
     as_arguments,
     precision_switches,
 )
+from ckptlaunch.libraries.understanding import unknown_in_live_objects
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.runtime.adapters import add_adapters
 from ckptlaunch.runtime.batch_split import Split, planned_split
@@ -54,8 +55,12 @@ def install(rank: Rank) -> None:
     @patching.around("transformers:Trainer.train")
     def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         rank.trainer = trainer
+        rank.note_unknown(unknown_in_live_objects(trainer.args, trainer.model, trainer))
+        own = read_live_arguments(trainer.args)
+        if trainer.optimizer is None and "optimizer" in own.values:  # it may have been set since
+            rank.note("optimizer", own.values["optimizer"])
         with planned_split(rank, trainer):
-            if trainer.eval_dataset is not None and read_live_arguments(trainer.args).evaluates:
+            if trainer.eval_dataset is not None and own.evaluates:
                 settle_evaluation_batch(rank, trainer, trainer.eval_dataset)
             return original(trainer, *args, **kwargs)
 
@@ -125,7 +130,7 @@ def _checkpointing(rank: Rank, args: Any) -> dict[str, Any]:
     layout = rank.spec.layout
     name, *older_names = (name for name in CHECKPOINTING_SWITCHES if hasattr(args, name))
     switches = [getattr(args, each) for each in (name, *older_names)]
-    rank.script_checkpoints = any(switches)
+    rank.script_checkpoints |= any(switches)
     is_on = layout.reentrant and layout.checkpoints
     arguments: dict[str, Any] = {name: is_on, f"{name}_kwargs": {"use_reentrant": True} if is_on else None}
     for older in older_names:
@@ -142,7 +147,7 @@ def _distribution(rank: Rank, args: Any) -> dict[str, Any]:
         if getattr(args, name):
             rank.say(f"the script's own `{name}` setting is replaced by the plan's {strategy.name}")
             arguments[name] = None
-    if args.use_cpu and not rank.spec.machine.on_cpu:
+    if args.use_cpu and rank.is_launched and not rank.spec.machine.on_cpu:
         rank.stop(
             "the plan is for a GPU, but the script sets use_cpu. Remove it, or pass --gpu-type cpu.",
             BAD_INPUT,

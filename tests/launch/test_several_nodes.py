@@ -15,7 +15,7 @@ from tests.support.launching import (
     running_in,
     steps_taken,
 )
-from tests.support.paths import EXAMPLE
+from tests.support.paths import EXAMPLE, SCRIPTS
 from tests.support.tiny_model import TINY_PARAMETERS
 
 slow = pytest.mark.slow
@@ -150,3 +150,12 @@ def test_an_allocation_gives_the_nodes_and_gpus(monkeypatch):
     job = plan_json("--model", "8b", "--gpu-type", "h100-80gb")["job"]
     assert (job["nodes"], job["gpus"]) == (3, 12)
     assert plan_json("--model", "8b", "--gpus", 1)["job"]["nodes"] == 1
+
+
+@slow
+@pytest.mark.usefixtures("habits_variables")
+def test_both_nodes_take_up_the_same_new_plan(tiny, tmp_path):
+    job = ("--model", tiny / "model", "--mode", "full", "--seq-len", 8, "--gpus", 2, "--gpu-memory", "16MiB")
+    for node in two_nodes(tmp_path, *job, SCRIPTS / "surprising.py", variables={"SURPRISE": "long sample"}):
+        assert "Planned again" in node.ends_with(0).said
+    assert (node.record["job"]["seq_len"], node.record["job"]["global_batch"]) == (256, 16)

@@ -1,6 +1,5 @@
 """Scripts with all sorts of habits learn the same under `run` as under plain Python or torchrun."""
 
-import os
 import re
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from tests.support.habits import HABITS
 from tests.support.launching import Run, free_port, launch_environment, torchrun_environment
 from tests.support.paths import SCRIPTS
 
+pytestmark = pytest.mark.usefixtures("habits_variables")
 SLOW = pytest.mark.slow
 CASES = [
     pytest.param(kind, name, ranks, marks=[SLOW] if ranks > 1 or kind == "dpo" else [], id=f"{name}-{ranks}")
@@ -20,16 +20,6 @@ CASES = [
     for kind, habits in HABITS.items()
     for name in habits
 ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _variables(tiny):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TINY_MODEL", str(tiny / "model"))
-        root = str(SCRIPTS.parents[2])
-        if root not in os.environ.get("PYTHONPATH", ""):
-            patch.setenv("PYTHONPATH", root, prepend=os.pathsep)
-        yield
 
 
 @cache

@@ -64,9 +64,10 @@ def test_a_rank_stops_before_step_one_when_the_real_model_does_not_fit(described
         json.dumps({"model_type": "llama", "num_hidden_layers": 1, **sizes})
     )
     job = ("--model", tmp_path / "config.json", "--seq-len", 64, "--mode", "full", "--gpu-memory", "2MiB")
-    run = Run(tmp_path, *job, HARD_CODED, exit_code=1)
+    run = Run(tmp_path, *job, "--offload", "none", HARD_CODED, exit_code=1)
     assert f"the model has {TINY_PARAMETERS:,} parameters" in run.said
     assert "does not fit" in run.said
+    assert "No other plan fits either. One of these would: --offload" in run.said
     assert not (tmp_path / "out" / "trainer_state.json").exists()
 
 
