@@ -57,7 +57,7 @@ class Run:
         is_main_node = self.node.rank == 0
         self.folder = RunFolder(self.out if is_main_node else self.out / f"node-{self.node.rank}")
         self.retried: list[dict[str, Any]] = []
-        self.found: list[Findings] = []  # each led to a new plan
+        self.found: list[dict[str, Any]] = []  # each led to a new plan
         self._use(self.plan)
 
     def _use(self, plan: Plan) -> None:
@@ -135,8 +135,8 @@ class Run:
         message = f"Planned again for what the ranks found, and launching with {changes}."
         log.write(message + "\n")
         say(message)
-        self.found.append(findings)
-        write_json(self.folder.findings, [each._asdict() for each in self.found])
+        self.found.append({"job": _fixed_keys(self.plan), "kept": kept, "findings": findings._asdict()})
+        write_json(self.folder.findings, self.found)
         self._use(plan)
         return None
 
@@ -192,10 +192,13 @@ class Run:
     def _keep_earlier_findings(self, say: Callable[[str], None]) -> None:
         """Comes to the plan under which the folder's checkpoints were written. With none, the ranks look afresh."""
         if not read_json(self.folder.checkpoints):
-            return
-        self.found = [Findings(**each) for each in read_json(self.folder.findings) or ()]
-        for findings in self.found:
-            self._use(plan_again(self.plan, findings, self.request))
+            self.folder.findings.unlink(missing_ok=True)
+        for earlier in read_json(self.folder.findings) or ():
+            if earlier["job"] == _fixed_keys(self.plan):
+                self._use(
+                    plan_again(self.plan, Findings(**earlier["findings"]), self.request, earlier["kept"])
+                )
+                self.found.append(earlier)
         if self.found:
             say("Keeping the plan that was made for what the ranks found earlier.")
 
@@ -277,12 +280,19 @@ class Run:
         return record
 
 
+def _fixed_keys(plan: Plan) -> dict[str, Any]:
+    job = job_as_stored(plan.spec)
+    return {key: job[key] for key in _FIXED_BY_A_CHECKPOINT}
+
+
 def _what_would_help(plan: Plan, findings: Findings) -> str:
     """For a job that no layout fits."""
     ideas = []
     for suggestion in plan.suggestions:
         flags = " ".join(change_flags(suggestion.change))
-        ideas.append(f"{flags} (this changes what is trained)" if suggestion.changes_training else flags)
+        splits_anew = findings.own_split_stood and "micro_batch" in suggestion.change
+        may_change = suggestion.changes_training or splits_anew
+        ideas.append(f"{flags} (which may change the result)" if may_change else flags)
     advice = "No other plan fits either."
     if ideas:
         advice += f" One of these would: {'; '.join(ideas)}."

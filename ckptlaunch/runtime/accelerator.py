@@ -57,6 +57,7 @@ def install(rank: Rank, recorder: Recorder) -> None:
             watch.keep_own_checkpointing()
             if is_first:
                 _compare(rank, accelerator, model, objects)
+            rank.confirm_fit()
             watch.start()
         elif not rank.spec.layout.reentrant:
             stop_own_checkpointing(model)
@@ -111,11 +112,11 @@ def _compare(rank: Rank, accelerator: Any, model: nn.Module, objects: tuple[Any,
     for key, value in keys.items():
         rank.confirm(key, value)
     if rank.trainer is None:
-        rank.note("grad_accum", accelerator.gradient_accumulation_steps)
+        if accelerator.gradient_accumulation_steps > 1:  # otherwise the loop may accumulate by hand
+            rank.note("grad_accum", accelerator.gradient_accumulation_steps)
         for given in objects:
             if isinstance(given, torch.optim.Optimizer) and (name := observe.optimizer_name(given)):
                 rank.note("optimizer", name)
-    rank.confirm_fit()
 
 
 class _Watch:

@@ -3,7 +3,6 @@
 A rehearsal leaves this out, as its devices and its other ranks are stand-ins.
 """
 
-from itertools import product
 from typing import Any
 
 from ckptlaunch.common import patching
@@ -85,15 +84,14 @@ def _refuse_strategy(rank: Rank, why: str) -> None:
 
 def _check_batch_of_loop(rank: Rank, recorder: Recorder, gradient_state: Any) -> None:
     """Only a whole step shows the batch of a loop that accumulates by hand."""
-    passes = max(gradient_state.num_steps, recorder.backward_passes)
+    declared = gradient_state.num_steps
+    passes = declared if declared > 1 else max(recorder.backward_passes, 1)
     loader_batch = getattr(gradient_state.active_dataloader, "total_batch_size", None)
     ranks = rank.spec.mesh.data_parallel
     rows = recorder.micro_batch or 1
     recorder.facts["grad_accum"] = passes
     # A loop over pairs gives its model more rows than it has samples.
-    # One with two losses runs backward twice for a batch.
-    readings = product((loader_batch or 0, rows * ranks), (passes, gradient_state.num_steps))
-    if all(size * count != rank.planned.training.global_batch for size, count in readings):
+    if loader_batch is None or loader_batch * passes != rank.planned.training.global_batch:
         rank.refuse_if_demanded("global_batch", rows * passes * ranks)
     rank.note_split(rows, passes)
     rank.confirm_fit()

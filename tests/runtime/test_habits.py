@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 import torch
 
-from tests.support.habits import HABITS
+from tests.support.habits import HABITS, NOT_UNDERSTOOD
 from tests.support.launching import Run, free_port, launch_environment, torchrun_environment
 from tests.support.paths import SCRIPTS
 
@@ -69,7 +69,12 @@ def test_the_weights_are_those_of_a_plain_launch(tiny, kind, name, ranks):
     run = planned(tiny, kind, ranks)
     passes, own_passes = assert_same_training(name, run.folder, plain(tiny, kind, ranks))
     said = re.search(rf"habit {name}:(.*?)(habit (?!{name}:)\w+:|$)", run.said)[1]
-    if reason := HABITS[kind][name].stands_as:
+    assert "runs without weights" not in run.said  # the ranks had no rehearsal to go by
+    reason = HABITS[kind][name].stands_as
+    if reason == NOT_UNDERSTOOD:
+        assert passes == own_passes
+        assert reason in said
+    elif reason:
         assert passes == own_passes
         assert re.search(rf"stands, as [^.]*{reason}[^.]*\. The plan's \d × \d would", said)
         assert "`--micro-batch" in said
@@ -79,13 +84,9 @@ def test_the_weights_are_those_of_a_plain_launch(tiny, kind, name, ranks):
 
 
 def test_the_record_holds_what_the_ranks_observed(tiny):
-    [stood] = planned(tiny, "trainer", 1).record["ranks"]
-    assert stood["own_split_stood"]
-    assert stood["own_split_reason"] == "Ramp uses gradient_accumulation_steps"
     [split_anew] = planned(tiny, "sft", 1).record["ranks"]
     assert (split_anew["device"], split_anew["mixed_precision"]) == ("cpu", "no")
     assert (split_anew["own_split_stood"], split_anew["own_split_reason"]) == (False, None)
-    assert (stood["micro_batch"], stood["global_batch"]) == (2, 4)
 
 
 @SLOW

@@ -43,6 +43,18 @@ def test_a_longer_sample_leads_to_a_new_plan(run, tiny):
     assert (done.each_rank("steps"), done.each_rank("global_batch")) == ([2], [8])
 
 
+@pytest.mark.slow
+def test_a_resumed_run_keeps_its_new_plan(run):
+    options = ("--gpu-memory", "6MiB", "--activation-checkpointing", "none", "--resume", TRAINER)
+    first = run("long sample", *options)
+    strategy = first.each_rank("strategy")
+    assert "strategy single →" in first.said
+    again = run("long sample", *options)
+    assert "Planned again" not in again.said
+    assert "resuming from out/checkpoint-2" in again.said
+    assert again.each_rank("strategy") == strategy
+
+
 def test_an_own_split_that_does_not_fit_stops_before_step_one(run, tiny):
     pins = room_for(tiny, seq_len=256, micro_batch=1, activation_checkpointing="full", eval_batch=1)
     done = run("own loss", *pins, "--seq-len", 256, TRAINER, exit_code=1)
@@ -57,6 +69,9 @@ def test_a_longer_batch_after_step_one_is_checkpointed(run, tiny):
     done = run("long sample in a stream", *pins, TRAINER)
     assert "seq_len is 256, not 8; activation_checkpointing is full, not none" in done.said
     assert (done.each_rank("checkpointed_blocks"), done.each_rank("steps")) == ([4], [2])
+    [rank] = done.record["ranks"]
+    assert (rank["own_split_stood"], rank["micro_batch"], rank["global_batch"]) == (True, 2, 8)
+    assert "a stream" in rank["own_split_reason"]
 
 
 def test_what_only_the_objects_show_keeps_the_scripts_own_savings(run):
@@ -67,7 +82,7 @@ def test_what_only_the_objects_show_keeps_the_scripts_own_savings(run):
 
 @pytest.mark.slow
 def test_deepspeed_is_launched_again_in_the_precision_of_the_script(run):
-    done = run("precision", "--strategy", "zero2", LOOP)
+    done = run("precision", "--strategy", "zero2", TRAINER)
     assert "Planned again" in done.said
     assert done.each_rank("mixed_precision") == ["bf16"]
 

@@ -31,6 +31,7 @@ SETTINGS = {
 }
 ONE_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
 WHOLE_EPOCHS = {"max_steps": -1, "num_train_epochs": 2}
+NOT_UNDERSTOOD = "not understood"
 
 
 class Habit(NamedTuple):
@@ -174,11 +175,6 @@ def resumes_within_an_epoch():
     return built
 
 
-@habit()
-def smooths_labels():
-    return trainer(args=arguments(label_smoothing_factor=0.1))
-
-
 # It would give another.
 
 
@@ -309,6 +305,12 @@ def changes_its_batch_in_a_callback():
             args.gradient_accumulation_steps = 2
 
     return trainer(callbacks=[Ramp()])
+
+
+# This comes last: it is not understood, so no later micro-batch of the same launch would be raised.
+@habit(stands_as=NOT_UNDERSTOOD)
+def smooths_labels():
+    return trainer(args=arguments(label_smoothing_factor=0.1))
 
 
 # TRL

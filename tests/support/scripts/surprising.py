@@ -12,6 +12,7 @@ data = habits.samples(16, longest=8)
 settings = {}
 more = {}
 if surprise == "long sample":
+    settings = {"save_strategy": "steps"}
     data[11] = {"input_ids": [5] * 256}
 if surprise == "long sample in a stream":
 
@@ -26,6 +27,8 @@ if surprise == "own loss":
 if surprise == "metrics":
     settings = {"gradient_checkpointing": True}
     more = {"compute_metrics": lambda _: {}, "eval_dataset": data}
+if surprise == "precision":
+    settings = {"bf16": True}
 if surprise == "cpu":
     settings = {"use_cpu": True}
 trainer = habits.trainer(Trainer, args=habits.arguments(**settings), data=data, **more)

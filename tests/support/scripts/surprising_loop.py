@@ -10,8 +10,6 @@ surprise = os.environ["SURPRISE"]
 settings = {}
 if surprise == "plugin":
     settings = {"deepspeed_plugin": DeepSpeedPlugin(zero_stage=2)}
-if surprise == "precision":
-    settings = {"mixed_precision": "bf16"}
 accelerator = Accelerator(**settings)
 model = AutoModelForCausalLM.from_pretrained(os.environ["TINY_MODEL"])
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
