@@ -9,7 +9,7 @@ import json
 import math
 import os
 import random
-import select
+import selectors
 import signal
 import time
 import warnings
@@ -27,6 +27,7 @@ from ckptlaunch.runtime.split_obstacles import inner_model, rows_per_sample
 _SAMPLES = 32
 _SCAN_SECONDS = 3
 _TRIAL_SECONDS = 120
+_LONGEST_ANSWER = 512
 _IGNORED_LABEL = -100
 # These only restate where the sequences of a joined row begin.
 _BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -40,22 +41,31 @@ class Trial(NamedTuple):
 
 def try_collator(trainer: Any, dataset: Any, own_size: int, other_size: int) -> Trial:
     """Collates the same samples in batches of each size, and compares the tokens and labels."""
-    reader, writer = os.pipe()
-    with _keeping_file_positions():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about threads, as for any worker
-            child = os.fork()
-        if child == 0:
-            _answer(writer, lambda: _Trier(trainer, dataset).compare(own_size, other_size))
-        os.close(writer)
-        try:
-            has_answered, _, _ = select.select([reader], [], [], _TRIAL_SECONDS)
-            answer = os.read(reader, select.PIPE_BUF) if has_answered else b""
-        finally:
-            os.close(reader)
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
+    try:
+        with _keeping_file_positions():
+            answer = _in_a_child(lambda: _Trier(trainer, dataset).compare(own_size, other_size))
+    except OSError:  # the host cannot afford another process
+        answer = b""
     return Trial(*json.loads(answer)) if answer else Trial("its collator could not be tried")
+
+
+def _in_a_child(trial: Callable[[], Trial]) -> bytes:
+    """The trial's result as JSON, or nothing if it fails or takes too long."""
+    reader, writer = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, as for any worker
+        child = os.fork()
+    if child == 0:
+        _answer(writer, trial)
+    os.close(writer)
+    try:
+        with selectors.DefaultSelector() as selector:
+            selector.register(reader, selectors.EVENT_READ)
+            return os.read(reader, _LONGEST_ANSWER) if selector.select(_TRIAL_SECONDS) else b""
+    finally:
+        os.close(reader)
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
 
 
 def _answer(pipe: int, trial: Callable[[], Trial]) -> None:

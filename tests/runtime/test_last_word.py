@@ -45,14 +45,20 @@ def test_a_longer_sample_leads_to_a_new_plan(run, tiny):
 
 @pytest.mark.slow
 def test_a_resumed_run_keeps_its_new_plan(run):
-    options = ("--gpu-memory", "6MiB", "--activation-checkpointing", "none", "--resume", TRAINER)
-    first = run("long sample", *options)
-    strategy = first.each_rank("strategy")
-    assert "strategy single →" in first.said
+    options = ("--gpu-memory", "4MiB", "--resume", TRAINER)
+    job = run("long sample", *options).record["job"]
     again = run("long sample", *options)
     assert "Planned again" not in again.said
     assert "resuming from out/checkpoint-2" in again.said
-    assert again.each_rank("strategy") == strategy
+    assert again.record["job"] == job
+
+
+@pytest.mark.slow
+def test_the_evaluation_batch_is_lowered_only_where_it_steers_nothing(run, tiny):
+    pins = room_for(tiny, seq_len=256, micro_batch=1, activation_checkpointing="full", eval_batch=1)
+    assert "eval_batch: 8 → " in run("evaluation", *pins, "--seq-len", 256, TRAINER).said
+    steered = run("best model", *pins, "--seq-len", 256, TRAINER, exit_code=1)
+    assert "evaluation batch of 8 stands, as the results of evaluation steer its training" in steered.said
 
 
 def test_an_own_split_that_does_not_fit_stops_before_step_one(run, tiny):

@@ -29,6 +29,10 @@ if surprise == "metrics":
     more = {"compute_metrics": lambda _: {}, "eval_dataset": data}
 if surprise == "precision":
     settings = {"bf16": True}
+if surprise in ("evaluation", "best model"):
+    metric = "loss" if surprise == "best model" else None
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": metric}
+    more = {"eval_dataset": data}
 if surprise == "cpu":
     settings = {"use_cpu": True}
 trainer = habits.trainer(Trainer, args=habits.arguments(**settings), data=data, **more)
