@@ -123,7 +123,7 @@ def _present(
 ) -> None:
     """Shows the plan, and exits if it is not to be launched."""
     show_plan(screen, plan)
-    if plan.spec.training.is_own_loop:
+    if plan.spec.training.is_own_loop and plan.spec.training.uses_accelerate:
         screen.line(("Your loop must set: ", "cyan"), "; ".join(loop_must_set(plan.spec)) + ".", hang=2)
     edited = edited_files(options["plan"]) if options["plan"] else []
     if unused := [name for name in edited if name not in ("plan.json", "job.sbatch")]:

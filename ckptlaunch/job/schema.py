@@ -80,6 +80,9 @@ class Job:
     trainer: TrainerKind | None = _key(
         choice(*get_args(TrainerKind)), "transformers, trl or custom (your own loop)."
     )
+    uses_accelerate: bool | None = _key(
+        boolean, "The script trains through an Accelerator or a Trainer. [true]"
+    )
     loss: Loss | None = _key(_loss, "plain or fused. [the trainer's]")
     keep_logits: bool | None = _key(boolean, "The loop holds the model's output through backward.")
     lora_rank: int | None = _key(count(1, 2**16), "The adapters' rank. [16]", "lora_r")

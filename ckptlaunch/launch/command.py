@@ -20,7 +20,7 @@ def launch_arguments(
 ) -> list[str]:
     """What follows `accelerate launch`. The ranks start in `ckptlaunch.runtime`, which applies the plan."""
     words = ["--config_file", str(folder / "accelerate.yaml")]
-    if spec.layout.strategy.uses_deepspeed:
+    if spec.launches_deepspeed:
         words += ["--deepspeed_config_file", str(folder / "deepspeed.json")]
     if node.total > 1:
         words += ["--machine_rank", str(node.rank)]

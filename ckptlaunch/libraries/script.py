@@ -11,7 +11,10 @@ from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.job.choices import TrainerKind
 from ckptlaunch.job.tasks import CLASSIFICATION, TASK_OF_TRL_TRAINER, Task, is_classifier_class
 from ckptlaunch.job.values import word
+from ckptlaunch.libraries.loop_hazards import Hazard, hazards_in
+from ckptlaunch.libraries.own_parallelism import OwnParallelism, read_own_parallelism
 from ckptlaunch.libraries.script_arguments import parse_flags, script_arguments
+from ckptlaunch.libraries.script_outline import Outline
 from ckptlaunch.libraries.script_syntax import COMPUTED, Call, Syntax, read_syntax
 from ckptlaunch.libraries.trainer_table import ARGUMENTS, MODEL_CONFIG_ARGUMENTS, precision_switches
 
@@ -34,6 +37,7 @@ _LORA_CONFIG_IN_TRL_NAMES = {
 @dataclass(frozen=True, kw_only=True)
 class Script:
     command: tuple[str, ...]  # the file, or `-m` and the module
+    file: Path
     arguments: tuple[str, ...]
     names: frozenset[str]  # every name and attribute that its source uses
     declared_flags: Mapping[str, str]  # as they are spelled, by their name with underscores
@@ -51,10 +55,24 @@ class Script:
 
     @property
     def shows_training(self) -> bool:
-        return self.trainer is not None or "from_pretrained" in self.names
+        return self._library_trainer is not None or "from_pretrained" in self.names
 
     @property
     def trainer(self) -> TrainerKind | None:
+        return "custom" if self.own_parallelism else self._library_trainer
+
+    @cached_property
+    def own_parallelism(self) -> OwnParallelism | None:
+        """How it spreads itself over ranks, if it is seen to train through no Accelerator and no Trainer."""
+        return None if self._library_trainer else read_own_parallelism(Outline(self.file), self.settings)
+
+    @cached_property
+    def hazards(self) -> tuple[Hazard, ...]:
+        """Taking it for a hand-written Accelerator loop, the lines that may not survive sharding."""
+        return tuple(hazards_in(Outline(self.file)))
+
+    @property
+    def _library_trainer(self) -> TrainerKind | None:
         if not self.names.isdisjoint(TASK_OF_TRL_TRAINER):
             return "trl"
         if not self.names.isdisjoint(("Trainer", "Seq2SeqTrainer")):
@@ -109,7 +127,8 @@ def read_script(words: Sequence[str]) -> Script:
     if is_module and len(words) == 1:
         raise InputError("-m needs a module's name, as in `-m trl.scripts.sft`.")
     command = tuple(words[:2] if is_module else words[:1])
-    syntax = read_syntax(_module_file(words[1]) if is_module else Path(words[0]))
+    file = _module_file(words[1]) if is_module else Path(words[0])
+    syntax = read_syntax(file)
     settings = _agreed(syntax.settings_calls)
     adapters = {
         _LORA_CONFIG_IN_TRL_NAMES.get(name, name): value
@@ -119,6 +138,7 @@ def read_script(words: Sequence[str]) -> Script:
     computed = {name for name, value in (settings | of_the_model).items() if value is COMPUTED}
     return Script(
         command=command,
+        file=file,
         arguments=tuple(words[len(command) :]),
         names=frozenset(syntax.names),
         declared_flags=syntax.flags,

@@ -1,7 +1,6 @@
 """Gather what a script's source shows: the names that it uses, its flags, and its calls of the libraries."""
 
 import ast
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -100,8 +99,10 @@ class Syntax:
 def read_syntax(path: Path) -> Syntax:
     """Reads a script, and the files beside it that it imports."""
     syntax = Syntax()
-    for node in _nodes(path):
-        syntax.read(node)
+    script, *neighbours = read_trees(path).values()
+    for tree in (*neighbours, script):  # so that the script's own values win
+        for node in ast.walk(tree):
+            syntax.read(node)
     return syntax
 
 
@@ -109,17 +110,22 @@ def _is_model_class(name: str) -> bool:
     return ("Model" in name or "For" in name) and "Peft" not in name
 
 
-def _nodes(path: Path, follow_imports: bool = True) -> Iterator[ast.AST]:
+def read_trees(path: Path) -> dict[Path, ast.Module]:
+    """The syntax of a script, and then of each file beside it that it imports."""
+    trees = {path: _parse(path)}
+    for node in ast.walk(trees[path]):
+        for module in _imported_by(node):
+            neighbour = path.parent / f"{module.replace('.', '/')}.py"
+            if neighbour.is_file() and neighbour not in trees:
+                trees[neighbour] = _parse(neighbour)
+    return trees
+
+
+def _parse(path: Path) -> ast.Module:
     try:
-        tree = ast.parse(read_text(path), str(path))
+        return ast.parse(read_text(path), str(path))
     except (SyntaxError, RecursionError) as error:
         raise InputError(f"{path} is not valid Python: {error}. Fix the script.") from None
-    for node in ast.walk(tree):
-        yield node
-        for module in _imported_by(node) if follow_imports else ():
-            neighbour = path.parent / f"{module.replace('.', '/')}.py"
-            if neighbour.is_file() and neighbour != path:
-                yield from _nodes(neighbour, follow_imports=False)
 
 
 def _imported_by(node: ast.AST) -> list[str]:

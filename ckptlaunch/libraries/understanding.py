@@ -75,6 +75,8 @@ def doubts_about(script: "Script", known_keys: Collection[str]) -> Doubts:
     unknown += _generating_or_unmodelled(script.names, script.settings)
 
     until_run = [*own_flags, *_computed(script, known_keys), *loose_words(script.arguments)]
+    if script.own_parallelism:  # only a run shows its strategy, its batch and its precision together
+        until_run.append("own_training_loop")
     if script.cuts_no_samples and "seq_len" not in known_keys:
         until_run.append("max_length")
     if "compute_metrics" in script.trainer_keywords and evaluates(script.settings):

@@ -15,6 +15,9 @@ def not_understood(request: Request, spec: Spec) -> tuple[str, ...]:
     if request.doubts:
         names = [*request.doubts.names, *names]
     training = spec.training
+    own = request.script.own_parallelism if request.script else None
+    if own and own.moves_the_model and spec.layout.strategy.shards_weights:
+        names.append("model.to")  # the whole model may be on the GPU before the script shards it
     if training.optimizer in UNMODELLED:
         names.append(training.optimizer)
     names_its_trainer = not TASK_OF_TRL_TRAINER.keys().isdisjoint((*names, *training.understood))

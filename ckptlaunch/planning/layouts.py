@@ -7,7 +7,8 @@ from math import isqrt
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.choices import Offload
 from ckptlaunch.job.schema import spelled
-from ckptlaunch.job.strategies import STRATEGIES, Backend, Strategy, unsharded_strategy
+from ckptlaunch.job.strategies import STRATEGIES, Backend, Strategy
+from ckptlaunch.planning.loop_sharding import safe_for_loop
 from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.rules.obstacles import obstacle
 from ckptlaunch.spec import Spec
@@ -53,15 +54,12 @@ def _all_placements(spec: Spec, pins: Pins) -> Iterator[Spec]:
 
 
 def _strategies(spec: Spec, pins: Pins) -> list[Strategy]:
+    strategies = [strategy for strategy in STRATEGIES.values() if _is_useful(strategy, spec)]
     if pins.strategy:
-        return [pins.strategy]
-    useful = [strategy for strategy in STRATEGIES.values() if _is_useful(strategy, spec)]
-    if pins.backend:
-        return [strategy for strategy in useful if strategy.backend is pins.backend]
-    if spec.training.is_own_loop and not spec.layout.offload.moves_state:
-        # A loop's own saving and clipping may not survive sharding.
-        return [unsharded_strategy(one_process=spec.machine.gpus == 1)]
-    return useful
+        strategies = [pins.strategy]
+    elif pins.backend:
+        strategies = [strategy for strategy in strategies if strategy.backend is pins.backend]
+    return safe_for_loop(spec, pins, strategies) if spec.training.is_own_loop else strategies
 
 
 def _is_useful(strategy: Strategy, spec: Spec) -> bool:

@@ -125,6 +125,8 @@ def _micro_batches(plan: Plan) -> list[int]:
 def _checkpointing(plan: Plan) -> Iterator[tuple[Checkpointing, Offload]]:
     layout = plan.spec.layout
     yield layout.activation_checkpointing, layout.offload
+    if not plan.spec.training.uses_accelerate:
+        return
     if plan.origins["activation_checkpointing"].is_scripts_own and _is_pinned(
         plan, "activation_checkpointing"
     ):

@@ -1,6 +1,7 @@
 """The choices that the user has made, which the search must keep."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ckptlaunch.common.errors import InputError, did_you_mean
 from ckptlaunch.estimate.recipe import adapter_placement
@@ -9,6 +10,9 @@ from ckptlaunch.job.schema import spelled
 from ckptlaunch.job.strategies import Backend, Strategy
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec, Training
+
+if TYPE_CHECKING:
+    from ckptlaunch.libraries.loop_hazards import Hazard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,10 @@ class Pins:
     sync_each_batch: bool | None = None
     dtype: Dtype | None = None
     master_weights: bool | None = None
+
+    hazards: tuple[
+        "Hazard", ...
+    ] = ()  # no job key: the lines of a hand-written loop that limit its strategies
 
     @property
     def pins_the_split(self) -> bool:

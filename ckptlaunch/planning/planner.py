@@ -18,6 +18,7 @@ from ckptlaunch.planning.alternatives import alternatives
 from ckptlaunch.planning.doubts import not_understood
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.layouts import placements, with_micro_batch
+from ckptlaunch.planning.loop_sharding import loop_warnings
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.pins import Pins, refuse_contradictions
 from ckptlaunch.planning.plan import Estimate, Plan
@@ -85,7 +86,7 @@ def plan_without_estimate(request: Request, why: str, *, without_gpus: str = ASS
         estimate=None,
         reasons=reasons(resolution, spec, search=None),
         notes=(*request.script_changes, *request.notes, *resolution.notes),
-        warnings=(f"Memory was not estimated: {why}",),
+        warnings=(f"Memory was not estimated: {why}", *loop_warnings(spec, resolution.pins)),
         not_understood=not_understood(request, spec),
     )
 
@@ -121,6 +122,7 @@ class _Planner:
             ),
             warnings=(
                 *_warnings(Case(spec, origins, self.shape, chosen.memory)),
+                *loop_warnings(spec, resolution.pins),
                 *poor_saving_warning(chosen, self.shapes, self._best_lora),
             ),
             not_understood=not_understood(request, spec),

@@ -10,6 +10,7 @@ from ckptlaunch.job.strategies import Strategy, unsharded_strategy
 from ckptlaunch.planning.alternatives import with_next_micro_batch
 from ckptlaunch.planning.defeats import Defeat, defeat_of
 from ckptlaunch.planning.layouts import with_micro_batch
+from ckptlaunch.planning.loop_sharding import is_asked_to_shard, why_loop_stays_whole
 from ckptlaunch.planning.resolution import Resolution
 from ckptlaunch.planning.rules.obstacles import obstacle
 from ckptlaunch.planning.search import Candidate, Search
@@ -37,6 +38,9 @@ def reasons(resolution: Resolution, spec: Spec, search: Search | None) -> dict[s
         del explanations["fsdp_version"]
     if not (spec.layout.strategy.uses_fsdp and spec.grad_accum > 1):
         del explanations["sync_each_batch"]
+    stays_whole = spec.training.is_own_loop and not is_asked_to_shard(resolution.spec, pins)
+    if stays_whole and (doubt := why_loop_stays_whole(resolution.spec, pins)):
+        explanations["strategy"] = lambda: f"{spec.layout.strategy.summary}; not sharded, as {doubt}"
     if pins.grad_accum is not None:
         explanations["micro_batch"] = lambda: "the global batch and grad_accum leave no other"
     return {
@@ -119,10 +123,6 @@ class _Compared(_Uncompared):
     def strategy(self) -> str:
         strategy, placements = self.spec.layout.strategy, self.search.placements
         if not strategy.is_sharded:
-            if self.spec.training.is_own_loop and not any(
-                each.layout.strategy.is_sharded for each in placements
-            ):
-                return f"{strategy.summary}; a hand-written loop is sharded only if you pin that"
             return strategy.summary
         plain = unsharded_strategy(one_process=self.spec.machine.gpus == 1)
         if unsharded := [each for each in placements if each.layout.strategy is plain]:

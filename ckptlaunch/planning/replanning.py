@@ -49,7 +49,7 @@ def plan_again(plan: Plan, findings: Findings, asked: Request, kept: Collection[
             origins[key] = Origin.SCRIPT
     if found.spec.training.global_batch != plan.spec.training.global_batch:
         origins["global_batch"] = Origin.SCRIPT
-    if found.estimate is None:
+    if found.estimate is None or not found.spec.training.uses_accelerate:  # nothing is ours to choose
         return replace(found, origins=origins)
 
     reopened = {key for key in SEARCHED_KEYS if origins[key] in _CHOSEN_AGAIN}

@@ -54,6 +54,10 @@ def resolve(
         )
 
         override_pins.pin_overrides(draft)
+    if not draft["uses_accelerate"]:
+        from ckptlaunch.planning.own_layout import take_own_layout
+
+        take_own_layout(draft, request)
     gpu = fill_machine(draft, find_devices, for_cluster=request.for_cluster, without_gpus=without_gpus)
     fill_training(draft, shape, gpu)
     if has_overrides:
@@ -67,7 +71,7 @@ def resolve(
         draft.notes.append("lora_dropout: 0, as PEFT has no dropout for adapters on fused experts.")
     return Resolution(
         spec=spec,
-        pins=_pins(draft),
+        pins=_pins(draft, request),
         origins=draft.origins,
         notes=tuple(draft.notes),
         overridden=tuple(draft.overridden),
@@ -78,7 +82,8 @@ def _adapts_fused_experts(spec: Spec, shape: ModelShape) -> bool:
     return spec.training.has_adapters and adapter_placement(spec.training, shape).on_fused_experts
 
 
-def _pins(draft: Draft) -> Pins:
+def _pins(draft: Draft, request: Request) -> Pins:
+    is_accelerator_loop = draft["trainer"] == "custom" and draft["uses_accelerate"]
     return Pins(
         strategy=draft["strategy"] and strategy_named(draft["strategy"]),
         backend=draft["backend"] and Backend(draft["backend"]),
@@ -89,6 +94,7 @@ def _pins(draft: Draft) -> Pins:
         sync_each_batch=draft["sync_each_batch"],
         dtype=draft["dtype"],
         master_weights=draft["master_weights"],
+        hazards=request.script.hazards if request.script and is_accelerator_loop else (),
     )
 
 

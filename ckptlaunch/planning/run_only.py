@@ -10,6 +10,13 @@ from ckptlaunch.spec import Spec
 def run_only(spec: Spec, shape: ModelShape, memory: Memory) -> Iterator[str]:
     """Names each such part, with what `launch.sh` does in its place."""
     layout = spec.layout
+    if not spec.training.uses_accelerate:  # its layout is its own, however it is launched
+        return
+    if spec.training.is_own_loop and layout.strategy.shards_weights:
+        yield (
+            "whole weights when a hand-written loop saves (with launch.sh, it must call "
+            "accelerator.get_state_dict(model) on every rank, and save that)"
+        )
     layers = layout.checkpointed_layers(shape.layers)
     if 0 < layers < shape.layers:
         yield f"checkpointing exactly {layers} layers (launch.sh checkpoints at least as many)"

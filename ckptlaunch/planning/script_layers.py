@@ -111,6 +111,8 @@ def _stated_by(script: Script) -> dict[str, Any]:
         stated["kbit_upcast"] = True
     if script.trainer:
         stated["trainer"] = script.trainer
+    if script.own_parallelism:
+        stated["uses_accelerate"] = False
     if script.task:
         stated["task"] = script.task.name
     return stated

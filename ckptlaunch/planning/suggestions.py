@@ -9,6 +9,7 @@ from ckptlaunch.common.units import GIB
 from ckptlaunch.hardware.gpus import GPUS
 from ckptlaunch.job.schema import MAX_GPUS
 from ckptlaunch.job.strategies import Backend, leanest_strategy
+from ckptlaunch.planning.loop_sharding import why_loop_stays_whole
 from ckptlaunch.planning.machine_defaults import GPUS_PER_NODE
 from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.resolution import Resolution
@@ -75,18 +76,19 @@ def suggestions(
 
 
 def _loosened_pins(spec: Spec, pins: Pins) -> Iterator[Idea]:
+    if not spec.training.uses_accelerate:  # the layout is the script's own
+        return
     if pins.activation_checkpointing not in (None, "full"):
         yield {"activation_checkpointing": "full"}, "checkpoint every layer"
     if (pins.micro_batch or 1) > 1 or pins.grad_accum is not None:
         yield {"micro_batch": 1, "grad_accum": spec.samples_per_rank}, "smaller passes, the same global batch"
     if spec.layout.eval_batch != FOLLOWS_MICRO_BATCH and spec.eval_batch > 1:
         yield {"eval_batch": 1}, "a smaller evaluation batch"
-    # The search shards a hand-written loop only when that is pinned.
-    could_shard_more = (
-        not pins.strategy.needs_the_least_memory if pins.strategy else spec.training.is_own_loop
-    )
-    if could_shard_more:
-        yield {"strategy": leanest_strategy(pins.backend or Backend.FSDP).name}, "shard the weights too"
+    leanest = {"strategy": leanest_strategy(pins.backend or Backend.FSDP).name}
+    if pins.strategy and not pins.strategy.needs_the_least_memory:
+        yield leanest, "shard the weights too"
+    elif spec.training.is_own_loop and not pins.strategy and (doubt := why_loop_stays_whole(spec, pins)):
+        yield leanest, f"shard the weights, though {doubt}"
     if pins.offload is not None:
         yield {"offload": ("activations",)}, "offload to host memory"
         yield {"offload": ("activations", "optimizer", "params")}, "offload to host memory"

@@ -19,6 +19,7 @@ _CONSTANTS: dict[str, Any] = {
     "seq_len": 2048,
     "attention": "sdpa",
     "trainer": "transformers",
+    "uses_accelerate": True,
     "keep_logits": False,
     "lora_rank": 16,
     "lora_alpha": 32,

@@ -23,6 +23,7 @@ from ckptlaunch.common.signals import handling_signals
 from ckptlaunch.common.units import gib
 from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job import values
+from ckptlaunch.job.strategies import Backend
 from ckptlaunch.libraries.versions import require
 from ckptlaunch.planning.plan import Plan, job_as_stored
 from ckptlaunch.render.plan_files import render_files
@@ -123,7 +124,8 @@ def rehearse_unplanned(
     spec: Spec, words: Sequence[str], *, steps: int, limits: Limits, say: Say
 ) -> Rehearsed:
     """Runs a script with its own settings, as rank 0 of a job's GPUs. With no `steps` it is only read."""
-    variables = _rank_variables(spec.machine) if spec.machine.gpus > 1 else {}
+    is_a_rank = spec.machine.gpus > 1 or not spec.training.uses_accelerate
+    variables = _rank_variables(spec.machine) if is_a_rank else {}
     return _rehearse(spec, {"job": job_as_stored(spec), "steps": steps}, words, variables, limits, say)
 
 
@@ -193,7 +195,7 @@ def _rank_variables(machine: Machine) -> dict[str, str]:
 def _plan_variables(plan: Plan) -> dict[str, str]:
     """What `accelerate launch` would make of the plan's config."""
     variables = {"ACCELERATE_MIXED_PRECISION": str(plan.spec.training.mixed_precision)}
-    if plan.spec.layout.strategy.uses_fsdp:
+    if plan.spec.launched_backend is Backend.FSDP:
         for key, value in yaml.safe_load(render_files(plan)["accelerate.yaml"])["fsdp_config"].items():
             name = key.upper().replace("LAYER_CLS", "CLS")
             variables[name] = str(value).lower() if isinstance(value, bool) else str(value)

@@ -142,6 +142,8 @@ def _extras(
 ) -> dict[str, int]:
     """What the script held beyond the formula. It ran as it stands, on one GPU of unlimited size."""
     one_gpu = {"gpus": 1, "gpu_type": machine.gpu.name, "gpu_memory": machine.gpu_memory}
+    if not keys.get("uses_accelerate", True):  # it ran on the job's ranks, under a strategy of its own
+        one_gpu |= {"gpus": machine.gpus, "nodes": machine.nodes}
     alone = Request(layers=(Layer(Origin.SCRIPT, keys),)).with_values(one_gpu, Origin.STAND_IN)
     ran = spec_as_traced(resolve(alone, shape).spec, found)
     try:

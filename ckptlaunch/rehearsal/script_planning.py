@@ -23,7 +23,7 @@ def plan_discovering(request: Request, say: Callable[[str], None], without_gpus:
     script = request.script
     if script is None or not script.shows_training or not needs_discovery(request):
         return plan_as_described(request, without_gpus)
-    if request.stored_is_final or _uses_vllm(request):
+    if request.stored_is_final or _uses_vllm(request) or _starts_deepspeed(request):
         return plan_as_described(request, without_gpus)
     from ckptlaunch.rehearsal.child_process import read_limits
     from ckptlaunch.rehearsal.discovery import NotDiscoveredError, discovered
@@ -51,11 +51,17 @@ def plan_as_described(request: Request, without_gpus: str, also_tried: str = "")
             raise (CannotEstimateError if "model" in missing else InputError)(message)
         return plan_request(request, without_gpus=without_gpus)
     except CannotEstimateError as error:
-        if "strategy" not in request.values:
+        if "strategy" not in request.values and request.values.get("uses_accelerate", True):
             raise InputError(f"{error} To launch with no estimate, pin --strategy.") from None
         if "mode" not in request.values:  # our usual default would add adapters to it
             request = request.with_values({"mode": "full"}, Origin.DEFAULT)
         return plan_without_estimate(request, str(error), without_gpus=without_gpus)
+
+
+def _starts_deepspeed(request: Request) -> bool:
+    """Whether the script may call DeepSpeed itself, which cannot run without weights."""
+    own = request.script.own_parallelism if request.script else None
+    return own is not None and any(strategy.uses_deepspeed for strategy in own.strategies)
 
 
 def _uses_vllm(request: Request) -> bool:

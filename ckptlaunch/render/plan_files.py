@@ -45,7 +45,7 @@ def render_files(plan: Plan) -> dict[str, str]:
             secrets=sorted(overrides.env.keys() - variables.keys()),
         ),
     }
-    if spec.layout.strategy.uses_deepspeed:
+    if spec.launches_deepspeed:
         hidden = plan.shape.hidden if plan.shape else _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL
         ours = render_template("deepspeed.json", plan, zero=zero_settings(overrides.deepspeed, hidden))
         files["deepspeed.json"] = json.dumps(merged(json.loads(ours), overrides.deepspeed), indent=2) + "\n"

@@ -14,6 +14,8 @@ def script_must_set(spec: Spec) -> Iterator[str]:
         return
     if training.is_own_loop:
         yield from loop_must_set(spec)
+        if spec.layout.strategy.shards_weights and training.uses_accelerate:
+            yield "saving through accelerator.get_state_dict(model) on every rank, which gathers the shards"
         yield f"activation checkpointing: {spec.layout.activation_checkpointing}, non-reentrant"
     dtype = TORCH_DTYPES[spec.layout.dtype]
     yield f"from_pretrained(dtype=torch.{dtype}), and samples of at most {training.seq_len} tokens"
@@ -32,9 +34,13 @@ def loop_must_set(spec: Spec) -> Iterator[str]:
     )
     if training.loss == "fused":
         yield "a fused loss, such as Liger's"
+    if not training.uses_accelerate:
+        yield f"the strategy {layout.strategy.name}"
+        return
     if layout.strategy.shards_weights:
-        yield "saving through accelerator.get_state_dict(model), which gathers the shards"
+        yield "one accelerator.prepare for the model and its optimizer, and each call of the model on every rank"
     if layout.strategy.uses_deepspeed:
+        yield "accelerator.backward, with any accumulation through accelerator.accumulate"
         clipping = spec.overrides.deepspeed.get("gradient_clipping", "off")
         yield (
             f"clipping through the job's deepspeed.gradient_clipping (now {clipping}), as DeepSpeed ignores the loop's"

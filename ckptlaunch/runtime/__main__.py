@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import traceback
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from ckptlaunch.common.secrets import hide
 from ckptlaunch.libraries.script import read_script
 from ckptlaunch.runtime import accelerator, last_word
 from ckptlaunch.runtime.cpu import use_cpu_ranks
+from ckptlaunch.runtime.own_training import OwnTraining, stop_if_the_plan_is_bypassed
 from ckptlaunch.runtime.preemption import release_sigterm
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.recorder import Recorder
-from ckptlaunch.runtime.user_script import run_script
+from ckptlaunch.runtime.user_script import is_users_code, run_script
 
 _LONGEST_ERROR = 4000
 
@@ -43,6 +45,23 @@ def apply_plan(rank: Rank, recorder: Recorder) -> None:
         trainer.install(rank)
 
 
+def _looking_after_a_loop(rank: Rank, recorder: Recorder) -> AbstractContextManager[object]:
+    """What a hand-written loop needs around its run, and a rehearsal does not."""
+    if not rank.spec.training.uses_accelerate:
+        OwnTraining(rank, recorder).install()
+        return nullcontext()
+    stop_if_the_plan_is_bypassed(rank, recorder)
+    if not (rank.spec.training.is_own_loop and rank.spec.layout.strategy.is_sharded):
+        return nullcontext()
+    from ckptlaunch.runtime import loop_guards
+    from ckptlaunch.runtime.whole_weights import WholeWeights
+
+    loop_guards.install(rank)
+    saving = WholeWeights(rank, recorder)
+    saving.install(_uses_transformers(rank))
+    return saving.meetings.until_all_finish()
+
+
 def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
     try:
         if rank.spec.machine.on_cpu:
@@ -54,7 +73,8 @@ def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, surv
             from ckptlaunch.runtime import resume
 
             resume.install(rank, recorder, survive_sigterm)
-        run_script(words)
+        with _looking_after_a_loop(rank, recorder):
+            run_script(words)
     except MissingNameError as error:
         rank.stop(str(error), 2)
 
@@ -66,7 +86,7 @@ def _ending(error: BaseException, secrets: list[str]) -> dict[str, Any]:
         raised_by_us = Path(frames[-1].filename).parent == Path(__file__).parent
         return {"exit_code": _exit_code(error), "stopped_by_plan": raised_by_us}
     texts = ["".join(traceback.format_exception_only(each)).strip() for each in _with_its_causes(error)]
-    places = [f"{frame.filename}:{frame.lineno}" for frame in frames if _is_users_code(frame.filename)]
+    places = [f"{frame.filename}:{frame.lineno}" for frame in frames if is_users_code(frame.filename)]
     return {
         "exit_code": 1,
         "errors": [hide(text, secrets)[:_LONGEST_ERROR] for text in texts],
@@ -86,12 +106,6 @@ def _with_its_causes(error: BaseException) -> list[BaseException]:
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
     return chain
-
-
-def _is_users_code(filename: str) -> bool:
-    our_package = str(Path(__file__).parents[1])
-    standard_library = sys.base_prefix + os.sep + "lib"
-    return "-packages" not in filename and not filename.startswith((our_package, standard_library, "<"))
 
 
 def main(folder: str, *words: str) -> None:

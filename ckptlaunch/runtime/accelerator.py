@@ -92,11 +92,8 @@ def trained_model(objects: tuple[Any, ...]) -> nn.Module | None:
     return None
 
 
-def _compare(rank: Rank, accelerator: Any, model: nn.Module, objects: tuple[Any, ...]) -> None:
-    if accelerator.mixed_precision in get_args(Precision):
-        rank.confirm("mixed_precision", accelerator.mixed_precision)
-    if not rank.estimated:
-        return
+def compare_model(rank: Rank, model: nn.Module) -> None:
+    """Holds the real model and its adapters against the plan."""
     config = getattr(model, "config", None)
     rank.model_config = config.to_dict() if config is not None and hasattr(config, "to_dict") else None
     keys = observe.model_keys(model)
@@ -111,6 +108,14 @@ def _compare(rank: Rank, accelerator: Any, model: nn.Module, objects: tuple[Any,
         rank.note("kbit_upcast", keys.pop("kbit_upcast"))
     for key, value in keys.items():
         rank.confirm(key, value)
+
+
+def _compare(rank: Rank, accelerator: Any, model: nn.Module, objects: tuple[Any, ...]) -> None:
+    if accelerator.mixed_precision in get_args(Precision):
+        rank.confirm("mixed_precision", accelerator.mixed_precision)
+    if not rank.estimated:
+        return
+    compare_model(rank, model)
     if rank.trainer is None:
         if accelerator.gradient_accumulation_steps > 1:  # otherwise the loop may accumulate by hand
             rank.note("grad_accum", accelerator.gradient_accumulation_steps)

@@ -4,6 +4,7 @@ Stock accelerate, given an FSDP or DeepSpeed config and no GPU, silently trains 
 `ckptlaunch run` applies this itself. For a rendered folder: `launch.sh -m ckptlaunch.runtime.cpu train.py ...`.
 """
 
+import contextlib
 import importlib.util
 import os
 import sys
@@ -53,6 +54,10 @@ def _adapt_deepspeed() -> None:
 def _adapt_fsdp() -> None:
     if os.environ.get("FSDP_VERSION") == "1":  # its broadcast from rank 0 needs a GPU
         os.environ.update(FSDP_SYNC_MODULE_STATES="false", FSDP_CPU_RAM_EFFICIENT_LOADING="false")
+        # To save, it copies gathered weights to the host and frees the originals, which here are the same memory.
+        patching.replace(
+            "torch.distributed.fsdp._flat_param:FlatParamHandle.to_cpu", by=lambda _: contextlib.nullcontext()
+        )
 
     @patching.around("accelerate.state:AcceleratorState.__init__")
     def keep_the_plugin(init: Any, state: Any, *args: Any, fsdp_plugin: Any = None, **kwargs: Any) -> None:

@@ -47,7 +47,7 @@ class Loader:
         patching.around("transformers:PreTrainedModel.from_pretrained")(self._from_pretrained)
         if self.rank.spec.training.has_adapters and self.rank.script.mentions_peft:
             settle_own_adapters(self.rank)
-        if self.rank.loads_on_host:
+        if self.rank.loads_on_host and self.rank.spec.training.uses_accelerate:
             # transformers would put the whole quantised model on the card before it is sharded.
             patching.replace(
                 "transformers.quantizers.quantizer_bnb_4bit:Bnb4BitHfQuantizer.update_device_map",
@@ -64,7 +64,8 @@ class Loader:
             "model", training.model, name
         )
         trained = not self._trained_model_loaded and not is_teacher
-        self._place(kwargs, trained)
+        if training.uses_accelerate:
+            self._place(kwargs, trained)
         if trained:
             self._trained_model_loaded = True
             self._start_sharded_loading()
@@ -104,6 +105,8 @@ class Loader:
 
         Otherwise every rank would load a whole copy.
         """
+        if not self.rank.spec.training.uses_accelerate:
+            return
         if self.rank.spec.layout.strategy.is_sharded:
             self._process_state()
         if self.rank.spec.layout.strategy.partitions_on_load and not is_deepspeed_zero3_enabled():
@@ -112,6 +115,9 @@ class Loader:
 
     def _set_dtype(self, kwargs: dict[str, Any]) -> None:
         rank = self.rank
+        is_the_users = rank.asked_for("dtype") and not rank.origins["dtype"].is_ours
+        if not (rank.spec.training.uses_accelerate or is_the_users):
+            return
         under_old_name = kwargs.pop("torch_dtype", None)
         given = kwargs.get("dtype", under_old_name)
         if given not in (None, "auto"):
@@ -152,7 +158,9 @@ class Loader:
                 "double_quant", config.bnb_4bit_use_double_quant, explicit=True
             )
         layout = rank.spec.layout
-        if layout.strategy.shards_weights:  # weights packed into integers are not sharded
+        if (
+            layout.strategy.shards_weights and training.uses_accelerate
+        ):  # weights packed into integers are not sharded
             config.bnb_4bit_quant_storage = observe.DTYPES[layout.dtype]
 
 

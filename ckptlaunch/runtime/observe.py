@@ -1,6 +1,6 @@
 """Read job keys off the real model and optimizer."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -119,3 +119,42 @@ def strategy_in_force(accelerator: Any, model: nn.Module) -> Strategy:
             has_replicas=any(mesh is not None and mesh.ndim > 1 for mesh in meshes),
         )
     return unsharded_strategy(one_process="DistributedDataParallel" not in wrappers)
+
+
+def own_strategy(model: nn.Module) -> Strategy:
+    """Reads the strategy of a script that has put its own wrappers around a model, or around parts of it."""
+    for module in model.modules():
+        wrapper: Any = module
+        kinds = {base.__name__ for base in type(module).__mro__}
+        if "DeepSpeedEngine" in kinds:
+            return zero_strategy(wrapper.zero_optimization_stage()) or unsharded_strategy(one_process=False)
+        if "FullyShardedDataParallel" in kinds:
+            return fsdp1_strategy(wrapper.sharding_strategy.name)
+    groups = [
+        group
+        for module in model.modules()
+        if hasattr(type(module), "_get_fsdp_state")
+        if (group := cast(Any, module)._get_fsdp_state()._fsdp_param_group)
+    ]
+    if groups:
+        return fsdp2_strategy(
+            reshards_after_forward=any(group.post_forward_mesh_info is not None for group in groups),
+            has_replicas=any(group.mesh_info.mesh.ndim > 1 for group in groups),
+        )
+    return unsharded_strategy(one_process=not torch.distributed.is_initialized())
+
+
+def autocast_precision() -> str:
+    """The mixed precision that the running code is under."""
+    for device in ("cuda", "cpu"):
+        if torch.is_autocast_enabled(device):
+            return DTYPE_NAMES[torch.get_autocast_dtype(device)]
+    return "no"
+
+
+def checkpoints_by_itself(model: nn.Module) -> bool:
+    """Whether a script has switched on transformers' checkpointing, or put torch's wrapper around a block."""
+    return any(
+        vars(module).get("gradient_checkpointing") or type(module).__name__ == "CheckpointWrapper"
+        for module in model.modules()
+    )

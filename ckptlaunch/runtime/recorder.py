@@ -11,6 +11,7 @@ from torch import nn
 
 from ckptlaunch.common import patching
 from ckptlaunch.common.run_folder import RunFolder, write_json
+from ckptlaunch.job.strategies import Strategy
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.checkpointing import is_checkpointed
 from ckptlaunch.runtime.steps import PeakMeter, Steps
@@ -52,6 +53,21 @@ class Recorder:
             self.steps.meter = PeakMeter()
         self.write()
 
+    def started_by_itself(self, model: nn.Module, strategy: Strategy, precision: str) -> None:
+        """Notes the model of a script that trains through no Accelerator, at its first forward pass."""
+        self.model = model
+        self._ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        on_gpu = torch.cuda.is_initialized()
+        self.facts |= {
+            "device": "cuda" if on_gpu else "cpu",
+            "strategy": strategy.name,
+            "mixed_precision": precision,
+            "local_parameters": observe.local_parameters(model),
+            "grad_accum": 1,  # until its first update shows how many passes that takes
+        }
+        if on_gpu:
+            self.steps.meter = PeakMeter()
+
     def watch_updates(self) -> None:
         """Counts a step at each of the optimizer's updates, and the backward passes."""
 
@@ -67,10 +83,13 @@ class Recorder:
         def step(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(optimizer, *args, **kwargs)
             if optimizer.gradient_state.sync_gradients:
-                self.steps.update()
-                if self.steps.count <= 2 or time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
-                    self.write()
+                self.updated()
             return result
+
+    def updated(self) -> None:
+        self.steps.update()
+        if self.steps.count <= 2 or time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+            self.write()
 
     def saw_batch(self, samples: int, batch: torch.Tensor) -> None:
         self.phase = "training"

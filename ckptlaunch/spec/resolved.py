@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ckptlaunch.hardware.machine import Machine
+from ckptlaunch.job.strategies import Backend
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, Layout
 from ckptlaunch.spec.mesh import Mesh
 from ckptlaunch.spec.training import Training
@@ -54,6 +55,15 @@ class Spec:
         if strategy.shards_within_node:
             return Mesh.over(machine.gpus, replicate=machine.nodes)
         return Mesh.over(machine.gpus)
+
+    @property
+    def launched_backend(self) -> Backend | None:
+        """The library that the launcher sets up. A script that shards itself must be given none."""
+        return self.layout.strategy.backend if self.training.uses_accelerate else None
+
+    @property
+    def launches_deepspeed(self) -> bool:
+        return self.launched_backend is Backend.DEEPSPEED
 
     @property
     def samples_per_rank(self) -> int:

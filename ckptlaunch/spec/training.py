@@ -30,6 +30,7 @@ class Training:
     optimizer: str
     attention: Attention
     loss: Loss
+    uses_accelerate: bool  # if not, the layout is the script's own, and is only described
     keep_logits: bool
 
     lora_rank: int

@@ -33,5 +33,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh fa348aec
-#   plan.json 26281344
+#   plan.json 153360ef
 #   training_args.yaml 66073af2

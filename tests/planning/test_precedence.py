@@ -45,9 +45,8 @@ def test_a_size_cannot_stand_in_for_a_model_that_the_script_loads(here):
     assert "is a size" in refusal("run", "--model", "135m", *TRL, *MODEL)
 
 
-def test_a_hand_written_loop_is_sharded_only_when_pinned():
+def test_a_hand_written_loop_keeps_its_batch_and_its_clipping():
     words = ("--model", "8b", "--mode", "full", "--seq-len", 512, "--gpus", 8, SCRIPTS / "loop.py")
     plan = plan_json(*words)
-    assert (plan["job"]["strategy"], plan["job"]["micro_batch"], plan["fits"]) == ("ddp", 4, False)
-    assert {"strategy": "fsdp"} in [suggestion["change"] for suggestion in plan["suggestions"]]
+    assert (plan["job"]["micro_batch"], plan["fits"]) == (4, True)
     assert plan_json("--strategy", "zero3", *words)["job"]["deepspeed"] == {"gradient_clipping": 0.5}

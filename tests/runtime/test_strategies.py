@@ -1,6 +1,5 @@
 """Each strategy really trains on two CPU ranks, holds its shard, matches one process, and saves."""
 
-import shutil
 import subprocess
 import sys
 
@@ -113,14 +112,11 @@ def test_two_ranks_match_one_process(tiny, reference, tmp_path, strategy, pins, 
 
 
 def test_fsdp1_shards_and_matches(tiny, reference, tmp_path):
-    unsaved = tmp_path / "train.py"  # torch's FSDP1 crashes when it gathers a state dict on CPU
-    unsaved.write_text(EXAMPLE.read_text().replace("    trainer.save_model()\n", ""))
-    shutil.copy(EXAMPLE.with_name("lighthouse.txt"), tmp_path)
     run = Run(
-        tmp_path, *full_job(tiny), "--gpus", 2, "--strategy", "fsdp", "--fsdp-version", 1, unsaved, *TRAINING
+        tmp_path, *full_job(tiny), "--gpus", 2, "--strategy", "fsdp", "--fsdp-version", 1, EXAMPLE, *TRAINING
     )
     assert run.each_rank("local_parameters") == [HALF, HALF]
-    assert run.losses == pytest.approx(logged_losses(reference), abs=2e-3)
+    assert_same_weights(tmp_path / "out", reference)
 
 
 @pytest.mark.slow

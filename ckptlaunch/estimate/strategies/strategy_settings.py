@@ -59,7 +59,7 @@ def settings_for(spec: Spec, recipe: Recipe) -> StrategySettings:
         optimizer_on_host=layout.optimizer_on_host,
         weights_on_host=layout.weights_on_host,
         loaded_width=WIDTHS[layout.dtype],
-        loads_on_one_rank=training.has("other_ranks_load_on_meta"),
+        loads_on_one_rank=training.uses_accelerate and training.has("other_ranks_load_on_meta"),
         loads_on_host=_loads_on_host(spec, recipe),
         ddp_bucket_view=layout.ddp_bucket_view,
         fsdp_version=layout.fsdp_version,

@@ -72,6 +72,13 @@ class Reading:
         self.both(activation_checkpointing=setting)
         self.ran["reentrant"] = any(option.get("use_reentrant") for option in options)
 
+    def own_layout(self, model: nn.Module) -> None:
+        """Reads the strategy and the dtype of a script that no launcher can give others."""
+        self.stated |= {"uses_accelerate": False, "dtype": self.ran.get("dtype")}
+        self.stated["strategy"] = observe.own_strategy(model).name
+        if hasattr(model, "sharding_strategy"):
+            self.stated["fsdp_version"] = 1
+
     def trainer(self, trainer: Any) -> None:
         kind = trainer_kind(trainer)
         self.both(trainer=kind, task=_task_of(trainer).name)

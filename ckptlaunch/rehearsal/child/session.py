@@ -194,6 +194,8 @@ class Session:
             reading.ran["mixed_precision"] = precision
             if precision != "no" or self.accelerator is None:  # a bare Accelerator leaves it to the launcher
                 reading.stated["mixed_precision"] = precision
+        if not self.spec.training.uses_accelerate:
+            reading.own_layout(self.model)
         reading.objects(self.model, self.trainer)
         if self.trainer is not None and self.steps == 0:
             self.finish()
