@@ -45,18 +45,20 @@ def apply_plan(rank: Rank, recorder: Recorder) -> None:
         trainer.install(rank)
 
 
-def _looking_after_a_loop(rank: Rank, recorder: Recorder) -> AbstractContextManager[object]:
-    """What a hand-written loop needs around its run, and a rehearsal does not."""
+def _looking_after_the_script(rank: Rank, recorder: Recorder) -> AbstractContextManager[object]:
+    """Watches over what the script does by hand: its own loop, and its own saving. A rehearsal needs neither."""
     if not rank.spec.training.uses_accelerate:
         OwnTraining(rank, recorder).install()
         return nullcontext()
     stop_if_the_plan_is_bypassed(rank, recorder)
-    if not (rank.spec.training.is_own_loop and rank.spec.layout.strategy.is_sharded):
+    strategy, is_loop = rank.spec.layout.strategy, rank.spec.training.is_own_loop
+    if not (strategy.is_sharded if is_loop else strategy.shards_weights):
         return nullcontext()
     from ckptlaunch.runtime import loop_guards
     from ckptlaunch.runtime.whole_weights import WholeWeights
 
-    loop_guards.install(rank)
+    if is_loop:
+        loop_guards.install(rank)
     saving = WholeWeights(rank, recorder)
     saving.install(_uses_transformers(rank))
     return saving.meetings.until_all_finish()
@@ -73,7 +75,7 @@ def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, surv
             from ckptlaunch.runtime import resume
 
             resume.install(rank, recorder, survive_sigterm)
-        with _looking_after_a_loop(rank, recorder):
+        with _looking_after_the_script(rank, recorder):
             run_script(words)
     except MissingNameError as error:
         rank.stop(str(error), 2)

@@ -56,7 +56,7 @@ class Meetings:
 
     def begin(self) -> None:
         # A group of its own, so that a meeting cannot be taken for one of the script's collectives.
-        self._group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+        self._group = self._group or dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
 
     @contextlib.contextmanager
     def until_all_finish(self) -> Iterator[None]:
@@ -75,8 +75,10 @@ class Meetings:
     @property
     def are_open(self) -> bool:
         """Whether this code can go to a meeting: not inside another, nor in a thread or a data loader's worker."""
-        is_the_script = os.getpid() == self._process and threading.current_thread() is threading.main_thread()
-        return self._group is not None and not self._is_busy and is_the_script
+        return self._group is not None and not self._is_busy and self._is_the_script()
+
+    def _is_the_script(self) -> bool:
+        return os.getpid() == self._process and threading.current_thread() is threading.main_thread()
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -179,9 +181,9 @@ class Meetings:
 
     def in_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Goes around a call that every rank must make together."""
-        if not self.are_open:
+        if not self._is_the_script():
             return original(*args, **kwargs)
-        self.attend(Purpose.RUNS_THE_MODEL)
+        self.before_the_model_runs()
         with self.suspended():
             return original(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Give a hand-written loop whole weights on whichever ranks it saves, and let only one rank write each file."""
+"""Give a script whole weights on whichever ranks it saves, and let only one rank write each file."""
 
 import importlib.util
 import os
@@ -48,19 +48,21 @@ class WholeWeights:
             patching.around("transformers:PreTrainedModel.save_pretrained")(self._save_pretrained)
         if with_transformers and self.rank.spec.layout.strategy.partitions_on_load:
             patching.around("transformers:PreTrainedModel.from_pretrained")(self.meetings.in_step)
+        if with_transformers and not self.rank.spec.training.is_own_loop:
+            # The Trainer keeps its ranks in step. What the script does with the model afterwards is ours to look after.
+            patching.around("transformers:Trainer.(train|evaluate|predict)")(self.meetings.in_step)
+            patching.around("transformers:Trainer.save_model")(self._save_model)
         if with_transformers and importlib.util.find_spec("peft"):
             patching.around("peft:PeftModel.save_pretrained")(self._save_pretrained)
 
     def _prepare(self, prepare: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
-        is_first = self.recorder.model is None and self.rank.trainer is None
-        model = trained_model(objects) if is_first else None
-        if model is None:
-            if self.meetings.are_open:
-                self.meetings.attend(Purpose.WAITS_FOR_THE_OTHERS)
-            with self.meetings.suspended():
-                return prepare(accelerator, *objects, **kwargs)
+        model = trained_model(objects)
+        is_first = self.recorder.model is None
+        is_a_later_stage = model is getattr(self.rank.trainer, "model", None) and not is_first
+        if model is None or not (is_first or (is_a_later_stage and not self.model.includes(model))):
+            return self.meetings.in_step(prepare, accelerator, *objects, **kwargs)
         self.model = ShardedModel(accelerator, model)
-        prepared = prepare(accelerator, *objects, **kwargs)
+        prepared = self.meetings.in_step(prepare, accelerator, *objects, **kwargs)
         wrapped = self.recorder.model or model
         self.model.was_prepared_as(wrapped)
         self.meetings.begin()
@@ -149,6 +151,12 @@ class WholeWeights:
         folder = output_dir and os.fspath(output_dir)
         return self.meetings.ask(Errand("save state", (folder, args, kwargs)))
 
+    def _save_model(self, save: Any, trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not self.meetings.are_open or trainer is not self.rank.trainer:
+            return self.meetings.in_step(save, trainer, output_dir, *args, **kwargs)
+        folder = output_dir and os.fspath(output_dir)
+        return self.meetings.ask(Errand("save the Trainer's model", (folder, args, kwargs)))
+
     def _do(self, errand: Errand, askers: list[int], write: Callable[..., None]) -> Any:
         """Does this rank's share of an errand."""
         is_first_asker = self.rank.number == askers[0]
@@ -166,6 +174,11 @@ class WholeWeights:
                     write()
                 case Errand("save state", (folder, args, kwargs)):
                     return self.model.accelerator.save_state(folder, *args, **kwargs)
+                case Errand("save the Trainer's model", (folder, args, kwargs)):
+                    # Not a subclass's method, which has run already on the ranks that ask.
+                    patching.look_up("transformers:Trainer.save_model")(
+                        self.rank.trainer, folder, *args, **kwargs
+                    )
                 case Errand("stop", (why,)):
                     self._rescue_and_stop(why)
         return None

@@ -106,3 +106,21 @@ def test_the_ranks_stop_a_loop_that_sharding_would_change(tiny, tmp_path, option
     run = run_loop(tmp_path, tiny, "full", "--gpus", 2, *options, script=script, exit_code=2)
     assert said in run.said
     assert not any(run.each_rank("steps"))
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_a_trainer_script_may_save_its_model_by_hand(tiny, tmp_path, strategy):
+    by_hand = (
+        'trainer.model.save_pretrained("every-rank")\n'
+        "if trainer.is_world_process_zero():\n"
+        '    trainer.model.save_pretrained("main-rank")\n'
+        '    trainer.save_model("trainers-on-main-rank")\n'
+    )
+    (tmp_path / "train.py").write_text((SCRIPTS / "saves_model.py").read_text() + by_hand)
+    job = ("--model", tiny / "model", "--mode", "full", "--seq-len", 8, "--gpus", 2, "--strategy", strategy)
+    Run(tmp_path, *job, "train.py", tiny / "model")
+    saved = saved_in(tmp_path)
+    by_the_trainer = saved.pop("out/model.safetensors")
+    assert sum(weight.numel() for weight in by_the_trainer.values()) == TINY_PARAMETERS
+    torch.testing.assert_close(list(saved.values()), [by_the_trainer] * 3)
