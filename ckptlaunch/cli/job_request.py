@@ -51,5 +51,5 @@ def progress(message: str) -> None:
     click.echo(f"ckptlaunch: {message}", err=True)
 
 
-def plan_for(request: Request, without_gpus: str = ASSUMED_GPU) -> Plan:
-    return plan_discovering(request, progress, without_gpus)
+def plan_for(request: Request, without_gpus: str = ASSUMED_GPU, *, will_run: bool = False) -> Plan:
+    return plan_discovering(request, progress, without_gpus, will_run=will_run)

@@ -22,9 +22,9 @@ from ckptlaunch.libraries.script import Script, read_script
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import Request
-from ckptlaunch.rehearsal.child_process import read_limits
 from ckptlaunch.rehearsal.comparison import NO_EXTRAS, SCRIPTS_OWN
 from ckptlaunch.rehearsal.discovery import discovered
+from ckptlaunch.rehearsal.limits import read_limits
 from ckptlaunch.rehearsal.script_planning import needs_discovery
 from ckptlaunch.rehearsal.tracing import TracedPlan, plan_and_trace
 
@@ -51,7 +51,7 @@ def rehearse(
 ) -> None:
     """Run SCRIPT for two steps as rank 0, with no weights and no GPU, and say whether it fits.
 
-    Its set-up code really runs. It saves, reports and uploads nothing.
+    Its set-up code really runs. It reports and uploads nothing, and its changes to files are thrown away.
 
     \b
       ckptlaunch rehearse --gpus 64 --gpu-type h100-80gb train.py
@@ -63,7 +63,7 @@ def rehearse(
         )
     if save and DEFAULT_JOB_FILE.exists() and not overwrite:
         raise InputError(f"{DEFAULT_JOB_FILE} exists already. Pass --overwrite, or leave out --save.")
-    limits = read_limits(memory_limit, time_limit)
+    limits = read_limits(memory_limit, time_limit, may_be_unprotected=True)
     request = read_request(options)
     own_script = read_script(script)
     if not own_script.shows_training:
@@ -91,6 +91,7 @@ def rehearse(
 def _rehearsal_json(traced: TracedPlan) -> dict[str, Any]:
     trace, comparison = traced.trace, traced.comparison
     return {
+        "containment": traced.containment,
         "traced_bytes": trace["peak"],
         "formula_bytes": comparison.formula_bytes,
         "stand_ins": {key: stand_in._asdict() for key, stand_in in comparison.stand_ins.items()},

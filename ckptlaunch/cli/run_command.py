@@ -93,7 +93,7 @@ def run(script: tuple[str, ...], **options: Any) -> None:
     request = _request(options)
     own_script = read_script(script)
     request = _for_script(request, own_script, options)
-    plan = plan_for(request, without_gpus="cpu")
+    plan = plan_for(request, without_gpus="cpu", will_run=True)
     start = _submit if wants_slurm(options) else partial(_launch, request)
     raise SystemExit(start(Screen(stderr=not options["dry_run"]), plan, own_script, options))
 

@@ -6,12 +6,9 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import yaml
@@ -19,17 +16,17 @@ import yaml
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.run_folder import run_secrets
 from ckptlaunch.common.secrets import hide
-from ckptlaunch.common.signals import handling_signals
-from ckptlaunch.common.units import gib
 from ckptlaunch.hardware.machine import Machine
-from ckptlaunch.job import values
 from ckptlaunch.job.strategies import Backend
 from ckptlaunch.libraries.versions import require
 from ckptlaunch.planning.plan import Plan, job_as_stored
+from ckptlaunch.rehearsal.containment.downloads import hub_cache, keep_downloads
+from ckptlaunch.rehearsal.containment.scratch import new_scratch
+from ckptlaunch.rehearsal.limits import Limits, Watch
+from ckptlaunch.rehearsal.supervision import Ending, supervise
 from ckptlaunch.render.plan_files import render_files
 from ckptlaunch.spec import Spec
 
-MEMORY_VARIABLE, TIME_VARIABLE = "CKPTLAUNCH_REHEARSAL_MEMORY", "CKPTLAUNCH_REHEARSAL_SECONDS"
 _OUTPUT_LINES = 12
 _QUIET = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -41,7 +38,7 @@ _QUIET = {
     "NEPTUNE_MODE": "debug",
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
-    "MLFLOW_TRACKING_URI": "mlruns",  # a local folder, which the overlay takes
+    "MLFLOW_TRACKING_URI": "mlruns",  # a local folder, which is thrown away
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 # Whatever started this command may have described another launch.
@@ -61,24 +58,6 @@ _NOT_INHERITED = (
 Say = Callable[[str], None]
 
 
-class Limits(NamedTuple):
-    memory: int
-    seconds: float
-
-
-def read_limits(memory: str | None = None, seconds: str | None = None) -> Limits:
-    """From the options, else the environment, which is how `run` and `plan` are told."""
-    try:
-        return Limits(
-            values.memory(
-                memory or os.environ.get(MEMORY_VARIABLE) or min(2**33, psutil.virtual_memory().total // 2)
-            ),
-            values.positive(seconds or os.environ.get(TIME_VARIABLE) or 600),
-        )
-    except InputError as error:
-        raise InputError(f"A rehearsal's limit: {error}") from None
-
-
 Trace = Mapping[str, Any]  # what the child's ledger sums up
 
 
@@ -95,7 +74,8 @@ class Rehearsed:
     longest_sample: int = 0  # that the model got or will get, before any stretching
     read_all_lengths: bool = True
     trace: Trace | None = None
-    failure: str | None = None  # script, exit, weightless, library or limit
+    containment: str | None = None  # None if the child never said
+    failure: str | None = None  # script, exit, weightless, refused, unprotected, library or limit
     detail: str = ""
 
     def why_not(self) -> str:
@@ -109,6 +89,10 @@ class Rehearsed:
             "exit": "The script exited before its rehearsal was over:\n\n",
             "weightless": "This code cannot run on fake tensors, which have no values. It may be "
             "fine in a real run:\n\n",
+            "refused": "A file was refused to the script. That may be its containment's doing, and fine in a "
+            "real run:\n\n",
+            "unprotected": "This machine allows neither namespaces nor Landlock, so the script could change "
+            "your files, and `plan` does not run it. `ckptlaunch rehearse` does.",
         }
         return heading.get(self.failure, "") + self.detail.rstrip()
 
@@ -142,39 +126,45 @@ def _rehearse(
             require(library, "A rehearsal")
     except InputError as error:
         return Rehearsed(failure="library", detail=str(error))
-    with tempfile.TemporaryDirectory(prefix="ckptlaunch-rehearsal-", ignore_cleanup_errors=True) as scratch:
-        folder = Path(scratch)
-        (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
-        (folder / "progress").touch()
-        with (folder / "output").open("wb") as output:
-            child = psutil.Popen(
-                [sys.executable, "-m", "ckptlaunch.rehearsal.child", scratch, *words],
-                env={**_inherited(), **spec.overrides.env, **_QUIET, **variables, "TMPDIR": scratch},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        exceeded = _watch(child, folder / "progress", limits, say)
-        printed = (folder / "output").read_text(encoding="utf-8", errors="replace")
-        result = folder / "result.json"
-        found = json.loads(result.read_text(encoding="utf-8")) if result.exists() and not exceeded else {}
-    last_lines = "\n".join(printed.splitlines()[-_OUTPUT_LINES:])
-    if exceeded:
-        found = {"failure": "limit", "detail": exceeded}
-    elif not found and child.returncode in (-signal.SIGSEGV, -signal.SIGBUS):
-        frames = [
-            line for line in printed.rpartition("Current thread")[2].splitlines() if line.startswith("  File")
-        ]
-        detail = "\n".join(["Native code read a tensor's memory (most recent call first):", *frames[:6]])
-        found = {"failure": "weightless", "detail": detail}
-    elif not found or found.get("failure") == "exit":
-        found |= {
-            "failure": "exit",
-            "detail": f"{last_lines}\n(exit: {found.get('detail', child.returncode)})",
-        }
+    environment = {**_inherited(), **spec.overrides.env, **_QUIET, **variables}
+    request = {**request, "most_memory": limits.memory, "may_be_unprotected": limits.may_be_unprotected}
+    with new_scratch() as scratch, contextlib.ExitStack() as files:
+        scratch.request.write_text(json.dumps(request), encoding="utf-8")
+        progress = files.enter_context(scratch.progress.open("w+", encoding="utf-8"))
+        result = files.enter_context(scratch.result.open("w+", encoding="utf-8"))
+        child = psutil.Popen(
+            [sys.executable, "-m", "ckptlaunch.rehearsal.child", str(scratch.path), *words],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        ending = supervise(child, progress, Watch(limits, scratch.path), say)
+        found = _findings(result.readline(), ending, child.returncode)
+        keep_downloads(scratch, hub_cache(environment))
     secrets = run_secrets(words, {**os.environ, **spec.overrides.env})
-    return Rehearsed(**found | {"detail": hide(found.get("detail", ""), secrets)})
+    found["detail"] = hide(found.get("detail", ""), secrets)
+    return Rehearsed(**found)
+
+
+def _findings(result: str, ending: Ending, exit_code: int) -> dict[str, Any]:
+    """The child's result, or what its ending says in place of one."""
+    if ending.broken_limit:
+        return {"failure": "limit", "detail": ending.broken_limit}
+    found: dict[str, Any] = json.loads(result) if result.endswith("\n") else {}
+    if not found and exit_code in (-signal.SIGSEGV, -signal.SIGBUS):
+        stack = ending.last_output.rpartition("Current thread")[2].splitlines()
+        frames = [line for line in stack if line.startswith("  File")]
+        detail = "\n".join(["Native code read a tensor's memory (most recent call first):", *frames[:6]])
+        return {"failure": "weightless", "detail": detail}
+    if not found or found.get("failure") == "exit":
+        last_lines = "\n".join(ending.last_output.splitlines()[-_OUTPUT_LINES:])
+        return found | {
+            "failure": "exit",
+            "detail": f"{last_lines}\n(exit: {found.get('detail', exit_code)})",
+        }
+    return found
 
 
 def _inherited() -> dict[str, str]:
@@ -203,47 +193,3 @@ def _plan_variables(plan: Plan) -> dict[str, str]:
         variables |= dict.fromkeys(("FSDP_CPU_RAM_EFFICIENT_LOADING", "FSDP_SYNC_MODULE_STATES"), "false")
         variables["ACCELERATE_USE_FSDP"] = "true"
     return variables
-
-
-def _watch(child: psutil.Popen, progress: Path, limits: Limits, say: Say) -> str | None:
-    """Passes progress on until the child ends, and leaves nothing running. Returns the limit that it broke."""
-    deadline = time.monotonic() + limits.seconds
-    try:
-        with progress.open(encoding="utf-8") as lines, _signals_as_exits():
-            while True:
-                running = child.poll() is None
-                for line in lines.readlines():
-                    say(line.strip())
-                if not running:
-                    return None
-                if _memory_of(child) > limits.memory:
-                    return (
-                        f"The rehearsal went over its memory cap of {gib(limits.memory)}. Load less data, or "
-                        f"raise the cap: {MEMORY_VARIABLE}=16GiB, or `rehearse --memory-limit`."
-                    )
-                if time.monotonic() > deadline:
-                    return (
-                        f"The rehearsal went over its time limit of {limits.seconds:g} s. Prepare less data, or "
-                        f"raise the limit: {TIME_VARIABLE}=3600, or `rehearse --time-limit`."
-                    )
-                time.sleep(0.1)
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)
-        child.wait()
-
-
-def _signals_as_exits() -> contextlib.AbstractContextManager[None]:
-    """The child has a session of its own, so only our clean-up can end it."""
-    return handling_signals((signal.SIGTERM, signal.SIGHUP), lambda number: sys.exit(128 + number))
-
-
-def _memory_of(child: psutil.Process) -> int:
-    """Without mapped files, such as Arrow tables, and without what forked workers share."""
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        own = child.memory_info()
-        total = own.rss - getattr(own, "shared", 0)
-        for worker in child.children(recursive=True):
-            total += worker.memory_full_info().uss
-    return total

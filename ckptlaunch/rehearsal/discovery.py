@@ -16,8 +16,9 @@ from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.resolution import Resolution, resolve
-from ckptlaunch.rehearsal.child_process import Limits, Rehearsed, Trace, rehearse_unplanned
+from ckptlaunch.rehearsal.child_process import Rehearsed, Trace, rehearse_unplanned
 from ckptlaunch.rehearsal.comparison import extras_of, loaded_shape, spec_as_traced
+from ckptlaunch.rehearsal.limits import Limits
 from ckptlaunch.spec.job_keys import with_keys
 
 _STEPS_OF_A_TRACE = 2

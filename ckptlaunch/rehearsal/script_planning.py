@@ -18,18 +18,24 @@ def needs_discovery(request: Request) -> bool:
     return bool(request.undescribed or (doubts and (doubts.until_run or doubts.until_traced)))
 
 
-def plan_discovering(request: Request, say: Callable[[str], None], without_gpus: str = ASSUMED_GPU) -> Plan:
-    """Plans a request. A script that cannot be read well enough is first run without weights."""
+def plan_discovering(
+    request: Request, say: Callable[[str], None], without_gpus: str = ASSUMED_GPU, *, will_run: bool = False
+) -> Plan:
+    """Plans a request. A script that cannot be read well enough is first run without weights.
+
+    On a machine that cannot contain it, that happens only if the user `will_run` it anyway.
+    """
     script = request.script
     if script is None or not script.shows_training or not needs_discovery(request):
         return plan_as_described(request, without_gpus)
     if request.stored_is_final or _uses_vllm(request) or _starts_deepspeed(request):
         return plan_as_described(request, without_gpus)
-    from ckptlaunch.rehearsal.child_process import read_limits
     from ckptlaunch.rehearsal.discovery import NotDiscoveredError, discovered
+    from ckptlaunch.rehearsal.limits import read_limits
 
+    limits = read_limits(may_be_unprotected=will_run)
     try:
-        request = discovered(request, script, without_gpus, read_limits(), say, trace=True)
+        request = discovered(request, script, without_gpus, limits, say, trace=True)
     except (NotDiscoveredError, CannotEstimateError) as error:
         say(f"the job was not discovered. {error}\n")
         return plan_as_described(request, without_gpus, also_tried=", or from running it")

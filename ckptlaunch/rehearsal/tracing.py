@@ -10,9 +10,10 @@ from ckptlaunch.libraries.script import Script
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import Request
-from ckptlaunch.rehearsal.child_process import Limits, Rehearsed, Say, Trace, rehearse_plan
+from ckptlaunch.rehearsal.child_process import Rehearsed, Say, Trace, rehearse_plan
 from ckptlaunch.rehearsal.comparison import Comparison, compare, traceable
 from ckptlaunch.rehearsal.discovery import with_true_length
+from ckptlaunch.rehearsal.limits import Limits
 from ckptlaunch.rehearsal.script_planning import plan_as_described
 
 
@@ -21,6 +22,7 @@ class TracedPlan(NamedTuple):
     plan: Plan  # for that request, by the formula
     trace: Trace
     comparison: Comparison
+    containment: str | None
 
 
 def plan_and_trace(request: Request, script: Script, limits: Limits, say: Say) -> TracedPlan:
@@ -38,7 +40,7 @@ def plan_and_trace(request: Request, script: Script, limits: Limits, say: Say) -
     if plan.spec.layout != traced.layout:
         say("the script needs more than the first plan knew, which changes the plan")
         rehearsed, trace = _trace(plan, script, limits, say)
-    return TracedPlan(request, plan, trace, compare(plan, rehearsed, trace))
+    return TracedPlan(request, plan, trace, compare(plan, rehearsed, trace), rehearsed.containment)
 
 
 def _trace(plan: Plan, script: Script, limits: Limits, say: Say) -> tuple[Rehearsed, Trace]:

@@ -1,8 +1,6 @@
 """Hollow tensors hold what real ones would, and leave data real."""
 
 import importlib
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -66,51 +64,3 @@ def test_a_wrong_shape_is_an_error_and_a_needed_value_is_another():
         assert not isinstance(wrong.value, NeedsValuesError)
         with pytest.raises(NeedsValuesError, match="nonzero"):
             hollow((8, 4), torch.float32).nonzero()
-
-
-OVERLAID = """\
-import os, shutil, sys, tempfile
-from pathlib import Path
-import runpy
-
-overlay = runpy.run_path(sys.argv[1])["Overlay"](Path(sys.argv[2]))
-overlay.install()
-with open("log", "a") as log:
-    log.write("more")
-assert Path("log").read_text() == "oldmore"
-os.makedirs("new/deep")
-Path("new/deep/part").write_text("data")
-os.replace("new/deep/part", "new/whole")
-shutil.copy2("new/whole", "kept/copy")
-assert sorted(os.listdir("new")) == ["deep", "whole"] and Path("kept/copy").read_text() == "data"
-with tempfile.NamedTemporaryFile(dir="."):
-    pass
-os.rename("log", "moved")
-shutil.rmtree("kept")
-assert not Path("kept/file").exists() and not Path("log").exists() and Path("moved").exists()
-Path("kept").mkdir()
-Path("my_cache").mkdir()
-Path("my_cache/download").write_text("stays")
-Path("missing/file").write_text("")
-"""
-
-
-def test_the_overlay_takes_every_change_but_those_to_a_cache(tmp_path):
-    from ckptlaunch.rehearsal.child import overlay
-
-    work = tmp_path / "work"
-    (work / "kept").mkdir(parents=True)
-    for name in ("log", "kept/file"):
-        (work / name).write_text("old")
-    command = [sys.executable, "-c", OVERLAID, overlay.__file__, tmp_path / "scratch"]
-    done = subprocess.run(command, cwd=work, capture_output=True, text=True, check=False)
-    assert done.stderr.splitlines()[-1].startswith("FileNotFoundError"), done.stderr
-    assert "missing/file" in done.stderr.splitlines()[-1]
-    files = {str(path.relative_to(work)): path.is_file() and path.read_text() for path in work.rglob("*")}
-    assert files == {
-        "log": "old",
-        "kept": False,
-        "kept/file": "old",
-        "my_cache": False,
-        "my_cache/download": "stays",
-    }

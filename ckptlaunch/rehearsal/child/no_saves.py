@@ -1,7 +1,5 @@
 """Leave nothing behind: no saved model, tracker run or upload."""
 
-import contextlib
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +7,6 @@ from huggingface_hub import hf_api
 
 from ckptlaunch.common import patching
 from ckptlaunch.rehearsal.child.hollow import NeedsValuesError
-from ckptlaunch.rehearsal.child.overlay import Overlay
 
 _HUB_CHANGES = r"(create|upload|delete|update|move|super_squash|preupload)_\w+"
 
@@ -27,7 +24,7 @@ def keep_off_the_hub() -> None:
     patching.replace(f"huggingface_hub:{_HUB_CHANGES}", f"huggingface_hub.hf_api:{_HUB_CHANGES}", by=skipped)
 
 
-def save_nothing(overlay: Overlay, on_save: Callable[[], None]) -> None:
+def save_nothing(on_save: Callable[[], None]) -> None:
     """Switches trackers off, and calls `on_save` in place of each save of a model."""
     patching.replace(
         "transformers:PreTrainedModel.save_pretrained",
@@ -60,16 +57,9 @@ def save_nothing(overlay: Overlay, on_save: Callable[[], None]) -> None:
         if not callback.__module__.startswith("transformers.integrations"):
             add(handler, callback)
 
-    # The rest read or write in native code, which the overlay does not see.
     @patching.around("torch:save")
-    def save(original: Any, value: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        with contextlib.suppress(NeedsValuesError):
-            return original(value, overlay.for_writing(f), *args, **kwargs)  # type: ignore[no-any-return]
-        return on_save()
-
-    @patching.around("transformers:PreTrainedTokenizerBase.save_pretrained")
-    def save_tokenizer(original: Any, tokenizer: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(tokenizer, overlay.for_writing(save_directory), *args, **kwargs)
-
-    if importlib.util.find_spec("pyarrow"):
-        patching.decorate("pyarrow:memory_map", by=lambda read: overlay.redirected(read, overlay.for_reading))
+    def save(original: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+        except NeedsValuesError:
+            on_save()
