@@ -1,6 +1,7 @@
 """`ckptlaunch compare`"""
 
 import json
+import re
 from collections.abc import Mapping
 from itertools import product
 from math import prod
@@ -13,7 +14,7 @@ from ckptlaunch.cli.job_request import plan_for, read_request
 from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.cli.report import memory_bar, not_understood_text
 from ckptlaunch.cli.screen import Screen
-from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.common.units import GIB, gib
 from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.planning.plan import Plan
@@ -25,7 +26,11 @@ _MOST_PLANS = 256
 _BAR_WIDTH = 14
 
 
-@click.command(cls=JobCommand, short_help="Tabulate modes, GPU counts and cards.")
+class _CompareCommand(JobCommand):
+    comma_lists = _LISTS
+
+
+@click.command(cls=_CompareCommand, short_help="Tabulate modes, GPU counts and cards.")
 @click.option("--json", "as_json", is_flag=True, help="Print a list of plans as JSON.")
 def compare(as_json: bool, **options: Any) -> None:
     """Plan every combination of --mode, --gpus and --gpu-type, which take comma lists here.
@@ -55,7 +60,11 @@ def _combinations(options: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _listed(option: str | None) -> list[str | None]:
     """The distinct values of a comma list. An option that is left out has the one value None."""
-    return [None] if option is None else list(dict.fromkeys(option.split(",")))
+    if option is None:
+        return [None]
+    if re.search(r"\d,0\d\d", option):
+        raise InputError(f"{shown(option)} could be a list or one number. Write 1024 for 1,024.")
+    return list(dict.fromkeys(option.split(",")))
 
 
 def _show(plans: list[Plan]) -> None:

@@ -9,7 +9,8 @@ import click
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.job_files import DEFAULT_JOB_FILE, StoredJob, read_job_file, read_plan, read_preset
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.job.schema import KEYS, parse_repeated, parse_value
+from ckptlaunch.job.repeats import parse_repeated
+from ckptlaunch.job.schema import KEYS, parse_value
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
@@ -21,6 +22,7 @@ def read_request(options: Mapping[str, Any], script_words: Sequence[str] = ()) -
     flags = {name: _flag_value(name, options[name]) for name in KEYS if options.get(name) is not None}
     if options["job"] and options["plan"]:
         raise InputError("--job and --plan each name the whole job. Give one of them.")
+    _remark_on_split_variables(options.get("env") or ())
     preset = read_preset(options["preset"]) if options["preset"] else {}
     request = Request(
         layers=(Layer(Origin.PRESET, preset), Layer(Origin.FLAG, flags)),
@@ -37,6 +39,16 @@ def read_request(options: Mapping[str, Any], script_words: Sequence[str] = ()) -
 
 def _flag_value(name: str, given: str | tuple[str, ...]) -> Any:
     return parse_repeated(name, given) if isinstance(given, tuple) else parse_value(name, given)
+
+
+def _remark_on_split_variables(given: Sequence[str]) -> None:
+    for written in given:
+        first, *others = parse_value("env", written) or [""]
+        if others and not written.lstrip().startswith("{"):
+            progress(
+                f"one --env sets {', '.join((first, *others))}. If all of it is {first}'s value, "
+                f"write --env '{{{first}: \"...\"}}'"
+            )
 
 
 def _stored_job(options: Mapping[str, Any]) -> StoredJob:

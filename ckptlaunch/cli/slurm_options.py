@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import zip_longest
 from typing import Any
 
 import click
 
-from ckptlaunch.cli.options import JobCommand
+from ckptlaunch.cli.options import JobCommand, none_if_absent
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.job.schema import parse_value
-from ckptlaunch.job.values import name_value_pairs
+from ckptlaunch.job.repeats import parse_repeated
 from ckptlaunch.planning.request import Request
 
 
@@ -23,13 +21,12 @@ class SlurmCommand(JobCommand):
         others = [option for option in self.params if option.name != "slurm"]
         self.params = [*others, *_slurm_options()]
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+    def _take_option(self, words: list[str], own: dict[str, click.Option]) -> str:
         """Respells a --slurm that has a mapping as the hidden --slurm-key."""
-        respelled = []
-        for word, following in zip_longest(args, args[1:], fillvalue=""):
-            has_a_mapping = word.startswith("--slurm={") or (word == "--slurm" and following.startswith("{"))
-            respelled.append(word.replace("--slurm", "--slurm-key", 1) if has_a_mapping else word)
-        return super().parse_args(ctx, respelled)
+        word, following = [*words[:2], ""][:2]
+        if word.startswith("--slurm={") or (word == "--slurm" and following.startswith("{")):
+            words[0] = word.replace("--slurm", "--slurm-key", 1)
+        return super()._take_option(words, own)
 
 
 def _slurm_options() -> list[click.Option]:
@@ -39,7 +36,7 @@ def _slurm_options() -> list[click.Option]:
         click.Option(
             ["--slurm-setup"], multiple=True, metavar="LINE", help="A line such as `module load cuda`."
         ),
-        click.Option(["--slurm-key", "slurm"], hidden=True),
+        click.Option(["--slurm-key", "slurm"], multiple=True, hidden=True, callback=none_if_absent),
     ]
 
 
@@ -55,8 +52,12 @@ def for_slurm(request: Request, options: Mapping[str, Any]) -> Request:
             "lists the types."
         )
     own = request.values.get("slurm", {"setup": [], "options": {}})
-    pairs = name_value_pairs(options["slurm_option"])
-    added = parse_value("slurm", {"setup": list(options["slurm_setup"]), "options": pairs})
+    directives = (directive.partition("=") for directive in options["slurm_option"])
+    parts = [
+        {"setup": list(options["slurm_setup"])},
+        *({"options": {name: value}} for name, _, value in directives),
+    ]
+    added = parse_repeated("slurm", parts)
     slurm = {"setup": [*own["setup"], *added["setup"]], "options": {**own["options"], **added["options"]}}
     return replace(request, for_cluster=True).with_values({"slurm": slurm}, Origin.FLAG)
 
@@ -67,7 +68,7 @@ def slurm_words(options: Mapping[str, Any]) -> Sequence[str]:
         return []
     words = ["--slurm"]
     if options["slurm"]:
-        words.append(options["slurm"])
+        words = [word for mapping in options["slurm"] for word in ("--slurm", mapping)]
     for directive in options["slurm_option"]:
         words += ["--slurm-option", directive]
     for line in options["slurm_setup"]:

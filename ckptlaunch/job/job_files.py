@@ -11,6 +11,7 @@ from ckptlaunch.job.schema import key_named, parse_value
 
 DEFAULT_JOB_FILE = Path("ckptlaunch.yaml")
 PLAN_FORMAT = 1
+_MOST_PROBLEMS = 10  # in one message
 _KEYS_WITH_TYPED_VALUES = ("accelerate", "deepspeed")  # passed on to the libraries as they stand
 
 
@@ -84,8 +85,10 @@ def _clean(document: Document, within: tuple[str, ...]) -> dict[str, Any]:
                 job[name] = parse_value(name, data[spelling] if name in _KEYS_WITH_TYPED_VALUES else value)
         except InputError as error:
             problems.append(f"{document.name}:{document.line((*within, spelling))}: {error}")
+        if len(problems) == _MOST_PROBLEMS:
+            break
     if problems:
-        raise InputError("\n".join(problems[:10]))
+        raise InputError("\n".join(problems))
     return job
 
 

@@ -1,13 +1,11 @@
 """The Job: every key, with its parser, its help text and the libraries' own spellings of it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
-from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from ckptlaunch.common.errors import InputError, nearest, shown
-from ckptlaunch.common.mappings import merged
 from ckptlaunch.common.units import GIB
 from ckptlaunch.job import values
 from ckptlaunch.job.choices import Attention, Checkpointing, Dtype, Loss, Mode, Precision, Quant, TrainerKind
@@ -178,17 +176,6 @@ class Job:
 
 
 KEYS: dict[str, Key] = {entry.name: entry.metadata["key"] for entry in fields(Job)}
-# Their flags may be repeated.
-KEYS_THAT_ADD_UP = (
-    "lora_targets",
-    "lora_modules_to_save",
-    "understood",
-    "versions",
-    "offload",
-    "accelerate",
-    "deepspeed",
-    "env",
-)
 _SPELLINGS = {spelling: name for name, key in KEYS.items() for spelling in (name, *key.aliases)}
 
 
@@ -223,14 +210,6 @@ def parse_value(name: str, value: Any) -> Any:
         return KEYS[name].parse(value)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-
-
-def parse_repeated(name: str, texts: Sequence[str]) -> Any:
-    """The clean value of a flag that adds up, from each time that it was given."""
-    parts = [parse_value(name, text) for text in texts]
-    if isinstance(parts[0], Mapping):
-        return reduce(merged, parts)
-    return parse_value(name, [item for part in parts for item in part])
 
 
 def parse_values(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from ckptlaunch.common.documents import parse_document
+from ckptlaunch.common.documents import Document, parse_document
 from ckptlaunch.common.errors import InputError, did_you_mean, shown
+from ckptlaunch.common.mappings import added_up
 from ckptlaunch.common.units import MIB
 from ckptlaunch.job.choices import ALL_LINEAR, OFFLOAD_NAMES
 
@@ -18,6 +19,7 @@ _QUANTITY = r"(?P<number>\+?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*(?P<unit>[a
 _DIGIT_SEPARATOR = r"(?<=\d)(_|[, ](?=\d{3}(?!\d)))"  # as in 4_096, 4,096 and 4 096
 _LONGEST_QUANTITY = 64  # characters, like the next
 _LONGEST_TEXT = 4096
+_LONGEST_FREE_TEXT = 2**17 - 1  # bytes: Linux passes no longer variable to a process
 _ROUNDING_ERROR = 1e-6
 _MOST_BYTES = 2**60
 _MOST_LAYERS = 2**16
@@ -108,6 +110,17 @@ def text(value: Any) -> str:
     return str(value).strip()
 
 
+def _free_text(value: Any) -> str:
+    """Text that is passed on exactly as it is written, with its spaces, tabs and line breaks."""
+    if isinstance(value, dict | list | tuple):
+        raise InputError("expected text, got a list or a mapping. Put it in quotes.")
+    if re.search(r"[\0\ud800-\udfff]", str(value)):
+        raise InputError("expected text, got a zero byte or bytes that are not UTF-8.")
+    if len(str(value).encode()) > _LONGEST_FREE_TEXT:
+        raise InputError("expected at most 128 KiB of text. Pass a file's name instead.")
+    return str(value)
+
+
 def lower_case_text(value: Any) -> str:
     return text(value).lower()
 
@@ -169,44 +182,57 @@ def checkpointing(value: Any) -> str | int:
         raise InputError(f"expected none, full or a number of layers, got {shown(value)}.") from None
 
 
+def _inline_document(value: str) -> Document:
+    document = parse_document(value, "the value")
+    if document.duplicates:
+        raise InputError(f"{'.'.join(document.duplicates[0][0])} is set twice. Keep one.")
+    return document
+
+
 def mapping(value: Any) -> dict[str, Any]:
     """A mapping, or on the command line its JSON or YAML text."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
-        return parse_document(value, "the value").data
+        return _inline_document(value).data
     if not isinstance(value, Mapping):
         raise InputError(f"expected a mapping such as '{{key: value}}', got {shown(value)}.")
     return deepcopy(dict(value))
 
 
-def name_value_pairs(texts: Iterable[str]) -> dict[str, str]:
-    """Reads `name=value` texts. A bare name gets an empty value."""
-    pairs = {}
-    for pair in texts:
-        name, _, value = pair.partition("=")
-        pairs[name] = value
-    return pairs
+def _as_written(value: Any) -> dict[str, Any]:
+    """Like `mapping`, with values kept as text: 4.50 is not 4.5."""
+    is_inline = isinstance(value, str) and value.lstrip().startswith("{")
+    return _inline_document(value).texts if is_inline else mapping(value)
 
 
-def _text_pairs(value: Any, next_name: str = r"[\w-]+") -> dict[str, str]:
-    """Like `mapping`, with values kept as written (4.50 is not 4.5); also takes `a=1,b=2`.
+def _pairs(value: Any, split: Callable[[str], list[str]]) -> dict[str, Any]:
+    """A mapping, or `name=value` text that `split` cuts into pairs."""
+    if isinstance(value, str) and "=" in value and not value.lstrip().startswith("{"):
+        halves = (pair.partition("=") for pair in split(value))
+        value = added_up(({name.strip(): item} for name, _, item in halves), "it")
+    return {str(name).strip(): "" if item is None else item for name, item in _as_written(value).items()}
 
-    A comma starts another pair only before a name that matches `next_name`.
-    """
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = parse_document(value, "the value").texts
-    elif isinstance(value, str) and "=" in value:
-        value = dict(pair.partition("=")[::2] for pair in re.split(rf",(?=\s*{next_name}=)", value))
-    pairs = {str(name).strip(): item for name, item in mapping(value).items()}
-    return {name: "" if item in (None, "") else text(item) for name, item in pairs.items()}
+
+def _text_pairs(value: Any) -> dict[str, str]:
+    """A mapping of short texts, or `a=1,b=2`."""
+    pairs = _pairs(value, re.compile(r",(?=\s*[\w-]+=)").split)
+    return {name: "" if item == "" else text(item) for name, item in pairs.items()}
+
+
+def _assignments(written: str) -> list[str]:
+    """Cuts `A=1,B=2` in two. A value may itself be a list of pairs, as in TORCH_LOGS=a,b=c, and stays whole."""
+    pieces = re.split(r",(?= *[A-Z_][A-Z0-9_]*=)", written)
+    are_plain_pairs = all(re.fullmatch(r" *\w+=[^=\s'\"{]*", piece) for piece in pieces)
+    return pieces if are_plain_pairs else [written]
 
 
 def environment(value: Any) -> dict[str, str]:
-    # A variable's value may itself be a list of pairs, as in TORCH_LOGS=a,b=c.
-    variables = _text_pairs(value, next_name="[A-Z_][A-Z0-9_]*")
+    if isinstance(value, str) and "=" not in value and not value.lstrip().startswith("{"):
+        raise InputError("expected NAME=value. The ranks inherit the shell's own variables as they are.")
+    variables = _pairs(value, _assignments)
     for name in variables:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise InputError(f"{shown(name)} is not a variable name. Use letters, digits and _.")
-    return variables
+    return {name: _free_text(item) for name, item in variables.items()}
 
 
 def versions(value: Any) -> dict[str, str]:
@@ -220,17 +246,21 @@ def versions(value: Any) -> dict[str, str]:
 
 
 def slurm(value: Any) -> dict[str, Any]:
-    settings = mapping(value)
+    settings = _as_written(value)
     if unknown := sorted(settings.keys() - {"setup", "options"}):
         raise InputError(f"expected setup and options, got {shown(unknown[0])}. Directives go in options.")
     setup = settings.get("setup") or []
-    lines = setup if isinstance(setup, list) else str(setup).splitlines()
+    lines = setup if isinstance(setup, list) else _free_text(setup).split("\n")
     as_written = _text_pairs(settings.get("options") or {})
-    options = {name.lstrip("-").replace("_", "-"): item for name, item in as_written.items()}
+    respelled = ({name.lstrip("-").replace("_", "-"): item} for name, item in as_written.items())
+    options = added_up(respelled, "it")
     for name in options:
         if not re.fullmatch(r"[a-z][a-z-]+", name):
             raise InputError(f"{shown(name)} is not an sbatch option. Use its long name, such as partition.")
-    return {"setup": [text(line) for line in lines if str(line).strip()], "options": options}
+    return {
+        "setup": [_free_text(line) for line in lines if line is not None and str(line).strip()],
+        "options": options,
+    }
 
 
 def same_value(key: str, one: Any, other: Any) -> bool:
