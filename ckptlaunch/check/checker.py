@@ -69,7 +69,12 @@ def _read(paths: Sequence[Path], skip_others: bool) -> tuple[list[ConfigFile], l
     for path in paths:
         is_folder = isdir(path)  # noqa: PTH112  Path.is_dir raises on an overlong name
         holds_configs = False
-        for file in _files_in(path) if is_folder else [path]:
+        try:
+            files = _files_in(path) if is_folder else [path]
+        except OSError as error:
+            unreadable.append(f"Cannot read {path}: {error.strerror}. Check the permissions.")
+            continue
+        for file in files:
             try:
                 config_file = read_config_file(file)
             except InputError as error:
@@ -85,7 +90,7 @@ def _read(paths: Sequence[Path], skip_others: bool) -> tuple[list[ConfigFile], l
 
 
 def _files_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob("*") if file.suffix in _CONFIG_SUFFIXES and file.is_file())
+    return sorted(file for file in folder.iterdir() if file.suffix in _CONFIG_SUFFIXES and file.is_file())
 
 
 def _reads_the_same(launch: Launch, other: Launch) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from ckptlaunch import __version__
+from ckptlaunch.cli.system_errors import replace_closed_streams, report_system_error
 from ckptlaunch.job import InputError
 
 _COMMANDS = ("plan", "run", "rehearse", "check", "compare", "presets", "models", "gpus")
@@ -24,6 +25,14 @@ class _Commands(click.Group):
         module = importlib.import_module(f"ckptlaunch.cli.{cmd_name}_command")
         command: click.Command = getattr(module, cmd_name)
         return command
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        replace_closed_streams()
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:
+            report_system_error(error)
+            sys.exit(_EXIT_BAD_INPUT)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -18,7 +18,7 @@ _WIDEST_OPTION_COLUMN = 28
 
 
 def job_options() -> list[click.Parameter]:
-    path = click.Path(path_type=Path)
+    path = click.Path(path_type=Path, readable=False)  # their readers say why not
     return [
         *map(_key_option, KEYS),
         click.Option(["--job"], type=path, metavar="FILE", help="A job file. [./ckptlaunch.yaml]"),

@@ -106,7 +106,9 @@ def parse_document(text: str, name: str) -> Document:
         return _read_yaml(body, Document(name, text))
     except _SpacingError:
         # YAML forbids tabs in indentation, and text pasted from a web page has no-break spaces.
-        respaced = re.sub(r"(?m)^ *\t[ \t]*", lambda indent: indent[0].expandtabs(4), body.replace("\xa0", " "))
+        respaced = re.sub(
+            r"(?m)^ *\t[ \t]*", lambda indent: indent[0].expandtabs(4), body.replace("\xa0", " ")
+        )
         return _read_yaml(respaced, Document(name, text))
 
 
@@ -154,7 +156,9 @@ def _read_yaml(text: str, document: Document) -> Document:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         if "nesting depth" in str(error.problem):  # the scanner reads ahead, and may meet its own limit first
             raise InputError(f"{name}:{line}: {_TOO_DEEP}.") from None
-        raise _SpacingError(f"{name}:{line}: not valid YAML or JSON: {error.problem}. Fix that line.") from None
+        raise _SpacingError(
+            f"{name}:{line}: not valid YAML or JSON: {error.problem}. Fix that line."
+        ) from None
     except (yaml.YAMLError, UnicodeError):
         raise InputError(f"{name} holds control characters. Save it as plain UTF-8 text.") from None
     return document
@@ -172,7 +176,9 @@ def _take_yaml_event(builder: "_Builder", event: Any) -> None:
     elif kind == "ScalarEvent":
         is_plain = not event.style  # neither quoted nor a block
         if is_plain and "\xa0" in event.value and _STRAY_NO_BREAK_SPACE.search(event.value):
-            raise _SpacingError(f"{builder.document.name}:{builder.line}: a no-break space. Type a plain one.")
+            raise _SpacingError(
+                f"{builder.document.name}:{builder.line}: a no-break space. Type a plain one."
+            )
         is_text = event.tag.endswith(":str") if event.tag else not is_plain
         data = event.value if is_text else typed(event.value)
         builder.scalar(data, event.value, event.anchor, merges=is_plain and data == "<<")
@@ -290,7 +296,9 @@ class _Builder:
             self._finish_key(parent, parent.key, node)
 
     def _finish_key(self, mapping: _Node, key: str, value: _Node) -> None:
-        datas, texts = (value.data, value.text) if isinstance(value.data, list) else ([value.data], [value.text])
+        datas, texts = (
+            (value.data, value.text) if isinstance(value.data, list) else ([value.data], [value.text])
+        )
         if mapping.merges and all(isinstance(data, dict) for data in datas):
             # YAML's merge, in which the mapping's own keys win, and then those of the earliest source.
             for data, text in zip(datas, texts, strict=True):

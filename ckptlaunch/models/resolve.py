@@ -1,5 +1,6 @@
 """Find the config that a job's `model` names, and make its shape."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -60,6 +61,9 @@ def local_config(name: str) -> Path | None:
             return path
         if (path / "config.json").is_file():
             return path / "config.json"
+    except PermissionError as error:
+        if os.path.lexists(path):
+            raise InputError(f"model: cannot read {name}: {error.strerror}. Check the permissions.") from None
     except (OSError, RuntimeError):  # too long to be a path, or an unknown ~user
         return None
     return None

@@ -105,8 +105,10 @@ def test_sigterm_saves_a_resumable_run_which_then_goes_on(tiny, tmp_path, monkey
     assert running_in(tmp_path) == []
 
     monkeypatch.chdir(tmp_path)
-    other = ("--gpu-type", "cpu", "--global-batch", 16, "--resume", "--out", "run")
-    assert "has global_batch 8, and this one 16" in refusal("run", *full_job(tiny), *other, *script)
+    other = ("--gpu-type", "cpu", "--resume", "--out", "run")
+    assert "has global_batch 8, and this one 16" in refusal(
+        "run", *full_job(tiny, global_batch=16), *other, *script
+    )
 
     Launch(tmp_path, *full_job(tiny), "--resume", *script).ends_with(0)
     assert steps_taken(tmp_path) == [1, 2, 3, 4, 5, 6]

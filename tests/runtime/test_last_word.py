@@ -16,9 +16,9 @@ TRAINER, LOOP = SCRIPTS / "surprising.py", SCRIPTS / "surprising_loop.py"
 
 @pytest.fixture
 def run(tiny, tmp_path, monkeypatch):
-    def launch(surprise, *arguments, exit_code=0):
+    def launch(surprise, *arguments, seq_len=8, exit_code=0):
         monkeypatch.setenv("SURPRISE", surprise)
-        job = ("--model", tiny / "model", "--mode", "full", "--seq-len", 8)
+        job = ("--model", tiny / "model", "--mode", "full", "--seq-len", seq_len)
         return Run(tmp_path, *job, *arguments, exit_code=exit_code)
 
     return launch
@@ -56,14 +56,14 @@ def test_a_resumed_run_keeps_its_new_plan(run):
 @pytest.mark.slow
 def test_the_evaluation_batch_is_lowered_only_where_it_steers_nothing(run, tiny):
     pins = room_for(tiny, seq_len=256, micro_batch=1, activation_checkpointing="full", eval_batch=1)
-    assert "eval_batch: 8 → " in run("evaluation", *pins, "--seq-len", 256, TRAINER).said
-    steered = run("best model", *pins, "--seq-len", 256, TRAINER, exit_code=1)
+    assert "eval_batch: 8 → " in run("evaluation", *pins, TRAINER, seq_len=256).said
+    steered = run("best model", *pins, TRAINER, seq_len=256, exit_code=1)
     assert "evaluation batch of 8 stands, as the results of evaluation steer its training" in steered.said
 
 
 def test_an_own_split_that_does_not_fit_stops_before_step_one(run, tiny):
     pins = room_for(tiny, seq_len=256, micro_batch=1, activation_checkpointing="full", eval_batch=1)
-    done = run("own loss", *pins, "--seq-len", 256, TRAINER, exit_code=1)
+    done = run("own loss", *pins, TRAINER, seq_len=256, exit_code=1)
     assert "own split of 8 × 1 stands, as the script has its own compute_loss_func" in done.said
     assert "less memory. `--micro-batch" in done.said
     assert "No other plan fits either" in done.record["diagnosis"]["next_step"]

@@ -80,8 +80,8 @@ def logged_losses(output_dir):
     return [entry["loss"] for entry in json.loads(states[0].read_text())["log_history"] if "loss" in entry]
 
 
-def full_job(tiny):
-    return ("--model", tiny / "model", "--mode", "full", "--seq-len", 64, "--global-batch", 8)
+def full_job(tiny, global_batch=8):
+    return ("--model", tiny / "model", "--mode", "full", "--seq-len", 64, "--global-batch", global_batch)
 
 
 def wait_for(condition, seconds=180):
