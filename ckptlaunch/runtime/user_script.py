@@ -16,7 +16,7 @@ def run_script(words: Sequence[str]) -> None:
     else:
         sys.argv = list(words)
         sys.path[0] = str(Path(words[0]).resolve().parent)
-        runpy.run_path(words[0], run_name="__main__")
+        runpy.run_path(str(Path(words[0]).absolute()), run_name="__main__")  # `__file__` is absolute
 
 
 def is_users_code(filename: str) -> bool:

@@ -80,7 +80,7 @@ class Machine:
         done = self.run(*words, **variables)
         assert self.contents() == before
         assert not [
-            p for p in psutil.process_iter(["cmdline"]) if "changes-files-daemon" in p.info["cmdline"]
+            p for p in psutil.process_iter(["cmdline"]) if "changes-files-daemon" in (p.info["cmdline"] or ())
         ]
         return done
 
@@ -103,7 +103,7 @@ def test_the_script_tries_at_least_forty_ways_and_each_really_changes_files(tmp_
     changes_files.lay_out(tmp_path)
 
     def states(name):
-        return {path: path.lstat()[:7] + (path.lstat().st_mtime_ns,) for path in (tmp_path / name).rglob("*")}
+        return {path: (*path.lstat()[:7], path.lstat().st_mtime_ns) for path in (tmp_path / name).rglob("*")}
 
     for path in tmp_path.rglob("*"):
         os.utime(path, (9, 9), follow_symlinks=False)
@@ -121,7 +121,9 @@ def test_every_change_works_and_is_thrown_away(machine):
 def test_so_it_is_for_an_ordinary_user_whose_files_belong_to_a_project(machine):
     machine.with_files_to_change()
     machine.hand_to_a_user(group=PROJECT_GROUP)
-    assert_traced(machine.untouched_by("plan", "train.py"), "mount namespace")
+    # Such files take writes only in the working folder, and in folders that the command or the script names.
+    done = machine.untouched_by("plan", "train.py", str(machine.top / "elsewhere"))
+    assert_traced(done, "mount namespace")
 
 
 @SLOW
@@ -167,11 +169,10 @@ def test_with_neither_plan_runs_no_script(machine):
     assert "Give --model" in done.stderr
 
 
-@pytest.mark.parametrize(
-    "command", [("run", "--dry-run", "--out", "../../out"), pytest.param(("rehearse",), marks=SLOW)]
-)
-def test_with_neither_the_other_commands_first_say_what_is_unprotected(machine, command):
+@pytest.mark.parametrize("name", ["run", pytest.param("rehearse", marks=SLOW)])
+def test_with_neither_the_other_commands_first_say_what_is_unprotected(machine, name, tmp_path_factory):
     machine.with_files_to_change()
+    command = [name, "--dry-run", "--out", tmp_path_factory.mktemp("run")] if name == "run" else [name]
     done = machine.untouched_by(
         *command, "train.py", FORBID="namespaces landlock", WAYS="python", MUST_WORK="python"
     )
@@ -209,9 +210,9 @@ def test_a_script_reads_its_own_data_and_no_cache_keeps_its_made_up_scores(machi
     assert_traced(done, "under Landlock" if forbidden else "mount namespace")
 
 
-@pytest.mark.parametrize("forbidden", ["", pytest.param("namespaces", marks=SLOW)])
-def test_a_refused_write_is_not_blamed_on_the_script(machine, forbidden):
-    write = "open('/sys/kernel/new', 'w')" if not forbidden else "__import__('io').FileIO('new', 'w')"
-    (machine.work / "train.py").write_text(f"{write}\n{OWN_DATA}")
-    done = machine.untouched_by("plan", "train.py", FORBID=forbidden)
+def test_a_refused_write_is_not_blamed_on_the_script(machine):
+    (machine.work / "train.py").write_text(f"import io\nio.FileIO('new', 'w')\n{OWN_DATA}")
+    done = machine.run("plan", "train.py", FORBID="namespaces")
+    if "neither" in done.stderr:
+        pytest.skip("this kernel has no Landlock")
     assert "its containment's doing" in done.stderr

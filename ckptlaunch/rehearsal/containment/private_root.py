@@ -99,6 +99,9 @@ class _Builder:
         for folder in map(Path, _NAME_SERVICES):
             with contextlib.suppress(OSError):
                 self._show_read_only(folder)
+        for path in self._paths.foreign:
+            # The first look at a twin changes its folder's ctime, which tar would take for a change.
+            os.path.lexists(self._inside(path))
         linux.mount("tmpfs", self._inside(self._scratch.path), "")  # the script must not meet the layers
         if os.statvfs(self._inside(self._paths.working_folder)).f_flag & os.ST_RDONLY:
             raise OSError("The working folder has no overlay.")

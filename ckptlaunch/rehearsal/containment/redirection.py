@@ -48,13 +48,14 @@ def redirect_file_functions(view: FileView) -> None:
     def opening_with_flags(path: Any, flags: int, *_: Any, **__: Any) -> Any:
         if not flags & _WRITES:
             return view.for_reading(path)
-        return view.for_writing(path, keep=not flags & os.O_TRUNC)
+        starts_afresh = flags & os.O_CREAT and flags & os.O_TRUNC
+        return view.for_writing(path, keep=not starts_afresh)
 
     patching.decorate("builtins:open", "io:open", by=through(opening))
     # These have bound `open` under a name of their own, and may be imported already.
     patching.decorate("tarfile:bltn_open", "bz2:_builtin_open", by=through(opening))
     patching.decorate("os:open", by=through(opening_with_flags))
-    patching.decorate("os:stat", "os:access", "os:chdir", by=through(reading))
+    patching.decorate("os:stat", "os:statvfs", "os:access", "os:chdir", by=through(reading))
     patching.decorate("os:lstat", "os:readlink", by=through(reading_a_link))
     patching.decorate("os:chmod", "os:chown", "os:utime", "os:truncate", by=through(editing))
     patching.decorate("os:mkdir", "os:mkfifo", by=through(making))

@@ -53,7 +53,8 @@ def text(path):
 
 
 def shell(command, folder):
-    subprocess.run(command, shell=True, check=True, cwd=folder, capture_output=True)
+    done = subprocess.run(command, shell=True, cwd=folder, capture_output=True)
+    assert done.returncode == 0, done.stderr
 
 
 @in_python
