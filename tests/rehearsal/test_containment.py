@@ -108,7 +108,9 @@ def test_the_script_tries_at_least_forty_ways_and_each_really_changes_files(tmp_
     for path in tmp_path.rglob("*"):
         os.utime(path, (9, 9), follow_symlinks=False)
     before = {name: states(name) for name in ways}
-    assert changes_files.failed_ways([tmp_path], ways) == {}
+    trial = f"import changes_files; print(changes_files.failed_ways([{str(tmp_path)!r}], {ways}))"
+    failed = subprocess.check_output([sys.executable, "-B", "-c", trial], cwd=SCRIPTS, text=True)
+    assert failed == "{}\n"
     assert [name for name in ways if states(name) == before[name]] == []
 
 

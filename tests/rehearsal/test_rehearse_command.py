@@ -58,7 +58,7 @@ def loop_with(folder, line, **config):
 
 def test_an_error_at_step_one_comes_with_the_scripts_own_traceback(here):
     message = refusal("rehearse", *loop_with(here, "outputs.logits @ torch.ones(3, 5)"))
-    assert 'Traceback (most recent call last): File "train.py", line 11' in message
+    assert f'Traceback (most recent call last): File "{here}/train.py", line 11' in message
     assert "RuntimeError" in message
     assert "weightless" not in message
     assert "fake tensors" not in message
@@ -67,7 +67,7 @@ def test_an_error_at_step_one_comes_with_the_scripts_own_traceback(here):
 def test_code_that_needs_values_is_reported_as_that_with_a_way_on(here):
     message = refusal("rehearse", *loop_with(here, "outputs.logits.argmax(-1).unique()"))
     assert "cannot run on fake tensors" in message
-    assert 'File "train.py", line 11' in message
+    assert f'File "{here}/train.py", line 11' in message
     assert "--model model --mode full --seq-len 128" in message
 
 
