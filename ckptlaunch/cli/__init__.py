@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ckptlaunch import __version__
-from ckptlaunch.cli.system_errors import replace_closed_streams, report_system_error
+from ckptlaunch.cli.system_errors import closed_streams_replaced, report_system_error
 from ckptlaunch.job import InputError
 
 _COMMANDS = ("plan", "run", "rehearse", "check", "compare", "presets", "models", "gpus")
@@ -26,8 +26,8 @@ class _Commands(click.Group):
         command: click.Command = getattr(module, cmd_name)
         return command
 
+    @closed_streams_replaced()
     def main(self, *args: Any, **kwargs: Any) -> Any:
-        replace_closed_streams()
         try:
             return super().main(*args, **kwargs)
         except OSError as error:

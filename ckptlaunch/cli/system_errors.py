@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -15,11 +16,16 @@ _FIXES = {
 }
 
 
-def replace_closed_streams() -> None:
+@contextlib.contextmanager
+def closed_streams_replaced() -> Iterator[None]:
     """After `>&-` Python has None for the stream. The caller wants no output, and still gets the exit code."""
-    for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:
-            setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+    redirections = ((sys.stdout, contextlib.redirect_stdout), (sys.stderr, contextlib.redirect_stderr))
+    with contextlib.ExitStack() as stack:
+        for stream, redirect in redirections:
+            if stream is None:
+                nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
+                stack.enter_context(redirect(nowhere))
+        yield
 
 
 def report_system_error(error: OSError) -> None:
