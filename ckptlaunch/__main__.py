@@ -2,6 +2,9 @@
 
 import atexit
 import gc
+import sys
+
+from ckptlaunch.common.secrets import hide
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
@@ -13,7 +16,12 @@ def run() -> None:
     atexit.register(gc.freeze)
     from ckptlaunch.cli import main
 
-    main(prog_name="ckptlaunch")
+    try:
+        main(prog_name="ckptlaunch")
+    except Exception:  # a bug of ours, which Python would print past the filter
+        import traceback
+
+        sys.exit(hide(traceback.format_exc().rstrip()))
 
 
 if __name__ == "__main__":

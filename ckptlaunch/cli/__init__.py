@@ -2,12 +2,14 @@
 
 import importlib
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from ckptlaunch import __version__
 from ckptlaunch.cli.system_errors import closed_streams_replaced, report_system_error
+from ckptlaunch.common.secrets.hiding_streams import hiding_secrets
 from ckptlaunch.job import InputError
 
 _COMMANDS = ("plan", "run", "rehearse", "check", "compare", "presets", "models", "gpus")
@@ -27,12 +29,13 @@ class _Commands(click.Group):
         return command
 
     @closed_streams_replaced()
-    def main(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().main(*args, **kwargs)
-        except OSError as error:
-            report_system_error(error)
-            sys.exit(_EXIT_BAD_INPUT)
+    def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> Any:
+        with hiding_secrets(sys.argv[1:] if args is None else args):
+            try:
+                return super().main(args, *more, **options)
+            except OSError as error:
+                report_system_error(error)
+                sys.exit(_EXIT_BAD_INPUT)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -1,6 +1,5 @@
 """`ckptlaunch check`"""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from os.path import realpath
@@ -19,6 +18,7 @@ from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.cli.report import need_text, show_verdict
 from ckptlaunch.cli.screen import NO_BREAK, Screen
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.secrets.hiding_streams import print_json
 from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.launch.folder import write_folder
 from ckptlaunch.planning.plan import Plan
@@ -94,7 +94,7 @@ def check(
             "plan": estimated[0].plan.to_dict() if estimated else None,
             "better_plan": better and better.to_dict(),
         }
-        click.echo(json.dumps(answer, indent=2))
+        print_json(answer)
     else:
         _show(Screen(), report, estimated, better, out)
     raise SystemExit(_exit_code(report))

@@ -1,6 +1,5 @@
 """`ckptlaunch compare`"""
 
-import json
 import re
 from collections.abc import Mapping
 from itertools import product
@@ -15,6 +14,7 @@ from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.cli.report import memory_bar, not_understood_text
 from ckptlaunch.cli.screen import Screen
 from ckptlaunch.common.errors import InputError, shown
+from ckptlaunch.common.secrets.hiding_streams import print_json
 from ckptlaunch.common.units import GIB, gib
 from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.planning.plan import Plan
@@ -41,7 +41,7 @@ def compare(as_json: bool, **options: Any) -> None:
     """
     plans = [plan_for(read_request(options | combination)) for combination in _combinations(options)]
     if as_json:
-        click.echo(json.dumps([plan.to_dict() for plan in plans], indent=2))
+        print_json([plan.to_dict() for plan in plans])
     else:
         _show(plans)
     raise SystemExit(0 if any(plan.fits for plan in plans) else 1)

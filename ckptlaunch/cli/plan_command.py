@@ -1,6 +1,5 @@
 """`ckptlaunch plan`"""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import click
 
 from ckptlaunch.cli.job_request import plan_for, read_request
 from ckptlaunch.cli.slurm_options import SlurmCommand, for_slurm, slurm_words, wants_slurm
-from ckptlaunch.common.secrets import hide, secret_arguments
+from ckptlaunch.common.secrets.hiding_streams import print_json
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import change_flags, flag
 from ckptlaunch.models.resolve import loadable_name
@@ -42,7 +41,7 @@ def plan(out: Path | None, overwrite: bool, as_json: bool, script: tuple[str, ..
             out, render_slurm_files(result, bool(script)) if to_slurm else render_files(result), overwrite
         )
     if as_json:
-        click.echo(json.dumps(result.to_dict(), indent=2))
+        print_json(result.to_dict())
     else:
         _show(result, options, script, out)
     raise SystemExit(1 if result.fits is False else 0)
@@ -58,11 +57,13 @@ def _show(result: Plan, options: dict[str, Any], script: tuple[str, ...], out: P
     if out is not None:
         scripts = ", launch.sh and job.sbatch" if wants_slurm(options) else " and launch.sh"
         screen.line(f"Wrote the configs{scripts} to {out}.")
+        if required := result.spec.overrides.public.required_env:
+            screen.line(f"They hold no secret, so export {', '.join(required)} before you launch.")
     if result.fits is False and not result.suggestions:
         return
     words = _next_command(result, options, script, out)
     screen.line("Next:")
-    screen.command([hide(word, secret_arguments(words)) for word in words])
+    screen.command(words)
 
 
 def _next_command(

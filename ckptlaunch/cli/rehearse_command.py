@@ -1,6 +1,5 @@
 """`ckptlaunch rehearse`"""
 
-import json
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +12,12 @@ from ckptlaunch.cli.report import show_plan
 from ckptlaunch.cli.screen import Screen
 from ckptlaunch.cli.trace_report import show_trace
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.secrets import public_variables
+from ckptlaunch.common.secrets.hiding_streams import print_json
 from ckptlaunch.common.writing import write_atomically
 from ckptlaunch.job.job_files import DEFAULT_JOB_FILE
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import KEYS, json_values
+from ckptlaunch.job.withholding import withhold_secrets
 from ckptlaunch.libraries.script import Script, read_script
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
@@ -78,7 +78,7 @@ def rehearse(
     traced = plan_and_trace(request, own_script, limits, progress)
     plan = traced.comparison.plan
     if as_json:
-        click.echo(json.dumps(plan.to_dict() | {"rehearsal": _rehearsal_json(traced)}, indent=2))
+        print_json(plan.to_dict() | {"rehearsal": _rehearsal_json(traced)})
     else:
         screen = Screen()
         show_plan(screen, plan)
@@ -116,8 +116,7 @@ def _save(request: Request, script: Script, plan: Plan) -> None:
     if request.shape is not None and request.shape.origin.startswith(SCRIPTS_OWN):
         del job["model"]
         progress("no name describes the script's model, so later runs will still discover it")
-    if "env" in job:
-        job["env"] = public_variables(job["env"])
+    job = withhold_secrets(job).job
     if script.computes_batch and "grad_accum" not in job:
         # Otherwise it follows from the script, for any number of GPUs.
         job["global_batch"] = plan.spec.training.global_batch

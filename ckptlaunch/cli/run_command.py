@@ -1,7 +1,6 @@
 """`ckptlaunch run`"""
 
 import contextlib
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,13 +17,12 @@ from ckptlaunch.cli.report import show_plan
 from ckptlaunch.cli.screen import Screen
 from ckptlaunch.cli.slurm_options import SlurmCommand, for_slurm, wants_slurm
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.run_folder import run_secrets
-from ckptlaunch.common.secrets import hide
+from ckptlaunch.common.secrets.shell_references import shell_words
 from ckptlaunch.job.job_files import read_plan
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import KEYS, flag
 from ckptlaunch.job.strategies import Backend
-from ckptlaunch.launch.command import assignment, launch_variables
+from ckptlaunch.launch.command import assignment, launch_variables, refuse_missing_variables
 from ckptlaunch.launch.folder import edited_files, new_run_folder, write_folder
 from ckptlaunch.launch.nodes import JOIN_SECONDS, find_node
 from ckptlaunch.launch.preflight import check_machine
@@ -94,6 +92,8 @@ def run(script: tuple[str, ...], **options: Any) -> None:
     own_script = read_script(script)
     request = _for_script(request, own_script, options)
     plan = plan_for(request, without_gpus="cpu", will_run=True)
+    if not options["dry_run"]:
+        refuse_missing_variables(plan.spec)
     start = _submit if wants_slurm(options) else partial(_launch, request)
     raise SystemExit(start(Screen(stderr=not options["dry_run"]), plan, own_script, options))
 
@@ -196,11 +196,9 @@ def _submit(screen: Screen, plan: Plan, script: Script, options: Mapping[str, An
     if options["retries"] is not None:
         passed_on.append(f"--retries={options['retries']}")
     command = sbatch_command(folder, [*passed_on, *words])
-    click.echo(
-        hide(shlex.join(command), run_secrets(words, plan.spec.overrides.env)), err=not options["dry_run"]
-    )
+    click.echo(" ".join(shell_words(command)), err=not options["dry_run"])
     if not options["dry_run"]:
-        job_id = submit(command, dict(plan.spec.overrides.env))
+        job_id = submit(command, plan.spec.overrides.variables)
         click.echo(f"Submitted batch job {job_id}")
         screen.line(f"Its log and record.json will be in {folder / f'job-{job_id}'}.")
     return 0

@@ -1,11 +1,13 @@
 """Text for the terminal. It reads the same in a pipe and without colour, and users' text is never markup."""
 
-import shlex
 import sys
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.text import Text
+
+from ckptlaunch.common.secrets import hide
+from ckptlaunch.common.secrets.shell_references import shell_words
 
 _WIDEST = 100
 _PIPE_WIDTH = 80
@@ -44,7 +46,7 @@ class Screen:
 
     def command(self, words: Sequence[str]) -> None:
         """Prints a command, broken only between words and with backslashes, so that it can still be pasted."""
-        text = _wrapped([shlex.quote(word) for word in words], self.width)
+        text = _wrapped(shell_words(words), self.width)
         self.console.print(Text(f"  {text}", style="bold"), soft_wrap=True)
 
     def table(
@@ -70,7 +72,8 @@ class Screen:
         return self._plain(text), style
 
     def _plain(self, text: str) -> str:
-        """The text in ASCII signs, if the stream has no others."""
+        """The text in ASCII signs, if the stream has no others. Secrets go now, before a line break splits one."""
+        text = hide(text)
         return text if self.unicode else text.replace("×", "x").replace("→", "->").replace("·", "-")
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptlaunch.common.errors import InputError, shown
+from ckptlaunch.common.secrets import learn_from
 from ckptlaunch.common.units import MIB
 
 MAX_BYTES = 4 * MIB  # of a file, and of its text with every alias expanded
@@ -99,6 +100,7 @@ def read_document(path: Path) -> Document:
 
 
 def parse_document(text: str, name: str) -> Document:
+    learn_from(text)  # a message may quote a value without its key
     body = text.rstrip(_DOS_END_OF_FILE)
     if _is_json(body):
         return _read_json(body, Document(name, text))

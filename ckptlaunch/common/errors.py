@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from ckptlaunch.common.secrets import hide
+
 # How alike two words are, from 0 to 1.
 SIMILAR = 0.6
 NEARLY_THE_SAME = 0.85
@@ -35,7 +37,7 @@ def did_you_mean(word: str, valid: Iterable[str]) -> str:
 
 def shown(value: object) -> str:
     """A user's value, quoted and cut short enough for one line."""
-    text = repr(value)
+    text = hide(repr(value))  # before it is cut past recognition
     if len(text) <= _LONGEST_SHOWN:
         return text
     return text[: _LONGEST_SHOWN - len("...")] + "..."

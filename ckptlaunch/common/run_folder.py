@@ -2,12 +2,10 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ckptlaunch.common.secrets import is_secret, secret_arguments
-from ckptlaunch.common.writing import write_atomically
+from ckptlaunch.common.writing import write_report
 
 
 class RunFolder:
@@ -45,12 +43,6 @@ def write_json(path: Path, value: Any) -> bool:
     """Writes a file, and returns whether it could. Bookkeeping on a full disk must not hide the run's own error."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
-        write_atomically(path, json.dumps(value, indent=2) + "\n")
+        write_report(path, value)
         return True
     return False
-
-
-def run_secrets(script_words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
-    """The values that none of these files may hold."""
-    in_variables = [value for name, value in variables.items() if is_secret(name, value)]
-    return secret_arguments(script_words) + in_variables

@@ -16,6 +16,7 @@ KEYS_THAT_ADD_UP = (
     "accelerate",
     "deepspeed",
     "env",
+    "required_env",
     "slurm",
 )
 

@@ -150,6 +150,9 @@ class Job:
     accelerate: Mapping[str, Any] | None = _key(values.mapping, "Keys merged last into accelerate.yaml.")
     deepspeed: Mapping[str, Any] | None = _key(values.mapping, "Keys merged last into deepspeed.json.")
     env: Mapping[str, str] | None = _key(values.environment, "Variables for the ranks, as NAME=value.")
+    required_env: tuple[str, ...] | None = _key(
+        values.variable_names, "Variables that must be set at launch, such as secrets."
+    )
     slurm: Mapping[str, Any] | None = _key(values.slurm, "{setup: [shell lines], options: {partition: ...}}")
 
     if TYPE_CHECKING:  # each key takes whatever a job file may hold for it

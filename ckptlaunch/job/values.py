@@ -229,10 +229,16 @@ def environment(value: Any) -> dict[str, str]:
     if isinstance(value, str) and "=" not in value and not value.lstrip().startswith("{"):
         raise InputError("expected NAME=value. The ranks inherit the shell's own variables as they are.")
     variables = _pairs(value, _assignments)
-    for name in variables:
+    variable_names(list(variables))
+    return {name: _free_text(item) for name, item in variables.items()}
+
+
+def variable_names(value: Any) -> tuple[str, ...]:
+    found = names(value)
+    for name in found:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise InputError(f"{shown(name)} is not a variable name. Use letters, digits and _.")
-    return {name: _free_text(item) for name, item in variables.items()}
+    return found
 
 
 def versions(value: Any) -> dict[str, str]:

@@ -6,7 +6,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ckptlaunch.common.secrets import HIDDEN, hide, is_secret
+from ckptlaunch.common.errors import InputError
+from ckptlaunch.common.secrets import holds_secret
+from ckptlaunch.common.secrets.shell_references import shell_words
 from ckptlaunch.launch.nodes import Node, is_loopback
 from ckptlaunch.render.environment import GLOO_ON_LOOPBACK, Variable, assumed_variables
 from ckptlaunch.spec import Spec
@@ -42,7 +44,7 @@ def launch_variables(spec: Spec, node: Node) -> dict[str, Variable]:
     if not own.keys().isdisjoint(ALLOCATOR_VARIABLES):
         ours.pop(ALLOCATOR_VARIABLES[0], None)
     variables = {name: variable for name, variable in ours.items() if name not in own}
-    variables |= {name: Variable(value, "the job's env") for name, value in spec.overrides.env.items()}
+    variables |= {name: Variable(value, "the job's env") for name, value in spec.overrides.variables.items()}
     if spec.machine.on_cpu:
         variables["CUDA_VISIBLE_DEVICES"] = Variable("", "the ranks run on the CPU")
     elif spec.layout.strategy.one_process:
@@ -73,10 +75,21 @@ def _cores() -> int:
 
 
 def assignment(name: str, value: str) -> str:
-    return f"{name}={shlex.quote(HIDDEN if is_secret(name, value) else value)}"
+    """As it would be typed. A secret is taken from the shell's own variable."""
+    return f'{name}="${{{name}:?}}"' if holds_secret(name, value) else f"{name}={shlex.quote(value)}"
 
 
-def command_line(variables: Mapping[str, str], arguments: Sequence[str], secrets: Sequence[str]) -> str:
+def command_line(variables: Mapping[str, str], arguments: Sequence[str]) -> str:
     """The launch as it would be typed, without its secrets."""
-    words = [shlex.quote(hide(word, secrets)) for word in arguments]
-    return " ".join([*(assignment(*each) for each in variables.items()), "accelerate", "launch", *words])
+    assignments = [assignment(name, value) for name, value in variables.items()]
+    return " ".join([*assignments, "accelerate", "launch", *shell_words(arguments)])
+
+
+def refuse_missing_variables(spec: Spec) -> None:
+    """A stored job has the names of its secrets, and not their values."""
+    given = {**os.environ, **spec.overrides.variables}
+    if missing := [name for name in spec.overrides.public.required_env if not given.get(name)]:
+        raise InputError(
+            f"The job needs {', '.join(missing)}, and secrets are not kept in its files. "
+            f"Run `export {missing[0]}=...` first, or pass --required-env none to go without."
+        )

@@ -6,7 +6,6 @@ import termios
 import threading
 import tty
 from collections import deque
-from collections.abc import Sequence
 from typing import BinaryIO
 
 from ckptlaunch.common.secrets import hide
@@ -22,13 +21,12 @@ STDERR = 2
 class Log:
     """The run's log, which never holds a secret."""
 
-    def __init__(self, file: BinaryIO, secrets: Sequence[str]) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         self.file = file
-        self.secrets = secrets
         self.last_errors: deque[str] = deque(maxlen=_LAST_LINES)  # kept here too, as the disk may be full
 
     def write(self, text: str, is_error: bool = False) -> None:
-        text = hide(text, self.secrets)
+        text = hide(text)
         if is_error:
             self.last_errors.extend(line[:_LONGEST_KEPT_ERROR] for line in text.splitlines() if line.strip())
         with contextlib.suppress(OSError, ValueError):

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.run_folder import RunFolder, read_json, run_secrets, write_json
+from ckptlaunch.common.run_folder import RunFolder, read_json, write_json
 from ckptlaunch.hardware.detect import oom_kills
 from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.launch.causes import GPU_OOM, PLAN
@@ -64,12 +63,11 @@ class Run:
         self.plan = plan
         spec = plan.spec
         self.variables = {name: value for name, (value, _) in launch_variables(spec, self.node).items()}
-        self.secrets = run_secrets(self.words, {**os.environ, **self.variables})
         self.arguments = launch_arguments(spec, self.folder.path, self.node, self.words, self.ignore_fit)
 
     @property
     def command_line(self) -> str:
-        return command_line(self.variables, self.arguments, self.secrets)
+        return command_line(self.variables, self.arguments)
 
     def write_files(self) -> None:
         write_folder(self.folder.path, render_files(self.plan), self.overwrite)
@@ -156,7 +154,7 @@ class Run:
                 raise InputError(f"Another run is using {self.folder.path}. Choose another --out.") from None
             except OSError:
                 pass  # some cluster file systems have no locks
-            yield Log(file, self.secrets)
+            yield Log(file)
 
     def _take_up_earlier_run(self, say: Callable[[str], None]) -> None:
         """Goes on from what an earlier run left in the folder, or without --resume clears it away."""

@@ -125,7 +125,7 @@ def _hub_config(name: str, revision: str) -> Path:
         cause = "is not in the catalogue, and the hub has no config.json for it that you can read"
     except Exception as error:  # the HTTP client's errors differ between releases of huggingface_hub
         first_line = str(error).partition("\n")[0]
-        cause = f"could not be read from the hub ({hide(first_line[:120])})"
+        cause = f"could not be read from the hub ({hide(first_line)[:120]})"
     raise InputError(f"model: {name} {cause}.{ways}")
 
 

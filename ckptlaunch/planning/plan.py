@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import CannotEstimateError
-from ckptlaunch.common.secrets import public_variables
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.speed import Speed
 from ckptlaunch.estimate.verdict import Verdict
@@ -150,8 +149,7 @@ class Plan:
 
 def job_as_stored(spec: Spec) -> dict[str, Any]:
     """The job as files hold it: with no secrets, and with no path that names this machine."""
-    job = job_of(spec).to_dict()
-    job["env"] = public_variables(spec.overrides.env)
+    job = job_of(replace(spec, overrides=spec.overrides.public)).to_dict()
     for key in ("model", "teacher"):
         if job[key] and Path(job[key]).is_absolute():
             job[key] = os.path.relpath(job[key])

@@ -11,6 +11,7 @@ from ckptlaunch.job.choices import Dtype, Offload
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import KEYS
 from ckptlaunch.job.strategies import Backend, strategy_named, unsharded_strategy
+from ckptlaunch.job.withholding import refuse_unstorable_secrets
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.draft import Draft
 from ckptlaunch.planning.global_batch import fill_global_batch
@@ -45,6 +46,7 @@ def resolve(
     find_devices: FindDevices = detect.visible_devices,
 ) -> Resolution:
     """Fills in every default. `without_gpus` is the GPU type to assume if the job and this machine have none."""
+    refuse_unstorable_secrets(request.values)
     draft = Draft(dict(request.values), dict(request.origins))
     fill_constants(draft)
     has_overrides = bool(draft["accelerate"] or draft["deepspeed"])

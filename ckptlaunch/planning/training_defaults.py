@@ -38,6 +38,7 @@ _CONSTANTS: dict[str, Any] = {
     "accelerate": {},
     "deepspeed": {},
     "env": {},
+    "required_env": (),
     "slurm": {"setup": [], "options": {}},
 }
 

@@ -14,7 +14,6 @@ import psutil
 import yaml
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.run_folder import run_secrets
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job.strategies import Backend
@@ -143,8 +142,7 @@ def _rehearse(
         ending = supervise(child, progress, Watch(limits, scratch.path), say)
         found = _findings(result.readline(), ending, child.returncode)
         keep_downloads(scratch, hub_cache(environment))
-    secrets = run_secrets(words, {**os.environ, **spec.overrides.env})
-    found["detail"] = hide(found.get("detail", ""), secrets)
+    found["detail"] = hide(found.get("detail", ""))
     return Rehearsed(**found)
 
 

@@ -7,8 +7,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ckptlaunch.common.mappings import merged, section
-from ckptlaunch.common.secrets import public_variables
 from ckptlaunch.job.job_files import data_folder
+from ckptlaunch.job.withholding import without_references
 from ckptlaunch.libraries.script_arguments import as_flags
 from ckptlaunch.libraries.zero_settings import zero_settings
 from ckptlaunch.planning.plan import Plan
@@ -25,13 +25,13 @@ _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL = 4096
 
 def render_files(plan: Plan) -> dict[str, str]:
     """Text by file name: plan.json, accelerate.yaml, training_args.yaml, launch.sh and ZeRO's deepspeed.json."""
-    spec, overrides = plan.spec, plan.spec.overrides
+    spec, overrides = plan.spec, plan.spec.overrides.public
+    accelerate, deepspeed = without_references(overrides.accelerate), without_references(overrides.deepspeed)
     arguments = training_arguments(plan)
-    variables = public_variables(overrides.env)
     files = {
         "plan.json": json.dumps(plan.to_dict(), indent=2, ensure_ascii=False) + "\n",
         "accelerate.yaml": render_template(
-            "accelerate.yaml", plan, settings=lambda *path: _Settings(overrides.accelerate, path)
+            "accelerate.yaml", plan, settings=lambda *path: _Settings(accelerate, path)
         ),
         "training_args.yaml": render_template(
             "training_args.yaml", plan, arguments=arguments, must_set=list(script_must_set(spec))
@@ -41,14 +41,12 @@ def render_files(plan: Plan) -> dict[str, str]:
             plan,
             flags=[as_flags({argument.name: argument.value}) for argument in arguments],
             assumed=assumed_variables(spec),
-            variables=variables,
-            secrets=sorted(overrides.env.keys() - variables.keys()),
         ),
     }
     if spec.launches_deepspeed:
         hidden = plan.shape.hidden if plan.shape else _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL
-        ours = render_template("deepspeed.json", plan, zero=zero_settings(overrides.deepspeed, hidden))
-        files["deepspeed.json"] = json.dumps(merged(json.loads(ours), overrides.deepspeed), indent=2) + "\n"
+        ours = render_template("deepspeed.json", plan, zero=zero_settings(deepspeed, hidden))
+        files["deepspeed.json"] = json.dumps(merged(json.loads(ours), deepspeed), indent=2) + "\n"
     return with_checksums(files)
 
 
@@ -65,7 +63,7 @@ def render_template(name: str, plan: Plan, **values: Any) -> str:
             layout=spec.layout,
             strategy=spec.layout.strategy,
             mesh=spec.mesh,
-            overrides=spec.overrides,
+            overrides=spec.overrides.public,
             **values,
         )
     )

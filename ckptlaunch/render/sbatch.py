@@ -2,15 +2,17 @@
 
 import math
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.ports import SLURM_PORT_IN_BASH
-from ckptlaunch.common.secrets import hide, is_secret
 from ckptlaunch.common.units import GIB, MIB
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.checksums import with_checksums, without_checksums
 from ckptlaunch.render.plan_files import render_files, render_template
 from ckptlaunch.spec import Spec
+from ckptlaunch.spec.resolved import Overrides
 
 _CPUS_PER_GPU = 4
 _CPUS_PER_GPU_WITH_OFFLOAD = 8  # the optimizer then steps on them
@@ -31,14 +33,7 @@ _SET_BY_THE_PLAN = ("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu")
 
 def render_slurm_files(plan: Plan, for_a_script: bool) -> dict[str, str]:
     """The plan's files with job.sbatch. A plan that was made `for_a_script` is run exactly as it stands."""
-    slurm = plan.spec.overrides.slurm
-    for text in (*slurm["setup"], *(f"{name}={value}" for name, value in slurm["options"].items())):
-        assigned = re.findall(r"([\w-]+)=(?![\"']?[$`])(\S+)", text)
-        if hide(text) != text or any(is_secret(*pair) for pair in assigned):
-            raise InputError(
-                "A slurm setting holds a secret, and those are not written to files. Export it before you submit: "
-                "the job inherits it."
-            )
+    _refuse_secrets(plan.spec.overrides)
     sbatch = render_template(
         "job.sbatch", plan, directives=_directives(plan), for_a_script=for_a_script, port=SLURM_PORT_IN_BASH
     )
@@ -46,8 +41,22 @@ def render_slurm_files(plan: Plan, for_a_script: bool) -> dict[str, str]:
     return with_checksums({**files, "launch.sh": without_checksums(files["launch.sh"]), "job.sbatch": sbatch})
 
 
+def _refuse_secrets(overrides: Overrides) -> None:
+    """job.sbatch may be submitted from any shell, so it is the user who must put a secret in the environment."""
+    given, public = _as_lines(overrides.slurm), _as_lines(overrides.public.slurm)
+    if instead := [line for line in public if line not in given]:
+        raise InputError(
+            "A slurm setting holds a secret, and those are not written to files. Export it before you submit, "
+            "so that the job inherits it, and write:\n  " + "\n  ".join(instead)
+        )
+
+
+def _as_lines(slurm: Mapping[str, Any]) -> list[str]:
+    return [*slurm["setup"], *(f"{name}={value}" for name, value in slurm["options"].items())]
+
+
 def _directives(plan: Plan) -> list[str]:
-    own = plan.spec.overrides.slurm["options"]
+    own = plan.spec.overrides.public.slurm["options"]
     if taken := [name for name in _SET_BY_THE_PLAN if name in own]:
         raise InputError(f"The slurm option {taken[0]} is set by the plan. Use --nodes and --gpus.")
     ours = {

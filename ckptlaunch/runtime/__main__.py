@@ -1,7 +1,6 @@
 """What accelerate starts on each rank: `python -m ckptlaunch.runtime RUN_FOLDER [--ignore-fit] SCRIPT ARGS...`."""
 
 import importlib.util
-import os
 import sys
 import time
 import traceback
@@ -12,7 +11,6 @@ from typing import Any
 import torch
 
 from ckptlaunch.common.patching import MissingNameError
-from ckptlaunch.common.run_folder import run_secrets
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.libraries.script import read_script
 from ckptlaunch.runtime import accelerator, last_word
@@ -21,6 +19,7 @@ from ckptlaunch.runtime.own_training import OwnTraining, stop_if_the_plan_is_byp
 from ckptlaunch.runtime.preemption import release_sigterm
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.recorder import Recorder
+from ckptlaunch.runtime.secret_settings import restore_secret_settings
 from ckptlaunch.runtime.user_script import is_users_code, run_script
 
 _LONGEST_ERROR = 4000
@@ -65,6 +64,7 @@ def _looking_after_the_script(rank: Rank, recorder: Recorder) -> AbstractContext
 
 
 def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
+    restore_secret_settings(rank.spec)
     try:
         if rank.spec.machine.on_cpu:
             use_cpu_ranks(_uses_transformers(rank))
@@ -81,7 +81,7 @@ def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, surv
         rank.stop(str(error), 2)
 
 
-def _ending(error: BaseException, secrets: list[str]) -> dict[str, Any]:
+def _ending(error: BaseException) -> dict[str, Any]:
     """Describes what ended the script, for the launcher's diagnosis."""
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, SystemExit):
@@ -91,7 +91,7 @@ def _ending(error: BaseException, secrets: list[str]) -> dict[str, Any]:
     places = [f"{frame.filename}:{frame.lineno}" for frame in frames if is_users_code(frame.filename)]
     return {
         "exit_code": 1,
-        "errors": [hide(text, secrets)[:_LONGEST_ERROR] for text in texts],
+        "errors": [hide(text)[:_LONGEST_ERROR] for text in texts],
         "where": places[-1] if places else None,
     }
 
@@ -122,7 +122,7 @@ def main(folder: str, *words: str) -> None:
     try:
         _run_under_plan(words, rank, recorder, survive_sigterm)
     except BaseException as error:
-        ending = _ending(error, run_secrets(words, os.environ))
+        ending = _ending(error)
         raise
     finally:
         recorder.write(**ending, ended=time.time(), **rank.findings())

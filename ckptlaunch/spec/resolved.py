@@ -1,12 +1,13 @@
 """The Spec: a job with nothing left open. What follows from its fields is a property, so it cannot go stale."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job.strategies import Backend
+from ckptlaunch.job.withholding import Withheld, withhold_secrets
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, Layout
 from ckptlaunch.spec.mesh import Mesh
 from ckptlaunch.spec.training import Training
@@ -20,7 +21,24 @@ class Overrides:
     accelerate: Mapping[str, Any] = field(hash=False)
     deepspeed: Mapping[str, Any] = field(hash=False)
     env: Mapping[str, str] = field(hash=False)
+    required_env: tuple[str, ...]
     slurm: Mapping[str, Any] = field(hash=False)
+
+    @cached_property
+    def _withheld(self) -> Withheld:
+        return withhold_secrets({each.name: getattr(self, each.name) for each in fields(self)})
+
+    @cached_property
+    def public(self) -> "Overrides":
+        """These as files hold them, with no secret."""
+        job = dict(self._withheld.job)
+        job["required_env"] = tuple(job["required_env"])
+        return Overrides(**job)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What the ranks' environment gains: `env`, and the secrets that were taken out of the configs."""
+        return {**self.env, **self._withheld.variables}
 
     @cached_property
     def fsdp2_replicas(self) -> int | None:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from ckptlaunch.common.secrets import hide
 from ckptlaunch.rehearsal.containment import linux
 from ckptlaunch.rehearsal.containment.levels import Containment
 from ckptlaunch.rehearsal.containment.scratch import Scratch
@@ -29,6 +30,8 @@ class Parent:
 
     def end(self, **result: Any) -> NoReturn:
         """Hands the result over and exits. An exception would let the script catch it, or save in a `finally`."""
+        if "detail" in result:
+            result["detail"] = hide(str(result["detail"]))
         print(
             json.dumps(result | {"containment": self.containment}, default=str), file=self._result, flush=True
         )
