@@ -48,9 +48,7 @@ class Rank:
         self.script_checkpoints = False  # whether its arguments ask for checkpointing
         self.is_launched = False  # by `run`, and not in a rehearsal
         self.has_trained = False  # after which nothing is stopped for its memory
-        self.needs_new_plan: str | None = (
-            None  # what was found, if the rank stopped for a plan that allows for it
-        )
+        self.needs_new_plan: str | None = None  # the finding for which it stopped
         self._unreported: list[str] = []
 
     @classmethod
