@@ -84,6 +84,24 @@ def test_with_no_truncation_the_length_is_the_datas_longest(folder):
     assert (plan["verdict"], plan["job"]["seq_len"]) == ("fits", 6002)
 
 
+BY_NAME = """\
+import datasets, transformers, trl
+
+data = datasets.Dataset.from_list([{"input_ids": [5] * 40}] * 16)
+tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+arguments = trl.SFTConfig("out", max_length=None)
+trl.SFTTrainer("meta-llama/Llama-3.2-1B", arguments, train_dataset=data, processing_class=tokenizer).train()
+"""
+
+
+@pytest.mark.slow
+def test_trl_builds_a_model_that_only_the_catalogue_can_describe(folder, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    Path("train.py").write_text(BY_NAME)
+    plan = plan_json("--gpu-type", "a100-40gb", "train.py")
+    assert (plan["verdict"], plan["job"]["seq_len"]) == ("fits", 40)
+
+
 @pytest.mark.slow
 def test_with_no_truncation_and_no_data_the_length_is_not_understood(folder):
     words = untruncated(6002)

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ckptlaunch.common import patching
 from ckptlaunch.libraries.versions import installed_has
@@ -154,7 +155,9 @@ def _config_or_the_catalogue(read: Any, cls: Any, name: Any, **kwargs: Any) -> A
         if (entry := catalogue_name(str(name))) is None:
             raise
         own = {key: value for key, value in kwargs.items() if key not in _DOWNLOAD_OPTIONS}
-        return dict(CATALOGUE[entry]), own
+        config = CATALOGUE[entry]
+        class_name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]
+        return config | {"architectures": [class_name]}, own  # TRL picks the model's class by it
 
 
 def _give_hollow_weights(model: Any, dtype_plan: dict[str, torch.dtype]) -> None:
