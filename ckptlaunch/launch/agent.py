@@ -1,5 +1,6 @@
 """`accelerate launch`, run in this process so that a rank's real exit code is kept, and not just printed."""
 
+import argparse
 import os
 import signal
 import socket
@@ -13,11 +14,13 @@ from typing import Any, NoReturn
 
 import psutil
 from accelerate.commands.launch import launch_command, launch_command_parser
+from accelerate.utils import prepare_simple_launcher_cmd_env
 from torch._C._distributed_c10d import TCPStore
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from ckptlaunch.common import patching
 from ckptlaunch.common.run_folder import RunFolder, read_json, write_json
+from ckptlaunch.common.signals import handling_signals
 from ckptlaunch.launch.guardian import GRACE_SECONDS, signal_each
 from ckptlaunch.launch.nodes import Node, is_loopback
 from ckptlaunch.launch.peers import NodesDisagreeError, Peers, wait_for_main_node
@@ -33,6 +36,7 @@ class _Agent:
         self.shared_settings = settings["shared"]
         self.peers: Peers | None = None
         self.ended_the_ranks = False
+        self.explained_the_wait = False
 
     def open_store(
         self, host: str, port: int, size: int, is_main: bool, timeout: timedelta, **more: Any
@@ -56,6 +60,7 @@ class _Agent:
         """Ends the ranks when they would only wait: for a node that has failed, or a rank that hangs as it exits."""
         time.sleep(1)
         while not self._is_hopeless():
+            self._explain_a_long_exit()
             time.sleep(1)
         self.ended_the_ranks = True
         _keep_ending_children()
@@ -65,6 +70,20 @@ class _Agent:
         if failed_at and time.time() - min(failed_at) > GRACE_SECONDS:
             return True
         return self.peers is not None and self.peers.another_has_failed()
+
+    def _explain_a_long_exit(self) -> None:
+        """Python waits for a finished script's own threads and processes. They may be saving, so they are left to."""
+        ranks = self.folder.ranks()
+        if self.explained_the_wait or not ranks or any(rank.get("exit_code") != 0 for rank in ranks):
+            return
+        if time.time() - max(rank["ended"] for rank in ranks) > GRACE_SECONDS and psutil.Process().children():
+            self.explained_the_wait = True
+            print(
+                "ckptlaunch: the script has finished, and Python is waiting for its threads or multiprocessing "
+                "children. Start them with daemon=True if the run should not wait.",
+                file=sys.stderr,
+                flush=True,
+            )
 
     def launch(self, arguments: list[str]) -> dict[str, Any]:
         """Runs the ranks, and reports how they ended. `died` is the first exit that the launcher did not cause."""
@@ -85,6 +104,21 @@ class _Agent:
         else:
             return {"exit_code": 0}
         return {"exit_code": 1, "died": None if self.ended_the_ranks else died}
+
+
+def _run_lone_rank(arguments: argparse.Namespace) -> None:
+    """Replaces accelerate's own, which reads the rank's stderr until the last process that inherited it has ended."""
+    command, variables = prepare_simple_launcher_cmd_env(arguments)
+    rank = subprocess.Popen(command, env=variables)
+
+    def stop(number: int) -> None:
+        if number != signal.SIGINT:  # Ctrl-C has reached the whole group
+            rank.terminate()
+        threading.Timer(GRACE_SECONDS, rank.kill).start()
+
+    with handling_signals((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), stop):
+        if rank.wait():
+            raise subprocess.CalledProcessError(rank.returncode, command)
 
 
 def _keep_ending_children() -> NoReturn:
@@ -109,6 +143,7 @@ def main(path: str, *arguments: str) -> int:
         patching.replace(
             "torch.distributed.elastic.rendezvous.static_tcp_rendezvous:TCPStore", by=agent.open_store
         )
+        patching.replace("accelerate.commands.launch:simple_launcher", by=_run_lone_rank)
         # This barrier waits five minutes for a node that has failed. The exchange of reports takes its place.
         patching.replace(
             "torch.distributed.elastic.agent.server.api:SimpleElasticAgent._exit_barrier", by=lambda _: None

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Sequence
 import psutil
 
 GRACE_SECONDS = 10
+_SECONDS_TO_END_UNASKED = 2  # the libraries' own helper processes notice that their rank has gone
 _SECONDS_AFTER_SIGKILL = 60  # a process that is stuck in a driver outlives even that
 
 # Options of Linux's prctl.
@@ -43,6 +44,10 @@ def signal_each(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
+
+
+def _descendants() -> set[psutil.Process]:
+    return set(psutil.Process().children(recursive=True))
 
 
 def _prctl(option: int, value: int) -> None:
@@ -73,17 +78,36 @@ class _Guardian:
         if number is not None:
             with contextlib.suppress(ProcessLookupError):  # the launcher passes it on to its ranks
                 os.killpg(self.launcher.pid, self.stop_signal if number == signal.SIGTERM else number)
+        elif self.launcher.returncode == 0:
+            self._name_what_was_left()
         self._end_descendants()
         if self.launcher.returncode is None:
             return shell_exit_code(-signal.SIGKILL)
         return shell_exit_code(self.launcher.returncode)
+
+    def _name_what_was_left(self) -> None:
+        """Tells the user of the processes that a finished script left running, as they are about to be ended."""
+        deadline = time.monotonic() + _SECONDS_TO_END_UNASKED
+        while (left := _descendants()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+            self._reap()
+        names = set()
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                names.add(process.name())
+        if names:
+            with contextlib.suppress(OSError):
+                listed = ", ".join(sorted(names))
+                print(
+                    f"ckptlaunch: ending what the script left running: {listed}.", file=sys.stderr, flush=True
+                )
 
     def _end_descendants(self) -> None:
         """Sends SIGTERM to what outlives the launcher, and SIGKILL to what outlives the grace period."""
         kill_at = time.monotonic() + GRACE_SECONDS
         asked: set[psutil.Process] = set()
         while time.monotonic() < kill_at + _SECONDS_AFTER_SIGKILL:
-            left = set(psutil.Process().children(recursive=True))
+            left = _descendants()
             if not left:
                 return
             if time.monotonic() >= kill_at:

@@ -1,7 +1,9 @@
 """Pass the ranks' output through to the terminal as it comes, and keep it in the log."""
 
 import contextlib
+import math
 import os
+import select
 import termios
 import threading
 import tty
@@ -11,6 +13,8 @@ from typing import BinaryIO
 from ckptlaunch.common.secrets import hide
 
 _LONGEST_LINE = 2**20  # beyond it, a line is logged before it has ended
+_LARGEST_PIPE = 2**20
+_SECONDS_FOR_A_SLOW_READER = 20
 _LAST_LINES = 400
 _LONGEST_KEPT_ERROR = 2000
 
@@ -43,6 +47,7 @@ class OutputRelay(threading.Thread):
         super().__init__(daemon=True)
         self.stream = stream
         self.log = log
+        self._bytes_left: float = math.inf
         try:
             size = termios.tcgetwinsize(stream)
             self._read_end, self.write_end = os.openpty()
@@ -65,11 +70,26 @@ class OutputRelay(threading.Thread):
             self._add_to_log(unfinished + b"\n")
         os.close(self._read_end)
 
+    def finish(self) -> None:
+        """Passes on what has been written so far, and stops. A process beyond our reach may still hold the pipe."""
+        self._bytes_left = _LARGEST_PIPE
+        self.join(_SECONDS_FOR_A_SLOW_READER)
+
     def _read(self) -> bytes:
-        try:
-            return os.read(self._read_end, 2**16)
-        except OSError:  # how a terminal says that its last writer has left
-            return b""
+        """Waits for the next output. It is empty at the end."""
+        while self._bytes_left > 0:
+            is_finishing = self._bytes_left < math.inf
+            if select.select([self._read_end], [], [], 0.2)[0]:
+                try:
+                    chunk = os.read(self._read_end, 2**16)
+                except OSError:  # how a terminal says that its last writer has left
+                    break
+                if is_finishing:
+                    self._bytes_left -= len(chunk)
+                return chunk
+            if is_finishing:
+                break
+        return b""
 
     def _show(self, chunk: bytes) -> None:
         with contextlib.suppress(OSError):  # a terminal that has gone does not stop the training

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from ckptlaunch.common.run_folder import RunFolder
 from ckptlaunch.common.signals import handling_signals
-from ckptlaunch.launch.guardian import GRACE_SECONDS, guardian_command
+from ckptlaunch.launch.guardian import guardian_command
 from ckptlaunch.launch.output import STDERR, STDOUT, Log, OutputRelay
 
 
@@ -59,7 +59,7 @@ class Supervisor:
         finally:
             os.close(control_pipe)
         for relay in (output, errors):
-            relay.join(2 * GRACE_SECONDS)
+            relay.finish()
         return guardian.returncode
 
     def _pass_on_signals(self, control_pipe: int) -> None:

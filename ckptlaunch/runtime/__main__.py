@@ -126,7 +126,7 @@ def main(folder: str, *words: str) -> None:
         raise
     finally:
         recorder.write(**ending, ended=time.time(), **rank.findings())
-        if ending["exit_code"] == 0 and torch.distributed.is_initialized():
+        if ending["exit_code"] == 0 and recorder.is_in_the_rank and torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()  # left to the interpreter's exit, gloo can abort
 
 

@@ -1,6 +1,7 @@
 """What one rank observed, written where the launcher collects it. Nothing here is copied from the plan."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,6 +35,12 @@ class Recorder:
         self._written_at = 0.0
         self._ranks = 1
         self._trainer: Any = None
+        self._process = os.getpid()
+
+    @property
+    def is_in_the_rank(self) -> bool:
+        """False in a process that the script has forked, which inherits this object and the frames around it."""
+        return os.getpid() == self._process
 
     def started(self, accelerator: Any, model: nn.Module, trainer: Any) -> None:
         """Notes how the model has been prepared for training."""
@@ -114,6 +121,8 @@ class Recorder:
 
     def write(self, **more: Any) -> None:
         """Adds facts to those so far, and writes them all."""
+        if not self.is_in_the_rank:
+            return
         self.facts |= more | {"phase": self.phase}
         if self.model is not None:
             self.facts |= {
