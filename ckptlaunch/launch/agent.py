@@ -19,7 +19,8 @@ from torch._C._distributed_c10d import TCPStore
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from ckptlaunch.common import patching
-from ckptlaunch.common.run_folder import RunFolder, read_json, write_json
+from ckptlaunch.common.own_files import read_json, write_json
+from ckptlaunch.common.run_folder import RunFolder
 from ckptlaunch.common.signals import handling_signals
 from ckptlaunch.launch.guardian import GRACE_SECONDS, signal_each
 from ckptlaunch.launch.nodes import Node, is_loopback
@@ -51,8 +52,8 @@ class _Agent:
         store = TCPStore(host, port, size, is_main, timeout, wait_for_workers=False, **more)
         if self.node.total > 1:
             peers = Peers(store, self.node)
-            if checkpoints := peers.agree(self.shared_settings, read_json(self.folder.checkpoints)):
-                write_json(self.folder.checkpoints, checkpoints)
+            if checkpoints := peers.agree(self.shared_settings, self.folder.checkpoints.read()):
+                self.folder.checkpoints.write(checkpoints)
             self.peers = peers
         return store
 

@@ -44,7 +44,7 @@ class Supervisor:
             env={**os.environ, **variables},
             stdout=output.write_end,
             stderr=errors.write_end,
-            pass_fds=[guardians_end],
+            pass_fds=[guardians_end, self.log.file.fileno()],  # the folder stays locked until no rank is left
             start_new_session=True,
         )
         os.close(guardians_end)

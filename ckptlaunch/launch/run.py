@@ -1,21 +1,27 @@
 """One node's run, from its folder to its record: launch, diagnose, and launch again when that can help."""
 
 import contextlib
-import fcntl
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.run_folder import RunFolder, read_json, write_json
+from ckptlaunch.common.own_files import read_json, write_json
+from ckptlaunch.common.run_folder import RunFolder
 from ckptlaunch.hardware.detect import oom_kills
 from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.launch.causes import GPU_OOM, PLAN
 from ckptlaunch.launch.command import agent_command, command_line, launch_arguments, launch_variables
 from ckptlaunch.launch.diagnosis import Diagnosis, Ending, diagnose
-from ckptlaunch.launch.folder import write_folder
+from ckptlaunch.launch.folder import (
+    refuse_edited_files,
+    refuse_users_files,
+    replace_plan,
+    write_folder,
+    writing_to,
+)
+from ckptlaunch.launch.folder_lock import claimed
 from ckptlaunch.launch.nodes import Node, shared_settings
 from ckptlaunch.launch.output import Log
 from ckptlaunch.launch.process import Supervisor
@@ -72,6 +78,11 @@ class Run:
     def write_files(self) -> None:
         write_folder(self.folder.path, render_files(self.plan), self.overwrite)
 
+    def _replace_plan(self) -> None:
+        """Writes the files into the folder that this run has claimed."""
+        with writing_to(self.folder.path):
+            replace_plan(self.folder.path, render_files(self.plan), self.overwrite)
+
     def carry_out(self, say: Callable[[str], None]) -> dict[str, Any]:
         """Launches, retries as allowed, and returns the record."""
         with self._claim_folder() as log:
@@ -120,7 +131,7 @@ class Run:
         findings = ending.findings
         if ending.asked_to_save_by or len(self.found) >= _MOST_NEW_PLANS:
             return "Describe the job with these values, or pass --ignore-fit."
-        kept = _FIXED_BY_A_CHECKPOINT if read_json(self.folder.checkpoints) else ()
+        kept = _FIXED_BY_A_CHECKPOINT if self.folder.checkpoints.read() else ()
         try:
             plan = plan_again(self.plan, findings, self.request, kept)
         except InputError as error:
@@ -134,27 +145,21 @@ class Run:
         log.write(message + "\n")
         say(message)
         self.found.append({"job": _fixed_keys(self.plan), "kept": kept, "findings": findings._asdict()})
-        write_json(self.folder.findings, self.found)
+        self.folder.findings.write(self.found)
         self._use(plan)
         return None
 
     @contextlib.contextmanager
     def _claim_folder(self) -> Iterator[Log]:
-        """Locks the folder against other runs, and yields its log."""
-        try:
-            self.folder.path.mkdir(parents=True, exist_ok=True)
-            file = self.folder.log.open("ab", buffering=0)
-        except OSError as error:
-            message = f"Cannot write to {self.folder.path}: {error.strerror}. Choose another --out."
-            raise InputError(message) from None
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another run is using {self.folder.path}. Choose another --out.") from None
-            except OSError:
-                pass  # some cluster file systems have no locks
-            yield Log(file)
+        """Locks the folder against other commands, and yields its log. A refusal leaves it as it was."""
+        folder = self.folder
+        with contextlib.ExitStack() as claim:
+            with writing_to(folder.path):
+                refuse_users_files(folder)
+                if not self.overwrite:
+                    refuse_edited_files(folder.path, render_files(self.plan))
+                log = claim.enter_context(claimed(folder))
+            yield Log(log)
 
     def _take_up_earlier_run(self, say: Callable[[str], None]) -> None:
         """Goes on from what an earlier run left in the folder, or without --resume clears it away."""
@@ -162,26 +167,26 @@ class Run:
         if self.resume:
             self._keep_earlier_findings(say)
             self._refuse_another_job()
-        self.write_files()
+        self._replace_plan()
         if self.resume:
             self._keep_earlier_retries(say)
         else:
-            folder.checkpoints.unlink(missing_ok=True)
-            folder.retries.unlink(missing_ok=True)
-            folder.findings.unlink(missing_ok=True)
-        folder.record.unlink(missing_ok=True)
+            folder.checkpoints.remove()
+            folder.retries.remove()
+            folder.findings.remove()
+        folder.record.remove()
 
     def _refuse_another_job(self) -> None:
         """Raises InputError if the folder's checkpoints are of a job that this one cannot go on from."""
         earlier = read_json(self.folder.path / "plan.json")
-        if not (earlier and read_json(self.folder.checkpoints)):
+        if not (isinstance(earlier, dict) and "job" in earlier and self.folder.checkpoints.read()):
             return
         now = job_as_stored(self.plan.spec)
         then = earlier["job"]
         for key in _FIXED_BY_A_CHECKPOINT:
             # After a retry the stored job holds what the ranks found, where this plan may only assume.
-            assumed = self.folder.retries.exists() and self.plan.origins[key].is_assumed
-            if now[key] != then[key] and not assumed:
+            assumed = self.folder.retries.read() and self.plan.origins[key].is_assumed
+            if now[key] != then.get(key, now[key]) and not assumed:
                 raise InputError(
                     f"The run in {self.out} has {key} {then[key]}, and this one {now[key]}, so it cannot be "
                     "resumed. Use the same value, or another --out."
@@ -189,9 +194,9 @@ class Run:
 
     def _keep_earlier_findings(self, say: Callable[[str], None]) -> None:
         """Comes to the plan under which the folder's checkpoints were written. With none, the ranks look afresh."""
-        if not read_json(self.folder.checkpoints):
-            self.folder.findings.unlink(missing_ok=True)
-        for earlier in read_json(self.folder.findings) or ():
+        if not self.folder.checkpoints.read():
+            self.folder.findings.remove()
+        for earlier in self.folder.findings.read() or ():
             if earlier["job"] == _fixed_keys(self.plan):
                 self._use(
                     plan_again(self.plan, Findings(**earlier["findings"]), self.request, earlier["kept"])
@@ -201,7 +206,7 @@ class Run:
             say("Keeping the plan that was made for what the ranks found earlier.")
 
     def _keep_earlier_retries(self, say: Callable[[str], None]) -> None:
-        self.retried = read_json(self.folder.retries) or []
+        self.retried = self.folder.retries.read() or []
         for retry in self.retried:
             started_from_this_plan = retry["before"].items() <= self.plan.job.to_dict().items()
             if started_from_this_plan:
@@ -210,8 +215,8 @@ class Run:
 
     def _launch(self, supervisor: Supervisor) -> Ending:
         folder = self.folder
-        self.write_files()
-        shutil.rmtree(folder.scratch, ignore_errors=True)
+        self._replace_plan()
+        folder.clear_launch()
         settings = {"node": self.node._asdict(), "shared": shared_settings(self.plan, self.script)}
         if not write_json(folder.node_settings, settings):
             raise InputError(f"Cannot write to {folder.path}. Make room, or choose another --out.")
@@ -219,7 +224,7 @@ class Run:
         kills_before = oom_kills() or 0
         returncode = supervisor.run(agent_command(folder.path, self.arguments), self.variables)
         reports = read_json(folder.reports) or [{"node": self.node.rank, "ranks": folder.ranks()}]
-        shutil.rmtree(folder.scratch, ignore_errors=True)
+        folder.clear_launch()
         return Ending(
             node=self.node.rank,
             reports=reports,
@@ -265,16 +270,17 @@ class Run:
             return f"nothing leaner keeps this strategy and global batch. {smaller}"
         before = {key: plan.job.to_dict()[key] for key in change}
         self.retried.append({"error": diagnosis.error, "before": before, "change": change})
-        write_json(self.folder.retries, self.retried)
+        self.folder.retries.write(self.retried)
         self.plan = made_leaner(plan, change)
         return None
 
     def _write_record(self, record: dict[str, Any], say: Callable[[str], None]) -> dict[str, Any]:
-        if not write_json(self.folder.record, record):
-            say(f"{self.folder.record} could not be written.")
+        if not self.folder.record.write(record):
+            why = "it is not ckptlaunch's" if self.folder.record.is_the_users() else "the disk may be full"
+            say(f"{self.folder.record.path} could not be written: {why}.")
         top = RunFolder(self.out)
         if not top.log.exists():  # the main node writes to some other disk
-            write_json(top.record, record)
+            top.record.write(record)
         return record
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from ckptlaunch.common import patching
-from ckptlaunch.common.run_folder import RunFolder, write_json
+from ckptlaunch.common.own_files import write_json
+from ckptlaunch.common.run_folder import RunFolder
 from ckptlaunch.job.strategies import Strategy
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.checkpointing import is_checkpointed

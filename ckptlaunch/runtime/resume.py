@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from ckptlaunch.common import patching
-from ckptlaunch.common.run_folder import read_json, write_json
 from ckptlaunch.runtime.preemption import surviving_sigterm
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.recorder import Recorder
@@ -16,7 +15,7 @@ from ckptlaunch.runtime.recorder import Recorder
 def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
     """Patches the Trainer. Checkpoints are listed by the number of the call of `train` that wrote them."""
     # Only this run's own are listed, so an older run's checkpoint in the same output_dir is never taken up.
-    checkpoints: dict[str, dict[str, Any]] = read_json(recorder.folder.checkpoints) or {}
+    checkpoints: dict[str, dict[str, Any]] = recorder.folder.checkpoints.read() or {}
     calls = 0  # a script may train in stages
 
     @patching.around("transformers:Trainer.train")
@@ -56,7 +55,7 @@ def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
             "step": step,
         }
         if trainer.args.local_process_index == 0:
-            write_json(recorder.folder.checkpoints, checkpoints)
+            recorder.folder.checkpoints.write(checkpoints)
 
     @patching.around("transformers:Trainer.evaluate")
     def evaluate(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,12 +1,12 @@
 """What only the ranks can see is put right, planned for again, or stops the run before step 1."""
 
-import json
 import subprocess
 import sys
 
 import pytest
 
 from ckptlaunch import Job, make_plan, render_files
+from ckptlaunch.common.run_folder import RunFolder
 from tests.support.launching import Run
 from tests.support.paths import SCRIPTS
 
@@ -124,4 +124,4 @@ def test_a_rank_on_the_cpu_stops_under_a_plan_for_a_gpu(tiny, tmp_path, monkeypa
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2, done.stderr
     assert cause in done.stderr
-    assert "steps" not in json.loads((tmp_path / "ranks" / "rank-0.json").read_text())
+    assert "steps" not in RunFolder(tmp_path).ranks()[0]
