@@ -17,6 +17,8 @@ Parser = Callable[[Any], Any]
 
 _QUANTITY = r"(?P<number>\+?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*(?P<unit>[a-z/]*)"
 _DIGIT_SEPARATOR = r"(?<=\d)(_|[, ](?=\d{3}(?!\d)))"  # as in 4_096, 4,096 and 4 096
+_TWO_READINGS = r"\+?(?P<whole>[1-9]\d{0,2})(?P<mark>[.,])(?P<rest>\d{3})\s*(?P<unit>[a-z/]*)"
+_DECIMAL_COMMA = r"\+?(0,\d+|\d{4,},\d+|[\d.]+,(\d{1,2}|\d{4,}))\s*(?P<unit>[a-z/]*)"
 _LONGEST_QUANTITY = 64  # characters, like the next
 _LONGEST_TEXT = 4096
 _LONGEST_FREE_TEXT = 2**17 - 1  # bytes: Linux passes no longer variable to a process
@@ -40,10 +42,19 @@ def word(value: Any) -> str:
     return str(value).strip().lower()
 
 
-def _quantity(value: Any, units: Mapping[str, float], expected: str) -> float:
-    """Reads a number and one of `units`, and returns their product. `expected` is for the error."""
-    digits = re.sub(_DIGIT_SEPARATOR, "", word(value)[:_LONGEST_QUANTITY])
-    match = re.fullmatch(_QUANTITY, digits)
+def _quantity(value: Any, units: Mapping[str, float], expected: str, *, whole_up_to: int = 0) -> float:
+    """Reads a number and one of `units`, and returns their product. `expected` is for the error.
+
+    Nobody writes a fraction of a unit that is at most `whole_up_to`.
+    """
+    written = word(value)
+    match = None
+    if len(written) <= _LONGEST_QUANTITY:
+        _refuse_two_readings(value, units, whole_up_to)
+        with_comma = re.fullmatch(_DECIMAL_COMMA, written)
+        if with_comma and units.get(with_comma["unit"], 0) > whole_up_to:
+            raise InputError(f"{shown(value)} has a decimal comma. Write a point.")
+        match = re.fullmatch(_QUANTITY, re.sub(_DIGIT_SEPARATOR, "", written))
     if match and match["unit"] in units:
         quantity = float(match["number"]) * units[match["unit"]]
         if math.isfinite(quantity):
@@ -51,12 +62,29 @@ def _quantity(value: Any, units: Mapping[str, float], expected: str) -> float:
     raise InputError(f"expected {expected}, got {shown(value)}.")
 
 
+def _refuse_two_readings(value: Any, units: Mapping[str, float], whole_up_to: int) -> None:
+    """One mark before three digits groups thousands in some countries, and starts the decimals in others."""
+    match = re.fullmatch(_TWO_READINGS, word(value))
+    if match is None or match["unit"] not in units:
+        return
+    whole, mark, rest, unit = match.groups()
+    is_whole = units[unit] <= whole_up_to
+    is_clear = is_whole if mark == "," else (not is_whole and rest != "000")
+    if not is_clear:
+        typed_unit = str(value).strip()[match.end("rest") :]
+        as_decimals = f"{whole}.{rest}".rstrip("0").rstrip(".")
+        raise InputError(
+            f"{shown(value)} is ambiguous: it may mean {whole}{rest}{typed_unit} or {as_decimals}{typed_unit}. "
+            "Write the one that you mean, with no mark between thousands."
+        )
+
+
 def count(low: int, high: int, units: Mapping[str, float] = _BINARY_COUNTS) -> Parser:
     """A parser of whole numbers from `low` to `high`, such as 4096 or 4k."""
     expected = f"a whole number from {low} to {high:,}"
 
     def parse(value: Any) -> int:
-        number = _quantity(value, units, expected)
+        number = _quantity(value, units, expected, whole_up_to=1)
         if abs(number - round(number)) > _ROUNDING_ERROR or not low <= number <= high:
             raise InputError(f"expected {expected}, got {shown(value)}.")
         return round(number)
@@ -82,7 +110,7 @@ def probability(value: Any) -> float:
 
 
 def memory(value: Any) -> int:
-    size = _quantity(value, _BYTES, "a size such as 24GiB or 80 GB")
+    size = _quantity(value, _BYTES, "a size such as 24GiB or 80 GB", whole_up_to=MIB)
     if not MIB <= size <= _MOST_BYTES:
         raise InputError(f"expected a size with its unit, such as 24GiB or 80 GB, got {shown(value)}.")
     return int(size)
