@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from ckptlaunch.common.errors import InputError, shown
+from ckptlaunch.common.time_limit import processor_time_limit
 from ckptlaunch.job.choices import ALL_LINEAR, PEFT_DEFAULT_TARGETS
 
 HEAD = "lm_head"
@@ -56,6 +58,7 @@ _STACKS = (
     "gpt_neox.layers",
 )
 _INDICES_TRIED = 128
+_SECONDS_FOR_A_LAYER = 0.2
 
 
 @lru_cache(maxsize=4096)
@@ -75,9 +78,21 @@ def is_target(targets: tuple[str, ...], model_type: str, name: str) -> bool:
 def _matches(pattern: str, name: str) -> bool:
     """Whether a pattern takes the layer in any block. It is then counted as taking it in all."""
     try:
-        matches = re.compile(pattern).fullmatch
-    except re.error:
-        return False
+        matches = map(re.compile(pattern).fullmatch, _paths(name, pattern))
+        with processor_time_limit(_SECONDS_FOR_A_LAYER):
+            return any(matches)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(f"lora_targets: {shown(pattern)} is not a valid pattern: {error}. Fix it.") from None
+    except TimeoutError:
+        raise InputError(
+            f"lora_targets: the pattern {shown(pattern)} backtracks for too long on a layer's name, as it would "
+            "in PEFT. Take out its nested or repeated wildcards, or list the layers."
+        ) from None
+
+
+def _paths(name: str, pattern: str) -> list[str]:
     if name == HEAD:
-        return matches(name) is not None
-    return any(matches(f"{stack}.{index}.{name}") for stack in _STACKS for index in range(_INDICES_TRIED))
+        return [name]
+    # A pattern with no digit in it can tell two indices apart only by their length.
+    indices = range(_INDICES_TRIED) if re.search(r"\d", pattern) else (0, 10, 100)
+    return [f"{stack}.{index}.{name}" for stack in _STACKS for index in indices]
