@@ -9,14 +9,13 @@ from os.path import realpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptlaunch.common.documents import Document, KeyPath, parse_document, read_text
+from ckptlaunch.common.documents import Document, KeyPath, parse_document, read_text, without_json_comments
 from ckptlaunch.common.errors import InputError, nearest
 from ckptlaunch.job.schema import KEYS
 from ckptlaunch.libraries import accelerate_keys, deepspeed_keys, trainer_keys
 from ckptlaunch.libraries.script_arguments import parse_flags
 
 LAUNCH_ARGUMENTS = "accelerate_launch_args"
-_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|(?<!:)//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _LAUNCH_COMMAND = "\nexec accelerate launch "
 
 # For telling a file's kind from its keys.
@@ -57,7 +56,7 @@ def read_config_file(path: Path, kind: Kind | None = None) -> ConfigFile:
                 f"{path} is a script. Name its config files, and put its arguments after --."
             )
         return ConfigFile(path, Kind.LAUNCH_SCRIPT, _launch_script(text, path))
-    document = _parse(_without_comments(text), str(path))
+    document = _parse(without_json_comments(text), str(path))  # so that its other faults are found too
     document.source = text
     kind = kind or _kind(document)
     if kind is None:
@@ -74,19 +73,6 @@ def _parse(text: str, name: str) -> Document:
             raise
         # A tab typed among lines that accelerate indented stands for its two spaces.
         return parse_document(text.expandtabs(2), name)
-
-
-def _without_comments(text: str) -> str:
-    """Takes the comments out of JSON, so that it is read as it was meant and its other faults are found too."""
-    if not text.lstrip().startswith(("{", "//", "/*")):
-        return text
-
-    def kept(found: re.Match[str]) -> str:
-        string = found[1]
-        line_breaks = "\n" * found[0].count("\n")  # so that every key stays on its line
-        return string or line_breaks
-
-    return _STRING_OR_COMMENT.sub(kept, text)
 
 
 def _kind(document: Document) -> Kind | None:

@@ -40,6 +40,10 @@ _LONGEST_FLOAT = 63  # characters
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]]|[^\s,:{}\[\]]+')
 _STRAY_NO_BREAK_SPACE = re.compile(r"(^|^-|:)\xa0|\xa0(#|$)")  # in an unquoted scalar
 _JSON_ESCAPE = r"(?P<pair>\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})|\\."
+_LIKE_JSON = re.compile(r"(?:\s++|#.*+)*+(\{|//|/\*)")  # after any of YAML's comments
+_STRING_OR_COMMENT = re.compile(
+    r'"(?:[^"\\\n]|\\.)*+"?|(?m:^)#[^\n]*|(?P<comment>(?<!:)//[^\n]*|/\*.*?(?:\*/|\Z))', re.DOTALL
+)
 _DOS_END_OF_FILE = "\x1a"
 
 
@@ -105,6 +109,32 @@ def parse_document(text: str, name: str) -> Document:
     if _is_json(body):
         return _read_json(body, Document(name, text))
     try:
+        return _read_respacing(body, name, text)
+    except InputError:
+        refuse_comment_in_json(body, name)
+        raise
+
+
+def refuse_comment_in_json(text: str, name: str) -> None:
+    """For text that a parser has refused, since parsers take a comment for something else and blame that."""
+    if not _LIKE_JSON.match(text):
+        return
+    if comment := next((found for found in _STRING_OR_COMMENT.finditer(text) if found["comment"]), None):
+        line = text.count("\n", 0, comment.start()) + 1
+        raise InputError(f"{name}:{line}: a comment, which JSON does not allow. Remove it.") from None
+
+
+def without_json_comments(text: str) -> str:
+    """Takes the comments out of JSON, and leaves every key on its line."""
+    if not _LIKE_JSON.match(text):
+        return text
+    return _STRING_OR_COMMENT.sub(
+        lambda found: "\n" * found[0].count("\n") if found["comment"] else found[0], text
+    )
+
+
+def _read_respacing(body: str, name: str, text: str) -> Document:
+    try:
         return _read_yaml(body, Document(name, text))
     except _SpacingError:
         # YAML forbids tabs in indentation, and text pasted from a web page has no-break spaces.
@@ -149,7 +179,7 @@ def _read_yaml(text: str, document: Document) -> Document:
 
     name = document.name
     builder = _Builder(document)
-    if text.lstrip().startswith("{"):  # nearly JSON
+    if _LIKE_JSON.match(text):
         text = re.sub(_JSON_ESCAPE, _as_yaml_escape, text)
     try:
         for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
@@ -326,7 +356,7 @@ class _Builder:
         if root.data is None:
             return
         if not isinstance(root.data, dict):
-            raise self._error("expected `key: value` lines or a JSON object. Is it the right file")
+            raise self._error("expected `key: value` lines or a JSON object. Check that it is the right file")
         if self.document.data:
             raise self._error("a second YAML document starts above this line. Keep one")
         self.document.data = root.data

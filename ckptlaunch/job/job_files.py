@@ -55,14 +55,26 @@ def read_plan(folder: Path) -> StoredJob:
 def _plan_job(document: Document) -> StoredJob:
     if not isinstance(document.data.get("job"), dict):
         raise InputError(f"{document.name} is not a plan: it has no job. Write it again with --out.")
-    if (found := document.data.get("format")) != PLAN_FORMAT:
+    _refuse_other_format(document)
+    values = _clean(document, ("job",))
+    sources = section(document.data, "sources")
+    return StoredJob(values, {key: _origin_named(sources.get(key)) for key in values})
+
+
+def _refuse_other_format(document: Document) -> None:
+    found = document.data.get("format")
+    if found == PLAN_FORMAT:
+        return
+    if isinstance(found, int) and found > PLAN_FORMAT:
         raise InputError(
             f"{document.name} has format {shown(found)}, and this release reads format {PLAN_FORMAT}. "
             "Upgrade ckptlaunch."
         )
-    values = _clean(document, ("job",))
-    sources = section(document.data, "sources")
-    return StoredJob(values, {key: _origin_named(sources.get(key)) for key in values})
+    what = "missing" if found is None else f"{'the text ' if isinstance(found, str) else ''}{shown(found)}"
+    raise InputError(
+        f"{document.name}:{document.line(('format',))}: format is {what}, and must be a number without quotes. "
+        f'Write "format": {PLAN_FORMAT}.'
+    )
 
 
 def _origin_named(source: object) -> Origin:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ckptlaunch.common.documents import read_text
+from ckptlaunch.common.documents import read_text, refuse_comment_in_json
 from ckptlaunch.common.errors import InputError, shown
 
 LARGEST_SIZE = 2**24
@@ -14,9 +14,11 @@ MAX_LAYERS = 4096
 
 def read_model_config(path: Path) -> dict[str, Any]:
     """Reads a config.json as transformers does: as Python's JSON, which has `Infinity` and `NaN`."""
+    text = read_text(path)
     try:
-        values = json.loads(read_text(path), object_hook=_untagged)
+        values = json.loads(text, object_hook=_untagged)
     except json.JSONDecodeError as error:
+        refuse_comment_in_json(text, str(path))
         raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Fix that line.") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path} nests too deeply or has too long a number. Is it the right file?") from None
@@ -43,11 +45,9 @@ class ModelConfig:
         return self.values.get(key, default)
 
     def size(self, key: str, default: int | None = None, largest: int = LARGEST_SIZE) -> int:
-        value = self.values.get(key)
+        value = self._unquoted(key)
         if value is None and default is not None:
             return default
-        if isinstance(value, str) and value.isdecimal() and len(value) < 10:
-            value = int(value)
         if isinstance(value, int | float) and not isinstance(value, bool):
             is_in_range = 1 <= value <= largest
             if is_in_range and value == int(value):
@@ -66,7 +66,18 @@ class ModelConfig:
 
     def is_on(self, *spellings: str) -> bool:
         """Whether any of these keys has a true value."""
-        return any(map(self.values.get, spellings))
+        values = {key: self._unquoted(key) for key in spellings}
+        for key, value in values.items():
+            if isinstance(value, str):  # transformers 5 refuses it, and 4 took even "false" for true
+                raise InputError(
+                    f"model: {key} in the config of {self.name} is the text {shown(value)}. "
+                    "Write true, false, null or a number, without quotes."
+                )
+        return any(values.values())
+
+    def _unquoted(self, key: str) -> Any:
+        value = self.values.get(key)
+        return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 10 else value
 
     def rotary_share(self, default: float) -> float:
         """The share of each head that is rotated."""

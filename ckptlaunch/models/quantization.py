@@ -29,15 +29,16 @@ def read_quantization(config: Mapping[str, Any], name: str = "the model") -> Qua
         return None
     method = settings.get("quant_method", "bitsandbytes")
     method = str(getattr(method, "value", method)).lower()  # a loaded model holds an enum
+    options = ModelConfig(name, settings, defaults={})
     if method in CALIBRATED_QUANTS:
-        return _calibrated(method, ModelConfig(name, settings, defaults={}))
+        return _calibrated(method, options)
     if method != "bitsandbytes":
         return Quantization(method=method)
-    if settings.get("load_in_8bit"):
+    if options.is_on("load_in_8bit"):
         return Quantization(method="int8", bits=8)
     return Quantization(
         method="nf4" if settings.get("bnb_4bit_quant_type") == "nf4" else "fp4",
-        double=bool(settings.get("bnb_4bit_use_double_quant")),
+        double=options.is_on("bnb_4bit_use_double_quant"),
     )
 
 

@@ -11,7 +11,7 @@ from ckptlaunch.common.errors import CannotEstimateError, InputError, did_you_me
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.models.config import read_model_config
-from ckptlaunch.models.families import known_shape
+from ckptlaunch.models.families import FAMILIES, known_shape
 from ckptlaunch.models.quantization import read_quantization
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.models.sizes import parameters_named, typical_shape
@@ -82,6 +82,7 @@ def shape_from_config(
         raise InputError(
             f"model: the config of {name} has no model_type. Name a transformers model's config.json."
         )
+    _refuse_misspelt_type(name, config)
     shape = known_shape(name, config)
     if shape is None:
         from ckptlaunch.models.trace_protocol import RemoteCode
@@ -93,6 +94,17 @@ def shape_from_config(
         shape = traced_shape(name, config, remote)
         origin += f"; {shape.model_type} has no formula, so its real code was traced"
     return replace(shape, origin=origin, quantization=read_quantization(config, name))
+
+
+def _refuse_misspelt_type(name: str, config: Mapping[str, Any]) -> None:
+    """transformers matches the type letter for letter. A model with its own code may spell it as it likes."""
+    written = config["model_type"]
+    meant = written.strip().lower()
+    if meant != written and meant in FAMILIES and not config.get("auto_map"):
+        raise InputError(
+            f"model: model_type in the config of {name} is {shown(written)}, and transformers knows it only as "
+            f"{shown(meant)}. Fix the config.json."
+        )
 
 
 def _hub_config(name: str, revision: str) -> Path:

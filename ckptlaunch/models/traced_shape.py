@@ -120,6 +120,9 @@ class Tracer:
     def _way_out(self) -> str:
         if self._config.get("auto_map") and not self._remote:
             return "Pass --trust-remote-code to run its own code"
+        model_type = self._config["model_type"]
+        if model_type != model_type.strip().lower() and not self._remote:
+            return f"Check the letter case of model_type: it is usually {model_type.strip().lower()!r}"
         return "Upgrade transformers, or give its size as --model"
 
 

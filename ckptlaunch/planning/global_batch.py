@@ -20,6 +20,7 @@ def fill_global_batch(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch | Non
     micro_batch, grad_accum = draft["micro_batch"], draft["grad_accum"]
     step = mesh.data_parallel * (micro_batch or 1) * (grad_accum or 1)  # the batch must be a multiple of this
     split_is_pinned = micro_batch is not None and grad_accum is not None
+    outdated = _drop_stored_default(draft, step, split_is_pinned=split_is_pinned)
     if split_is_pinned:
         draft.default("global_batch", step, draft.origins["grad_accum"])
     if script_batch is not None:
@@ -27,12 +28,32 @@ def fill_global_batch(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch | Non
     draft.default("global_batch", math.ceil(_LEAST_DEFAULT / step) * step)
 
     total = draft["global_batch"]
-    nearest = step if split_is_pinned else max(step, round(total / step) * step)
+    if outdated:
+        draft.notes.append(
+            f"global_batch: {outdated} → {total}, as the stored default does not split this way."
+        )
+    nearest = _nearest_possible(total, step, split_is_pinned=split_is_pinned)
     if total != nearest:
         raise InputError(
             f"global_batch ({total}) must equal gpus ({mesh.data_parallel}) × micro_batch ({micro_batch or 'any'}) × "
             f"grad_accum ({grad_accum or 'any'}). Use --global-batch {nearest}, or change the others."
         )
+
+
+def _nearest_possible(total: int, step: int, *, split_is_pinned: bool) -> int:
+    return step if split_is_pinned else max(step, round(total / step) * step)
+
+
+def _drop_stored_default(draft: Draft, step: int, *, split_is_pinned: bool) -> int | None:
+    """Opens a stored plan's own default again if the user's values rule it out, and returns what it was."""
+    stored = {key for key, origin in draft.origins.items() if origin is Origin.STORED_PLAN}
+    if "global_batch" not in stored or stored & {"micro_batch", "grad_accum"}:  # those give way first
+        return None
+    total: int = draft["global_batch"]
+    if total == _nearest_possible(total, step, split_is_pinned=split_is_pinned):
+        return None
+    del draft.values["global_batch"], draft.origins["global_batch"]
+    return total
 
 
 def _weigh_against_script(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch") -> None:

@@ -61,8 +61,10 @@ def test_a_config_that_windows_saved_is_read(here, encoding):
         ('{"a": ' + "9" * 5000 + "}", "too long a number"),
         (json.dumps(QWEN | {"hidden_size": math.inf}), "hidden_size"),
         (json.dumps(QWEN | {"hidden_size": math.nan}), "hidden_size"),
+        ("// mine\n" + json.dumps(QWEN), "config.json:1: a comment"),
+        (json.dumps(QWEN | {"model_type": "LLAMA"}), "is 'LLAMA', and transformers knows it only as 'llama'"),
     ],
-    ids=["typo", "empty", "list", "deep", "long number", "infinite size", "no number"],
+    ids=["typo", "empty", "list", "deep", "long number", "infinite size", "no number", "comment", "capitals"],
 )
 def test_a_config_that_cannot_be_read_says_why(here, text, said):
     (here / "config.json").write_text(text)
@@ -84,3 +86,17 @@ def test_quantisation_is_read_alike_from_a_loaded_config_and_a_saved_one(options
     config = transformers.LlamaConfig(quantization_config=transformers.BitsAndBytesConfig(**options))
     assert read_quantization(config.to_dict()) == expected
     assert read_quantization(json.loads(config.to_json_string())) == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "changes"),
+    [
+        ("tie_word_embeddings", {"tie_word_embeddings": "false"}),
+        ("attention_dropout", {"attention_dropout": "0.0"}),
+        ("enable_bias", {"model_type": "opt", "enable_bias": "False"}),
+        ("load_in_8bit", {"quantization_config": {"load_in_8bit": "false", "load_in_4bit": True}}),
+    ],
+)
+def test_a_switch_in_quotes_is_never_taken_for_true(here, key, changes):
+    (here / "config.json").write_text(json.dumps(QWEN | changes))
+    assert f"{key} in the config of . is the text" in refusal("plan", "--model", ".")

@@ -1,5 +1,7 @@
 """A stored plan keeps its choices, and nothing in it goes stale when a flag changes the job."""
 
+import json
+
 import pytest
 
 from ckptlaunch.job.schema import flag, spelled
@@ -19,6 +21,12 @@ def stored(*words):
 def store_again():
     """Writes the stored plan once more from itself, as `run --plan` does."""
     cli("plan", "--plan", "stored", "--out", "stored")
+
+
+def replacing(words, change):
+    """Options with their values, of which `change` replaces one or adds one."""
+    options = dict(zip(words[::2], words[1::2], strict=True)) | dict([change])
+    return [word for option in options.items() for word in option]
 
 
 def was_searched_again(plan):
@@ -64,7 +72,7 @@ def test_what_the_user_stated_stays():
 def test_a_change_gives_the_plan_of_the_same_choices_made_afresh(change):
     first = stored(*JOB)["job"]
     pins = [word for key in CHOICES for word in (flag(key), spelled(first[key]))]
-    changed, afresh = plan_json("--plan", "stored", *change), plan_json(*JOB, *pins, *change)
+    changed, afresh = plan_json("--plan", "stored", *change), plan_json(*replacing((*JOB, *pins), change))
     assert (changed["job"], changed["memory"]) == (afresh["job"], afresh["memory"])
     assert not was_searched_again(changed)
 
@@ -90,7 +98,7 @@ def test_choices_are_made_again_when_a_change_outdates_them(change, times_stored
     stored(*JOB)
     if times_stored == 2:
         store_again()
-    changed, afresh = plan_json("--plan", "stored", *change), plan_json(*JOB, *change)
+    changed, afresh = plan_json("--plan", "stored", *change), plan_json(*replacing(JOB, change))
     assert (changed["job"], changed["memory"]) == (afresh["job"], afresh["memory"])
     assert was_searched_again(changed)
 
@@ -128,3 +136,47 @@ def test_a_scripts_batch_grows_with_the_gpus():
 def test_cpu_ranks_share_the_host_anew():
     stored("--model", "135m", "--gpu-type", "cpu", "--host-memory", "64GiB")
     assert plan_json("--plan", "stored", "--gpus", 4)["job"]["gpu_memory"] == 16 * 2**30
+
+
+@pytest.mark.parametrize("change", [("--micro-batch", 3), ("--grad-accum", 3), ("--gpus", 3)])
+def test_a_default_global_batch_gives_way_to_a_change_that_it_cannot_follow(change):
+    stored(*JOB)
+    store_again()
+    changed = plan_json("--plan", "stored", *change)
+    assert changed["job"]["global_batch"] == plan_json(*JOB, *change)["job"]["global_batch"] == 33
+    assert any("global_batch: 32 → 33" in line for line in changed["reasons"])
+
+
+def test_a_default_global_batch_stays_while_another_split_keeps_it():
+    assert stored(*JOB, "--seq-len", 128)["job"]["micro_batch"] > 2
+    assert plan_json("--plan", "stored", "--gpus", 16)["job"]["global_batch"] == 32
+
+
+def test_a_stated_global_batch_never_gives_way():
+    stored(*JOB, "--global-batch", 32)
+    assert "global_batch (32) must equal" in refusal("plan", "--plan", "stored", "--micro-batch", 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('"format": 1', '"format": "1"', "plan.json:2: format is the text '1', and must be a number"),
+        ('"format": 1,', "", "format is missing"),
+        ('"format": 1', '"format": 2', "Upgrade ckptlaunch"),
+        ("{", "// my plan\n{", "plan.json:1: a comment"),
+        ("{", "/* my: plan */\n{", "plan.json:1: a comment"),
+        ('"format": 1,', '"format": 1, // mine', "plan.json:2: a comment"),
+    ],
+)
+def test_an_edited_plan_is_refused_with_the_cause(here, old, new, said):
+    stored(*JOB)
+    path = here / "stored" / "plan.json"
+    path.write_text(path.read_text().replace(old, new, 1))
+    assert said in refusal("plan", "--plan", "stored")
+
+
+def test_a_yaml_comment_above_a_plan_is_passed_over(here):
+    stored(*JOB, "--env", "A=🔬")
+    path = here / "stored" / "plan.json"
+    path.write_text("# my plan\n" + json.dumps(json.loads(path.read_text())))
+    assert plan_json("--plan", "stored")["job"]["env"] == {"A": "🔬"}

@@ -108,11 +108,13 @@ def _phi(config: ModelConfig) -> ModelShape | None:
     return replace(_stack_of(block, config), embedding_dropout=config.is_on("embd_pdrop"), head_bias=True)
 
 
+_USUALLY_ON_IN_OPT = ("do_layer_norm_before", "enable_bias", "layer_norm_elementwise_affine")
+
+
 def _opt(config: ModelConfig) -> ModelShape | None:
     hidden = config.size("hidden_size")
     queries = config.size("num_attention_heads")
-    usually_on = ("do_layer_norm_before", "enable_bias", "layer_norm_elementwise_affine")
-    if not all(config.get(key, True) for key in usually_on) or config.is_on("_remove_final_layer_norm"):
+    if not all(map(config.is_on, _USUALLY_ON_IN_OPT)) or config.is_on("_remove_final_layer_norm"):
         return None
     if config.size("word_embed_proj_dim", hidden) != hidden:
         return None
@@ -154,6 +156,8 @@ GPT_FAMILIES = {
     ),
     "phi": Family(_phi, defaults={"hidden_act": "gelu_new"}),
     "opt": Family(
-        _opt, defaults={"activation_function": "relu", "dropout": 0.1, "tie_word_embeddings": True}
+        _opt,
+        defaults={"activation_function": "relu", "dropout": 0.1, "tie_word_embeddings": True}
+        | dict.fromkeys(_USUALLY_ON_IN_OPT, True),
     ),
 }
