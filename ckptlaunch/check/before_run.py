@@ -7,10 +7,10 @@ from ckptlaunch.check.apply import faults, finding, in_order
 from ckptlaunch.check.findings import Finding
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules import RULES
-from ckptlaunch.common.documents import KeyPath, parse_document, read_document
+from ckptlaunch.common.documents import KeyPath, parse_document
 from ckptlaunch.libraries.configs.settings import Config, Setting
 from ckptlaunch.libraries.script import Script
-from ckptlaunch.libraries.script_arguments import arguments_file, parse_flags
+from ckptlaunch.libraries.script_arguments import parse_flags
 from ckptlaunch.libraries.trainer_table import CHECKPOINTING_SWITCHES
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.plan_files import render_files
@@ -79,8 +79,8 @@ def _script_layers(script: Script) -> list[Config]:
     """The script's arguments. Its flags count only where a library parses them, as its own may have any name."""
     layers = [Config(_SCRIPT, script.literals)]
     if script.uses_library_parser:
-        if file := arguments_file(script.arguments):
-            layers.append(Config.of(read_document(file)))
+        if file := script.arguments_file.document:
+            layers.append(Config.of(file))
         layers.append(Config(_SCRIPT, parse_flags(script.arguments)))
     return [
         replace(layer, data={name: value for name, value in layer.data.items() if name not in _REPLACED})

@@ -34,7 +34,10 @@ def read_request(options: Mapping[str, Any], script_words: Sequence[str] = ()) -
         return request
     from ckptlaunch.libraries.script import read_script
 
-    return replace(request, script=read_script(script_words))
+    script = read_script(script_words)
+    if script.uses_library_parser and (why := script.arguments_file.why_unread):
+        progress(f"the script's file of arguments is left to it. {why}")
+    return replace(request, script=script)
 
 
 def _flag_value(name: str, given: str | tuple[str, ...]) -> Any:

@@ -12,7 +12,7 @@ from ckptlaunch.common.mappings import section
 from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.script import Script
-from ckptlaunch.libraries.trainer_table import switch
+from ckptlaunch.libraries.trainer_table import is_on
 from ckptlaunch.libraries.versions import installed, require
 from ckptlaunch.spec import Spec
 
@@ -71,7 +71,7 @@ def _compilers_needed(spec: Spec, script: Script, variables: dict[str, str]) -> 
             cuda = Path(variables.get("CUDA_HOME") or variables.get("CUDA_PATH") or "/usr/local/cuda")
             if not (cuda / "bin/nvcc").exists():
                 needs["nvcc"] = purpose
-    if on_gpus and (spec.training.uses_liger or switch(script.settings, "torch_compile")):
+    if on_gpus and (spec.training.uses_liger or is_on(script.settings, "torch_compile")):
         compiler = variables.get("CC") or ("clang" if shutil.which("clang") else "gcc")
         needs[compiler] = "Triton compiles its kernels on first use"
     return needs

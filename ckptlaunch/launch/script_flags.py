@@ -9,7 +9,7 @@ from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.job.values import same_value
 from ckptlaunch.libraries.script import Script
-from ckptlaunch.libraries.script_arguments import arguments_file, as_flags, is_one_file, long_flags
+from ckptlaunch.libraries.script_arguments import as_flags, long_flags
 from ckptlaunch.libraries.trainer_table import (
     ARGUMENTS,
     adapter_switch,
@@ -39,7 +39,7 @@ def script_words(
 
     arguments = list(script.arguments)
     for name, value in wanted.items():
-        if is_one_file(script.arguments) and arguments_file(script.arguments):
+        if script.takes_only_a_file:
             raise InputError(
                 f"The script takes {script.arguments[0]} and no flags. Set {name} to {spelled(value)} in that file."
             )

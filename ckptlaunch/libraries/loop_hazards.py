@@ -11,7 +11,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ckptlaunch.job.strategies import Strategy
-from ckptlaunch.libraries.script_outline import Function, Outline, arguments_of, name_of
+from ckptlaunch.libraries.script_outline import Function, Outline, arguments_of
+from ckptlaunch.libraries.script_syntax import name_of
 
 
 class Concerns(Enum):

@@ -16,7 +16,8 @@ from ckptlaunch.job.strategies import (
     unsharded_strategy,
     zero_strategy,
 )
-from ckptlaunch.libraries.script_outline import Outline, name_of
+from ckptlaunch.libraries.script_outline import Outline
+from ckptlaunch.libraries.script_syntax import name_of
 
 _LARGEST_CONFIG = 2**16  # bytes
 _START_A_GROUP = ("init_process_group", "init_device_mesh", "init_distributed")

@@ -13,7 +13,7 @@ from ckptlaunch.job.tasks import CLASSIFICATION, TASK_OF_TRL_TRAINER, Task, is_c
 from ckptlaunch.job.values import word
 from ckptlaunch.libraries.loop_hazards import Hazard, hazards_in
 from ckptlaunch.libraries.own_parallelism import OwnParallelism, read_own_parallelism
-from ckptlaunch.libraries.script_arguments import parse_flags, script_arguments
+from ckptlaunch.libraries.script_arguments import ArgumentsFile, is_one_file, parse_flags, read_arguments_file
 from ckptlaunch.libraries.script_outline import Outline
 from ckptlaunch.libraries.script_syntax import COMPUTED, Call, Syntax, read_syntax
 from ckptlaunch.libraries.trainer_table import ARGUMENTS, MODEL_CONFIG_ARGUMENTS, precision_switches
@@ -116,9 +116,19 @@ class Script:
         return flags
 
     @cached_property
+    def arguments_file(self) -> ArgumentsFile:
+        return read_arguments_file(self.arguments, has_library_parser=self.uses_library_parser)
+
+    @property
+    def takes_only_a_file(self) -> bool:
+        """Whether a file of arguments stands in place of any flags."""
+        return is_one_file(self.arguments) and self.arguments_file.document is not None
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """What it sets explicitly, by argument name."""
-        return {**self.literals, **script_arguments(self.arguments)}
+        file = self.arguments_file.document
+        return {**self.literals, **(file.data if file else {}), **parse_flags(self.arguments)}
 
 
 def read_script(words: Sequence[str]) -> Script:

@@ -4,10 +4,13 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
+from os.path import isfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptlaunch.common.documents import read_document
+from ckptlaunch.common.documents import Document, read_document
+from ckptlaunch.common.errors import InputError, shown
+from ckptlaunch.libraries.argument_classes import CLASSED
 from ckptlaunch.libraries.trainer_table import TAKES_ONE_VALUE
 
 _OPTION = re.compile(r"--|-[A-Za-z]")
@@ -29,7 +32,8 @@ def long_flags(words: Sequence[str]) -> Iterator[Flag]:
         if equals:
             yield Flag(name, [value], range(start, start + 1))
             continue
-        values = list(takewhile(lambda following: not _OPTION.match(following), words[start + 1 :]))
+        later = (words[position] for position in range(start + 1, len(words)))
+        values = list(takewhile(lambda following: not _OPTION.match(following), later))
         if name in TAKES_ONE_VALUE:
             values = values[:1]
         yield Flag(name, values, range(start, start + 1 + len(values)))
@@ -37,8 +41,6 @@ def long_flags(words: Sequence[str]) -> Iterator[Flag]:
 
 def loose_words(words: Sequence[str]) -> list[str]:
     """Names for the words that belong to no long flag. A value may be a secret, so it is named by its place."""
-    if is_one_file(words) and arguments_file(words):
-        return []
     taken = {position for flag in long_flags(words) for position in flag.positions}
     names = []
     for position, word in enumerate(words):
@@ -66,17 +68,27 @@ def is_one_file(words: Sequence[str]) -> bool:
     return len(words) == 1 and not words[0].startswith("-")
 
 
-def arguments_file(words: Sequence[str]) -> Path | None:
-    """TRL's `--config` file, or the single JSON or YAML file that Trainer scripts accept."""
-    file = words[0] if is_one_file(words) else parse_flags(words).get("config")
-    return Path(file) if isinstance(file, str) and file.endswith((".yaml", ".yml", ".json")) else None
+class ArgumentsFile(NamedTuple):
+    document: Document | None = None
+    why_unread: str = ""
 
 
-def script_arguments(words: Sequence[str]) -> dict[str, Any]:
-    """The arguments in the flags, over those in their file."""
-    file = arguments_file(words)
-    in_the_file = read_document(file).data if file else {}
-    return in_the_file | parse_flags(words)
+def read_arguments_file(words: Sequence[str], *, has_library_parser: bool) -> ArgumentsFile:
+    """TRL's `--config` file, or the single JSON or YAML file that Trainer scripts accept.
+
+    It may as well be the script's data, or a result that is still to be written, so nothing is refused.
+    """
+    name = words[0] if is_one_file(words) else parse_flags(words).get("config")
+    if not isinstance(name, str) or not name.lower().endswith((".yaml", ".yml", ".json")):
+        return ArgumentsFile()
+    if not isfile(name):  # noqa: PTH113  Path.is_file raises on an overlong name, and reading would drain a pipe
+        return ArgumentsFile(why_unread=f"There is no file {shown(name)}.")
+    try:
+        document = read_document(Path(name))
+    except InputError as error:
+        return ArgumentsFile(why_unread=str(error))
+    names_no_argument = bool(document.data) and document.data.keys().isdisjoint(CLASSED)
+    return ArgumentsFile(None if names_no_argument and not has_library_parser else document)
 
 
 def as_flags(arguments: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ckptlaunch.libraries.script_syntax import read_trees
+from ckptlaunch.libraries.script_syntax import name_of, read_trees
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -76,13 +76,6 @@ class Outline:
     def place(self, node: ast.expr) -> str:
         *_, (_, module) = self.lineage(node)
         return f"{self._files[module]}:{node.lineno}"
-
-
-def name_of(node: ast.AST) -> str:
-    """The last name in `model` or `self.model`, and nothing for any other expression."""
-    if isinstance(node, ast.Attribute):
-        return node.attr
-    return node.id if isinstance(node, ast.Name) else ""
 
 
 def arguments_of(call: ast.Call) -> list[ast.expr]:

@@ -1,11 +1,14 @@
 """Gather what a script's source shows: the names that it uses, its flags, and its calls of the libraries."""
 
 import ast
+import warnings
 from dataclasses import dataclass, field
+from functools import lru_cache
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
-from ckptlaunch.common.documents import read_text
+from ckptlaunch.common.documents import read_bytes
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER
 
@@ -52,7 +55,8 @@ class Syntax:
             self._read_class(node)
 
     def _read_call(self, call: ast.Call) -> None:
-        owner, _, called = ast.unparse(call.func).rpartition(".")
+        called = name_of(call.func)
+        owner = name_of(call.func.value) if isinstance(call.func, ast.Attribute) else ""
         keywords = _keywords(call, called)
         if called == "add_argument":
             self._read_add_argument(call, keywords)
@@ -62,7 +66,7 @@ class Syntax:
             self.adapter_calls.append(keywords)
         elif called == "BitsAndBytesConfig":
             self.quantising_calls.append(keywords)
-        elif called == "from_pretrained" and _is_model_class(owner.rpartition(".")[2]):
+        elif called == "from_pretrained" and _is_model_class(owner):
             self.loading_calls.append(keywords)
         elif called.endswith("Trainer"):
             self.trainer_keywords.update(name for name, value in keywords.items() if value is not None)
@@ -106,6 +110,13 @@ def read_syntax(path: Path) -> Syntax:
     return syntax
 
 
+def name_of(node: ast.AST) -> str:
+    """The last name in `model` or `self.model`, and nothing for any other expression."""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def _is_model_class(name: str) -> bool:
     return ("Model" in name or "For" in name) and "Peft" not in name
 
@@ -122,10 +133,37 @@ def read_trees(path: Path) -> dict[Path, ast.Module]:
 
 
 def _parse(path: Path) -> ast.Module:
+    return _tree_of(read_bytes(path), path)
+
+
+@lru_cache(maxsize=64)
+def _tree_of(source: bytes, path: Path) -> ast.Module:
+    """Parses the bytes, so that a `coding:` line counts as it does for Python."""
     try:
-        return ast.parse(read_text(path), str(path))
-    except (SyntaxError, RecursionError) as error:
-        raise InputError(f"{path} is not valid Python: {error}. Fix the script.") from None
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # such as of a bad escape, which is the script's business
+            return ast.parse(source, str(path))
+    except (SyntaxError, ValueError) as error:
+        is_encoding = b"\0" in source or not _is_as_declared(source)
+        fix = (
+            "Save it as UTF-8, or name its encoding in a `# coding:` line"
+            if is_encoding
+            else "Fix the script"
+        )
+        raise InputError(f"{path} is not valid Python: {error}. {fix}.") from None
+    except (RecursionError, MemoryError):  # the parser raises the second when its stack is full
+        raise InputError(
+            f"{path} nests too deeply for Python's parser. Split its longest expression."
+        ) from None
+
+
+def _is_as_declared(source: bytes) -> bool:
+    try:
+        decode_source(source)
+    except (SyntaxError, ValueError):
+        return False
+    return True
 
 
 def _imported_by(node: ast.AST) -> list[str]:
@@ -142,9 +180,9 @@ def _keywords(call: ast.Call, called: str) -> Call:
 
 def _value(node: ast.expr) -> Any:
     """A constant, or the name of one of torch's dtypes. Anything else is COMPUTED."""
-    if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "torch":
+    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "torch":
         return node.attr
     try:
         return ast.literal_eval(node)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         return COMPUTED

@@ -126,19 +126,19 @@ def job_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """What these arguments set explicitly, as clean job values."""
     arguments = {**arguments, **(json_mapping(arguments.get("model_init_kwargs")) or {})}
     keys = _plain_keys(arguments)
-    if switch(arguments, "load_in_8bit"):
+    if _switch(arguments, "load_in_8bit"):
         keys |= {"mode": "qlora", "quant": "int8"}
-    elif switch(arguments, "load_in_4bit"):
+    elif _switch(arguments, "load_in_4bit"):
         keys["mode"] = "qlora"
     else:
         keys.pop("quant", None)
-        if (has_adapters := switch(arguments, "use_peft")) is not None:
+        if (has_adapters := _switch(arguments, "use_peft")) is not None:
             keys["mode"] = "lora" if has_adapters else "full"
-    if precision := stated_precision(bf16=switch(arguments, "bf16"), fp16=switch(arguments, "fp16")):
+    if precision := stated_precision(bf16=_switch(arguments, "bf16"), fp16=_switch(arguments, "fp16")):
         keys["mixed_precision"] = precision
-    if switch(arguments, LIGER):
+    if _switch(arguments, LIGER):
         keys["loss"] = "fused"
-    if (checkpoints := switch(arguments, *CHECKPOINTING_SWITCHES)) is not None:
+    if (checkpoints := _switch(arguments, *CHECKPOINTING_SWITCHES)) is not None:
         keys["activation_checkpointing"] = "full" if checkpoints else "none"
     if arguments.get(EVAL_BATCH) is not None:
         keys["eval_batch"] = parse_value("eval_batch", arguments[EVAL_BATCH])
@@ -166,10 +166,7 @@ def _plain_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if key == "attention" and "flash" in word(value):  # hub kernels have many names
             value = "flash"
-        try:
-            keys[key] = parse_value(key, value)
-        except InputError as error:
-            raise InputError(f"the script's --{name} sets {error}") from None
+        keys[key] = parse_value(key, value)
     return keys
 
 
@@ -184,17 +181,22 @@ def stated_precision(*, bf16: bool | None, fp16: bool | None) -> Precision | Non
 
 def evaluates(arguments: Mapping[str, Any]) -> bool:
     has_schedule = word(arguments.get("eval_strategy", "no")) not in ("no", "false")
-    return has_schedule or bool(switch(arguments, "do_eval"))
+    return has_schedule or is_on(arguments, "do_eval", if_unreadable=True)
 
 
-def switch(arguments: Mapping[str, Any], *names: str) -> bool | None:
+def is_on(arguments: Mapping[str, Any], name: str, *, if_unreadable: bool = False) -> bool:
+    """Whether a switch is on. A script may take other words for it than true and false."""
+    try:
+        return bool(_switch(arguments, name))
+    except InputError:
+        return if_unreadable
+
+
+def _switch(arguments: Mapping[str, Any], *names: str) -> bool | None:
     """The first of these switches that is given."""
     for name in names:
         if arguments.get(name) is not None:
-            try:
-                return boolean(arguments[name])
-            except InputError as error:
-                raise InputError(f"the script's --{name}: {error}") from None
+            return boolean(arguments[name])
         if arguments.get(f"no_{name}") is True:
             return False
     return None

@@ -74,7 +74,7 @@ def doubts_about(script: "Script", known_keys: Collection[str]) -> Doubts:
     unknown += [name for name in script.peft_configs if name not in classes.PEFT_CONFIGS]
     unknown += _generating_or_unmodelled(script.names, script.settings)
 
-    until_run = [*own_flags, *_computed(script, known_keys), *loose_words(script.arguments)]
+    until_run = [*own_flags, *_computed(script, known_keys), *_unread_words(script)]
     if script.own_parallelism:  # only a run shows its strategy, its batch and its precision together
         until_run.append("own_training_loop")
     if script.cuts_no_samples and "seq_len" not in known_keys:
@@ -83,6 +83,13 @@ def doubts_about(script: "Script", known_keys: Collection[str]) -> Doubts:
         until_run.append("compute_metrics")
     until_traced = [*script.own_trainers, *script.trainer_keywords & {"compute_loss_func"}]
     return Doubts(tuple(unknown), tuple(until_run), tuple(until_traced))
+
+
+def _unread_words(script: "Script") -> Iterator[str]:
+    if not script.takes_only_a_file:
+        yield from loose_words(script.arguments)
+    if "config" in script.settings and script.arguments_file.document is None:
+        yield "config"
 
 
 def _computed(script: "Script", known_keys: Collection[str]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ckptlaunch.common.errors import CannotEstimateError, InputError
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import flag
-from ckptlaunch.libraries.trainer_table import switch
+from ckptlaunch.libraries.trainer_table import is_on
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import plan_request, plan_without_estimate
@@ -71,4 +71,4 @@ def _starts_deepspeed(request: Request) -> bool:
 
 
 def _uses_vllm(request: Request) -> bool:
-    return bool(request.script and switch(request.script.settings, "use_vllm"))
+    return bool(request.script and is_on(request.script.settings, "use_vllm"))
