@@ -92,7 +92,8 @@ def run(script: tuple[str, ...], **options: Any) -> None:
     own_script = read_script(script)
     request = _for_script(request, own_script, options)
     plan = plan_for(request, without_gpus="cpu", will_run=True)
-    if not options["dry_run"]:
+    may_set_them_later = wants_slurm(options) and plan.spec.overrides.slurm["setup"]
+    if not (options["dry_run"] or may_set_them_later):
         refuse_missing_variables(plan.spec)
     start = _submit if wants_slurm(options) else partial(_launch, request)
     raise SystemExit(start(Screen(stderr=not options["dry_run"]), plan, own_script, options))

@@ -9,7 +9,7 @@ from ckptlaunch.common.secrets import gives_away, holds_secret, learn_from_varia
 from ckptlaunch.common.secrets.secret_names import Suspicion, suspicion
 from ckptlaunch.common.secrets.shell_references import shell_lines
 
-_CONFIG_KEYS = ("accelerate", "deepspeed")
+_READ_BY_THEIR_LIBRARY = ("COMET_API_KEY",)
 _REFERENCE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 
 
@@ -27,10 +27,9 @@ def withhold_secrets(job: Mapping[str, Any]) -> Withheld:
     if variables:
         public["env"] = {name: value for name, value in env.items() if name not in variables}
     required = [*(job.get("required_env") or ()), *variables]
-    for key in _CONFIG_KEYS:
-        if job.get(key):
-            public[key] = _with_references(job[key], (), variables)
-            required += references_in(public[key])
+    if job.get("deepspeed"):
+        public["deepspeed"] = _with_references(job["deepspeed"], (), variables)
+        required += references_in(public["deepspeed"])
     if job.get("slurm"):
         public["slurm"] = _public_slurm(job["slurm"])
     if required or "required_env" in job:
@@ -41,23 +40,40 @@ def withhold_secrets(job: Mapping[str, Any]) -> Withheld:
 def refuse_unstorable_secrets(job: Mapping[str, Any]) -> None:
     """Raises InputError for a secret in a place for which no variable can stand, such as the model's name."""
     for key, value in withhold_secrets(job).job.items():
-        options = value["options"].items() if key == "slurm" and value else ()
-        if any(map(gives_away, _texts_in(value))) or any(holds_secret(*option) for option in options):
+        if any(map(gives_away, _texts_in(value))) or _has_a_secret_setting(key, value):
             raise InputError(
                 f"{key} holds a secret, and a plan is written to files. Take it out, and give it to the ranks "
                 "as a variable: export it, or use --env NAME=value."
             )
 
 
+def _has_a_secret_setting(key: str, value: Any) -> bool:
+    """accelerate and sbatch read these settings from their files alone, and expand no variable in them."""
+    if not value or key not in ("accelerate", "slurm"):
+        return False
+    settings = value["options"] if key == "slurm" else value
+    return bool(_with_references(settings, (), {}) != settings)
+
+
 def _public_slurm(slurm: Mapping[str, Any]) -> dict[str, Any]:
     """The SLURM settings, spelled so that they take each secret from the shell that submits the job."""
     options = dict(slurm["options"])
+    checks = []
     if "export" in options:
-        entries = (entry.partition("=") for entry in re.split(r",(?=\w+(?:[=,]|$))", options["export"]))
-        options["export"] = ",".join(
-            name if holds_secret(name, value) else name + equals + value for name, equals, value in entries
-        )
-    return {"setup": shell_lines(slurm["setup"]), "options": options}
+        entries = []
+        for entry in exported(options["export"]):
+            name, _, value = entry.partition("=")
+            if name.isidentifier() and holds_secret(name, value):
+                checks.append(f': "${{{name}:?}}"')  # sbatch passes over a variable that is not set
+                entry = name
+            entries.append(entry)
+        options["export"] = ",".join(entries)
+    return {"setup": [*checks, *shell_lines(slurm["setup"])], "options": options}
+
+
+def exported(option: str) -> list[str]:
+    """The entries of sbatch's --export: ALL, NAME or NAME=value."""
+    return re.split(r",(?=\w+(?:[=,]|$))", option)
 
 
 def _with_references(value: Any, path: tuple[str, ...], variables: dict[str, str]) -> Any:
@@ -89,6 +105,11 @@ def _referred_to(value: Any) -> str | None:
 def references_in(value: Any) -> list[str]:
     """The variables from which a part of a config takes its secrets."""
     return [name for text in _texts_in(value) if (name := _referred_to(text))]
+
+
+def lacking_in_the_file(deepspeed: Mapping[str, Any]) -> list[str]:
+    """The variables of those secret settings that only `run` can give to DeepSpeed."""
+    return [name for name in references_in(deepspeed) if name not in _READ_BY_THEIR_LIBRARY]
 
 
 def without_references(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.secrets import holds_secret
 from ckptlaunch.common.secrets.shell_references import shell_words
+from ckptlaunch.job.withholding import references_in
 from ckptlaunch.launch.nodes import Node, is_loopback
 from ckptlaunch.render.environment import GLOO_ON_LOOPBACK, Variable, assumed_variables
 from ckptlaunch.spec import Spec
@@ -88,8 +89,11 @@ def command_line(variables: Mapping[str, str], arguments: Sequence[str]) -> str:
 def refuse_missing_variables(spec: Spec) -> None:
     """A stored job has the names of its secrets, and not their values."""
     given = {**os.environ, **spec.overrides.variables}
-    if missing := [name for name in spec.overrides.public.required_env if not given.get(name)]:
+    public = spec.overrides.public
+    if missing := [name for name in public.required_env if not given.get(name)]:
+        is_optional = set(missing).isdisjoint(references_in(public.deepspeed))
         raise InputError(
             f"The job needs {', '.join(missing)}, and secrets are not kept in its files. "
-            f"Run `export {missing[0]}=...` first, or pass --required-env none to go without."
+            f"Run `export {' '.join(f'{name}=...' for name in missing)}` first"
+            + (", or pass --required-env none to go without." if is_optional else ".")
         )

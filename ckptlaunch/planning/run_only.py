@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckptlaunch.estimate.memory import Memory
-from ckptlaunch.job.withholding import references_in
+from ckptlaunch.job.withholding import lacking_in_the_file
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec
 
@@ -11,8 +11,8 @@ from ckptlaunch.spec import Spec
 def run_only(spec: Spec, shape: ModelShape, memory: Memory) -> Iterator[str]:
     """Names each such part, with what `launch.sh` does in its place."""
     layout = spec.layout
-    if spec.launches_deepspeed and (names := references_in(spec.overrides.public.deepspeed)):
-        yield f"secrets in DeepSpeed's settings (launch.sh gives the ranks only {', '.join(names)})"
+    if spec.launches_deepspeed and lacking_in_the_file(spec.overrides.public.deepspeed):
+        yield "DeepSpeed's secret settings (launch.sh stops)"
     if not spec.training.uses_accelerate:  # its layout is its own, however it is launched
         return
     if spec.training.is_own_loop and layout.strategy.shards_weights:

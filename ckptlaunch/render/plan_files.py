@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptlaunch.common.mappings import merged, section
 from ckptlaunch.job.job_files import data_folder
-from ckptlaunch.job.withholding import without_references
+from ckptlaunch.job.withholding import lacking_in_the_file, without_references
 from ckptlaunch.libraries.script_arguments import as_flags
 from ckptlaunch.libraries.zero_settings import zero_settings
 from ckptlaunch.planning.plan import Plan
@@ -26,12 +26,12 @@ _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL = 4096
 def render_files(plan: Plan) -> dict[str, str]:
     """Text by file name: plan.json, accelerate.yaml, training_args.yaml, launch.sh and ZeRO's deepspeed.json."""
     spec, overrides = plan.spec, plan.spec.overrides.public
-    accelerate, deepspeed = without_references(overrides.accelerate), without_references(overrides.deepspeed)
+    deepspeed = without_references(overrides.deepspeed)
     arguments = training_arguments(plan)
     files = {
         "plan.json": json.dumps(plan.to_dict(), indent=2, ensure_ascii=False) + "\n",
         "accelerate.yaml": render_template(
-            "accelerate.yaml", plan, settings=lambda *path: _Settings(accelerate, path)
+            "accelerate.yaml", plan, settings=lambda *path: _Settings(overrides.accelerate, path)
         ),
         "training_args.yaml": render_template(
             "training_args.yaml", plan, arguments=arguments, must_set=list(script_must_set(spec))
@@ -41,6 +41,7 @@ def render_files(plan: Plan) -> dict[str, str]:
             plan,
             flags=[as_flags({argument.name: argument.value}) for argument in arguments],
             assumed=assumed_variables(spec),
+            secret_settings=lacking_in_the_file(overrides.deepspeed) if spec.launches_deepspeed else [],
         ),
     }
     if spec.launches_deepspeed:

@@ -8,6 +8,7 @@ from typing import Any
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.ports import SLURM_PORT_IN_BASH
 from ckptlaunch.common.units import GIB, MIB
+from ckptlaunch.job.withholding import exported
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.checksums import with_checksums, without_checksums
 from ckptlaunch.render.plan_files import render_files, render_template
@@ -34,6 +35,7 @@ _SET_BY_THE_PLAN = ("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu")
 def render_slurm_files(plan: Plan, for_a_script: bool) -> dict[str, str]:
     """The plan's files with job.sbatch. A plan that was made `for_a_script` is run exactly as it stands."""
     _refuse_secrets(plan.spec.overrides)
+    _refuse_lost_variables(plan.spec.overrides.public)
     sbatch = render_template(
         "job.sbatch", plan, directives=_directives(plan), for_a_script=for_a_script, port=SLURM_PORT_IN_BASH
     )
@@ -49,6 +51,15 @@ def _refuse_secrets(overrides: Overrides) -> None:
             "A slurm setting holds a secret, and those are not written to files. Export it before you submit, "
             "so that the job inherits it, and write:\n  " + "\n  ".join(instead)
         )
+
+
+def _refuse_lost_variables(overrides: Overrides) -> None:
+    """Secrets reach the job in sbatch's environment, which an export list without ALL leaves behind."""
+    passed_on = exported(overrides.slurm["options"].get("export", "ALL"))
+    if "ALL" in map(str.upper, passed_on) or overrides.slurm["setup"]:  # a set-up line may set anything
+        return
+    if lost := [name for name in overrides.required_env if name not in passed_on]:
+        raise InputError(f"The slurm option export keeps {', '.join(lost)} from the job. Add it, or ALL.")
 
 
 def _as_lines(slurm: Mapping[str, Any]) -> list[str]:
