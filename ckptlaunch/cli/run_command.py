@@ -17,12 +17,13 @@ from ckptlaunch.cli.report import show_plan
 from ckptlaunch.cli.screen import Screen
 from ckptlaunch.cli.slurm_options import SlurmCommand, for_slurm, wants_slurm
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.secrets.shell_references import shell_words
+from ckptlaunch.common.secrets.hiding_streams import print_command
+from ckptlaunch.common.secrets.shell_references import assignment
 from ckptlaunch.job.job_files import read_plan
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import KEYS, flag
 from ckptlaunch.job.strategies import Backend
-from ckptlaunch.launch.command import assignment, launch_variables, refuse_missing_variables
+from ckptlaunch.launch.command import launch_variables, refuse_missing_variables, typed_command
 from ckptlaunch.launch.folder import edited_files, new_run_folder, write_folder
 from ckptlaunch.launch.nodes import JOIN_SECONDS, find_node
 from ckptlaunch.launch.preflight import check_machine
@@ -173,9 +174,9 @@ def _launch(request: Request, screen: Screen, plan: Plan, script: Script, option
         screen.line(f"{assignment(name, value)}  ", (f"# {reason}", "dim"), hang=4)
     if dry_run:
         launch.write_files()
-        click.echo(launch.command_line)
+        print_command(typed_command(launch.arguments), launch.variables)
         return 0
-    click.echo(launch.command_line, err=True)
+    print_command(typed_command(launch.arguments), launch.variables, stderr=True)
     record = launch.carry_out(lambda message: screen.line(("ckptlaunch: ", "yellow"), message, hang=2))
     with contextlib.suppress(OSError):  # after SIGHUP there may be no terminal
         show_outcome(screen, record, launch.folder.path)
@@ -197,7 +198,7 @@ def _submit(screen: Screen, plan: Plan, script: Script, options: Mapping[str, An
     if options["retries"] is not None:
         passed_on.append(f"--retries={options['retries']}")
     command = sbatch_command(folder, [*passed_on, *words])
-    click.echo(" ".join(shell_words(command)), err=not options["dry_run"])
+    print_command(command, stderr=not options["dry_run"])
     if not options["dry_run"]:
         job_id = submit(command, plan.spec.overrides.variables)
         click.echo(f"Submitted batch job {job_id}")

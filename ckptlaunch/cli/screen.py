@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Iterable, Sequence
 
+import click
 from rich.console import Console
 from rich.text import Text
 
 from ckptlaunch.common.secrets import hide
-from ckptlaunch.common.secrets.shell_references import shell_words
+from ckptlaunch.common.secrets.hiding_streams import print_command
 
 _WIDEST = 100
 _PIPE_WIDTH = 80
@@ -46,8 +47,11 @@ class Screen:
 
     def command(self, words: Sequence[str]) -> None:
         """Prints a command, broken only between words and with backslashes, so that it can still be pasted."""
-        text = _wrapped(shell_words(words), self.width)
-        self.console.print(Text(f"  {text}", style="bold"), soft_wrap=True)
+        print_command(words, stderr=self.console.stderr, lay_out=self._command_text)
+
+    def _command_text(self, shell_words: Sequence[str]) -> str:
+        text = f"  {_wrapped(shell_words, self.width)}"  # rich would turn a tab in it into spaces
+        return click.style(text, bold=True) if self.console.color_system else text
 
     def table(
         self, headings: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Sequence[int] = ()

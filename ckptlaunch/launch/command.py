@@ -1,13 +1,11 @@
 """The accelerate command of a run, and its environment."""
 
 import os
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.secrets import holds_secret
 from ckptlaunch.common.secrets.shell_references import shell_words
 from ckptlaunch.job.withholding import references_in
 from ckptlaunch.launch.nodes import Node, is_loopback
@@ -75,15 +73,13 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def assignment(name: str, value: str) -> str:
-    """As it would be typed. A secret is taken from the shell's own variable."""
-    return f'{name}="${{{name}:?}}"' if holds_secret(name, value) else f"{name}={shlex.quote(value)}"
+def typed_command(arguments: Sequence[str]) -> list[str]:
+    return ["accelerate", "launch", *arguments]
 
 
 def command_line(variables: Mapping[str, str], arguments: Sequence[str]) -> str:
     """The launch as it would be typed, without its secrets."""
-    assignments = [assignment(name, value) for name, value in variables.items()]
-    return " ".join([*assignments, "accelerate", "launch", *shell_words(arguments)])
+    return " ".join(shell_words(typed_command(arguments), variables))
 
 
 def refuse_missing_variables(spec: Spec) -> None:

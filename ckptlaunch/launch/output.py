@@ -1,5 +1,6 @@
 """Pass the ranks' output through to the terminal as it comes, and keep it in the log."""
 
+import codecs
 import contextlib
 import math
 import os
@@ -10,9 +11,9 @@ import tty
 from collections import deque
 from typing import BinaryIO
 
-from ckptlaunch.common.secrets import hide
+from ckptlaunch.common.secrets.hiding_streams import Hider
 
-_LONGEST_LINE = 2**20  # beyond it, a line is logged before it has ended
+_PAUSE_SECONDS = 0.05  # after it, a line is shown though it has not ended
 _LARGEST_PIPE = 2**20
 _SECONDS_FOR_A_SLOW_READER = 20
 _LAST_LINES = 400
@@ -28,9 +29,11 @@ class Log:
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
         self.last_errors: deque[str] = deque(maxlen=_LAST_LINES)  # kept here too, as the disk may be full
+        self._hiders = {False: Hider(), True: Hider()}
 
-    def write(self, text: str, is_error: bool = False) -> None:
-        text = hide(text)
+    def write(self, text: str, is_error: bool = False, more_follows: bool = False) -> None:
+        hider = self._hiders[is_error]
+        text = hider.take(text) if more_follows else hider.take(text) + hider.finish()
         if is_error:
             self.last_errors.extend(line[:_LONGEST_KEPT_ERROR] for line in text.splitlines() if line.strip())
         with contextlib.suppress(OSError, ValueError):
@@ -57,17 +60,20 @@ class OutputRelay(threading.Thread):
             self._read_end, self.write_end = os.pipe()
 
     def run(self) -> None:
-        unfinished = b""
+        # Bytes that are not UTF-8 are shown as they came.
+        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        hider = Hider()
+        has_ended_its_line = True
         while chunk := self._read():
-            self._show(chunk)
-            # The log takes whole lines, so that a token is never split past recognition.
-            lines, newline, unfinished = (unfinished + chunk).replace(b"\r", b"\n").rpartition(b"\n")
-            self._add_to_log(lines + newline)
-            if len(unfinished) > _LONGEST_LINE:
-                self._add_to_log(unfinished)
-                unfinished = b""
-        if unfinished:
-            self._add_to_log(unfinished + b"\n")
+            text = decoder.decode(chunk)
+            self._show(hider.take(text))
+            self._add_to_log(text, more_follows=True)
+            has_ended_its_line = chunk.endswith((b"\n", b"\r"))
+            if not has_ended_its_line and not select.select([self._read_end], [], [], _PAUSE_SECONDS)[0]:
+                self._show(hider.pause())
+        rest = decoder.decode(b"", final=True)
+        self._show(hider.take(rest) + hider.finish())
+        self._add_to_log(rest if has_ended_its_line else f"{rest}\n", more_follows=False)
         os.close(self._read_end)
 
     def finish(self) -> None:
@@ -91,11 +97,12 @@ class OutputRelay(threading.Thread):
                 break
         return b""
 
-    def _show(self, chunk: bytes) -> None:
+    def _show(self, text: str) -> None:
+        chunk = text.encode(errors="surrogateescape")
         with contextlib.suppress(OSError):  # a terminal that has gone does not stop the training
             written = 0
             while written < len(chunk):
                 written += os.write(self.stream, chunk[written:])
 
-    def _add_to_log(self, data: bytes) -> None:
-        self.log.write(data.decode(errors="replace"), is_error=self.stream == STDERR)
+    def _add_to_log(self, text: str, more_follows: bool) -> None:
+        self.log.write(text.replace("\r", "\n"), self.stream == STDERR, more_follows)

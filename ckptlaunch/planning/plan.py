@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import CannotEstimateError
+from ckptlaunch.common.secrets import hide_within
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.speed import Speed
 from ckptlaunch.estimate.verdict import Verdict
@@ -127,7 +128,7 @@ class Plan:
             "format": PLAN_FORMAT,
             "fits": self.fits,
             "verdict": self.verdict.value,
-            "not_understood": list(self.not_understood),
+            "not_understood": hide_within(self.not_understood),
             "job": job,
             "model": {
                 "parameters": shape and shape.parameters,
@@ -139,8 +140,8 @@ class Plan:
             "memory": json_values({key: getattr(self.memory, key, None) for key in _MEMORY_KEYS}),
             "speed": json_values(speed | {"training_seconds": self.training_seconds}),
             "sources": self.sources,
-            "reasons": [*reasons, *self.notes],
-            "warnings": list(self.warnings),
+            "reasons": hide_within([*reasons, *self.notes]),
+            "warnings": hide_within(self.warnings),
             "run_only": list(self.run_only),
             "alternatives": [_entry(alternative) for alternative in self.alternatives],
             "suggestions": [_entry(suggestion) for suggestion in self.suggestions],

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from itertools import count
 from random import Random
 
@@ -149,7 +150,8 @@ def what_accelerate_gets(folder, command, variables=None):
     )
     reporter.chmod(0o755)
     environment = {"PATH": f"{folder}:{os.defpath}", **(variables or {})}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     assert not (folder / "hacked").exists()
     return json.loads(done.stdout)
 
@@ -169,9 +171,9 @@ def test_other_text_is_passed_on_unchanged(attempt, source, seed):
     }
     arguments = [f"--note={awkward_text(random)}", *(f"x{awkward_text(random)}" for _ in range(30))]
     flags = [f"{flag(key)}={as_typed(value)}" for key, value in job.items()] if source == "flags" else []
-    given = {"job": {} if flags else job, "dump": yaml.safe_dump if source == "yaml" else json.dumps}
+    dump = partial(yaml.safe_dump, default_style='"') if source == "yaml" else json.dumps
 
-    result, folder = attempt(("plan", "--out", "out", "--slurm"), *flags, **given)
+    result, folder = attempt(("plan", "--out", "out", "--slurm"), *flags, job={} if flags else job, dump=dump)
     assert result.exit_code == 0, result.output
     out = folder / "out"
     stored = json.loads((out / "plan.json").read_text())["job"]

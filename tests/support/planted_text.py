@@ -47,70 +47,11 @@ SECRET_NAMES = (
     "clientSecret",
     "password",
 )
-_AWKWARD_PIECES = (
-    *[
-        "'",
-        '"',
-        "\\",
-        "$",
-        "#",
-        ":",
-        ",",
-        "=",
-        ";",
-        "&",
-        "|",
-        "*",
-        "?",
-        "~",
-        "!",
-        "%",
-        "{",
-        "}",
-        "[",
-        "]",
-        "(",
-        ")",
-        "<",
-        ">",
-        "-",
-        "@",
-    ],
-    *[
-        "$HOME",
-        "${HOME}",
-        "$(touch${IFS}hacked)",
-        "`id`",
-        "%s",
-        "{{7*7}}",
-        "[bold]",
-        "\\n",
-        "''",
-        "null",
-        "no",
-        "1.10",
-        "007",
-        "1e3",
-        "a,b=c",
-    ],
-    *[
-        "<hidden>",
-        "<|im_end|>",
-        "</s>",
-        "token",
-        "key",
-        "login",
-        "password:",
-        "EOS_TOKEN=</s>",
-        "max_tokens=512",
-    ],
-    *["https://example.com/a@b", "git@example.com:me/repo", "/home/me/.keys/token.json", "é", "日本", "😀"],
-    " ",
-    "  ",
-    "\t",
-    "\n",
-    "\xa0",
-)
+_AWKWARD_WORDS = r"""' " \ $ # : , = ; & | * ? ~ ! % { } [ ] ( ) < > - @ $HOME ${HOME} $(touch${IFS}hacked) `id` %s
+    {{7*7}} [bold] \n '' null no 1.10 007 1e3 a,b=c <hidden> <|im_end|> </s> token key login password
+    EOS_TOKEN=</s> max_tokens=512 https://example.com/a@b git@example.com:me/repo /home/me/.keys/token.json
+    é 日本 😀"""
+_AWKWARD_PIECES = (*_AWKWARD_WORDS.split(), " ", "  ", "\t", "\n", "\xa0", "\x1b[1m")
 
 
 class Planted(NamedTuple):

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from ckptlaunch.common.secrets.secret_filter import (
@@ -14,6 +14,7 @@ from ckptlaunch.common.secrets.secret_filter import (
     learn_from_arguments,
 )
 from ckptlaunch.common.secrets.secret_shapes import PRIVATE_KEY
+from ckptlaunch.common.secrets.shell_references import shell_words
 
 _MOST_HELD = 2**16  # characters
 _LONGEST_SECRET = 2**13
@@ -24,6 +25,7 @@ class Hider:
 
     def __init__(self) -> None:
         self._held = ""
+        self._shown = 0  # characters of it, which stay to tell what the rest of their line is
 
     def take(self, text: str) -> str:
         """Returns what can be shown so far."""
@@ -31,26 +33,37 @@ class Hider:
         end = max(self._held.rfind("\n"), self._held.rfind("\r")) + 1
         if len(self._held) - end > _MOST_HELD:
             return self._release(self._a_place_between_secrets())
-        return self._release(min(end, self._start_of_an_unfinished_key()))
+        return self._release(self._outside_a_private_key(end))
 
     def pause(self) -> str:
         """Returns the unfinished line too, such as a prompt or a progress bar."""
         end = len(self._held) - begins_a_known_secret(self._held)
-        return self._release(min(end, self._start_of_an_unfinished_key()))
+        return self._show(self._outside_a_private_key(end))
 
     def finish(self) -> str:
         return self._release(len(self._held))
 
-    def _release(self, end: int) -> str:
-        text, self._held = self._held[:end], self._held[end:]
-        return hide(text)
+    def _show(self, end: int) -> str:
+        if end <= self._shown:
+            return ""
+        start, self._shown = self._shown, end
+        return hide(self._held[:end], start)
 
-    def _start_of_an_unfinished_key(self) -> int:
+    def _release(self, end: int) -> str:
+        text = self._show(end)
+        self._held = self._held[end:]
+        self._shown -= end
+        return text
+
+    def _outside_a_private_key(self, end: int) -> int:
+        """`end`, or the start of the key that it would cut. Only its first line says what the others are."""
         held = self._held
-        start = held.rfind("-----BEGIN ", max(len(held) - _LONGEST_SECRET, 0))
+        start = held.rfind("-----BEGIN ", max(len(held) - _LONGEST_SECRET, 0), end)
         key = PRIVATE_KEY.match(held, start) if start >= 0 else None
-        may_go_on = key and not key["end"] and held[key.end() :].strip().count("\n") == 0
-        return start if may_go_on else len(held)
+        if key is None:
+            return end
+        may_go_on = not key["end"] and "\n" not in held[key.end() :].strip()
+        return start if may_go_on or end < key.end() else end
 
     def _a_place_between_secrets(self) -> int:
         """Where to cut a line that is too long to hold."""
@@ -92,10 +105,25 @@ class HidingStream:
 
 def print_json(value: Any) -> None:
     """Prints data. It is filtered value by value, which no secret can turn into something other than JSON."""
-    output = sys.stdout
-    write = output.write_hidden if isinstance(output, HidingStream) else output.write
-    write(json.dumps(hide_within(value), indent=2) + "\n")
-    output.flush()
+    _print_as_it_is(json.dumps(hide_within(value), indent=2), sys.stdout)
+
+
+def print_command(
+    words: Sequence[str],
+    variables: Mapping[str, str] | None = None,
+    *,
+    stderr: bool = False,
+    lay_out: Callable[[list[str]], str] = " ".join,
+) -> None:
+    """Prints a command that can be pasted. A variable stands for each secret, since a mark would be run."""
+    _print_as_it_is(lay_out(shell_words(words, variables or {})), sys.stderr if stderr else sys.stdout)
+
+
+def _print_as_it_is(line: str, stream: TextIO) -> None:
+    stream.flush()
+    write = stream.write_hidden if isinstance(stream, HidingStream) else stream.write
+    write(f"{line}\n")
+    stream.flush()
 
 
 @contextlib.contextmanager

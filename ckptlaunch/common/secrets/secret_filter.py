@@ -4,9 +4,10 @@ import json
 import os
 import re
 import sys
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -17,6 +18,7 @@ HIDDEN = "<hidden>"
 
 _SHORTEST_SOUGHT = 6
 _LONGEST_COMMON_WORD = 9
+_MOST_LEARNED_FROM = 2**18  # characters of a file, which is far more than any config has
 _MOST_FROM_ONE_TEXT = 100  # each is looked for in every line
 
 
@@ -33,9 +35,9 @@ class _Known:
         if value in self.values:
             return
         self.values.add(value)
-        # A key of several lines, or a user with a password, is also printed in parts.
-        parts = [part for part in (*value.splitlines(), *value.split(":")) if looks_random(part)]
-        for secret in (value, *parts):
+        # A key of several lines, a user with a password or a token with a prefix is also printed in parts.
+        parts = (*value.splitlines(), *value.split(":"), *re.findall(r"[A-Za-z0-9]{20,}", value))
+        for secret in (value, *filter(looks_random, parts[:_MOST_FROM_ONE_TEXT])):
             is_common = secret.isdigit() or (secret.isalpha() and secret[1:].islower())
             if looks_random(secret):
                 self.unmistakable |= dict.fromkeys(_spellings(secret), name)
@@ -53,8 +55,8 @@ class _Known:
             self.add_from(f"{name}={value}" if name.lower().endswith("proxy") else value)
 
     def add_arguments(self, words: Sequence[str]) -> None:
-        for previous, word in pairwise(["", *words]):
-            for found in in_argument(previous, word):
+        for word, secrets in zip(words, in_arguments(words), strict=True):
+            for found in secrets:
                 self.add(found.name, word[found.start : found.end])
 
 
@@ -78,7 +80,7 @@ def forget_secrets() -> None:
 
 
 def learn_from(text: str) -> None:
-    _known().add_from(text)
+    _known().add_from(text[:_MOST_LEARNED_FROM])
 
 
 def learn_from_variables(variables: Mapping[str, str]) -> None:
@@ -89,8 +91,23 @@ def learn_from_arguments(words: Sequence[str]) -> None:
     _known().add_arguments(words)
 
 
-def in_argument(previous: str, word: str) -> list[Found]:
-    """The secrets in a word of a command line. There a value runs to the word's end, whatever it holds."""
+def in_arguments(words: Sequence[str]) -> list[list[Found]]:
+    """The secrets in each word of a command line."""
+    secrets = [_in_argument(previous, word) for previous, word in pairwise(["", *words])]
+    # Several words may mark one, as in `wandb login KEY`.
+    line = " ".join(words)
+    starts = list(accumulate((len(word) + 1 for word in words), initial=0))
+    for found in find_secrets(line):
+        number = bisect(starts, found.start) - 1
+        start = found.start - starts[number]
+        end = min(found.end - starts[number], len(words[number]))
+        if looks_random(words[number][start:end]):
+            secrets[number].append(found._replace(start=start, end=end))
+    return secrets
+
+
+def _in_argument(previous: str, word: str) -> list[Found]:
+    """In a command line a value runs to its word's end, whatever it holds."""
     is_a_flags_value = previous.startswith("-") and "=" not in previous and not word.startswith("--")
     if is_a_flags_value and is_secret(previous, word):
         return [Found(0, len(word), previous.lstrip("-").replace("-", "_").upper())]
@@ -105,7 +122,7 @@ def in_argument(previous: str, word: str) -> list[Found]:
                 Found(start, start + len(before_the_next_variable), name_alone.upper()),
                 *find_secrets(word),
             ]
-    return find_secrets(word)
+    return list(find_secrets(word))
 
 
 def _occurrences(text: str, spellings: Mapping[str, str], as_whole_words: bool) -> Iterator[Found]:
@@ -150,9 +167,9 @@ def joined(found: Iterable[Found]) -> list[Found]:
     return places
 
 
-def _masked(text: str, found: Iterable[Found]) -> str:
-    pieces, position = [], 0
-    for place in joined(found):
+def _masked(text: str, found: Iterable[Found], position: int = 0) -> str:
+    pieces = []
+    for place in joined([each for each in found if each.end > position]):
         pieces += [text[position : place.start], HIDDEN]
         position = place.end
     return "".join(pieces) + text[position:]
@@ -165,9 +182,9 @@ def _marked_in(text: str) -> list[Found]:
     ]
 
 
-def hide(text: str) -> str:
-    """Text for people to read, with a mark in place of each secret."""
-    return _masked(text, [*_marked_in(text), *known_in(text)])
+def hide(text: str, start: int = 0) -> str:
+    """Text for people to read, with a mark in place of each secret. What precedes `start` is only context."""
+    return _masked(text, [*_marked_in(text), *known_in(text)], start)
 
 
 def _beyond_doubt(text: str) -> list[Found]:

@@ -34,16 +34,17 @@ _NOT_CREDENTIALS = _set(
 # A name that starts or ends so says something about a secret, such as where it is.
 _SWITCHES = _set("no disable skip")
 _ABOUT_A_SECRET = _set(
-    """backend budget count dim dir enabled endpoint env file helper host id ids index len length limit method
-    mode name names path provider size sock type uri url user username var"""
+    """backend budget count dim dir enabled endpoint env file helper host id ids index indices len length limit
+    method mode name names path provider size sock strategy type uri url user username var"""
 )
 
 _NOTHING = _set("0 1 true false yes no on off none null auto required")
-_SPECIAL_TOKEN = r"<.*>|\[[A-Z_]+\]|\*+|\.\.\."  # also what others put in a secret's place
+_SPECIAL_TOKEN = r"<.*>|\[[A-Z_]+\]|\*+|\.{3}\W*"  # also what others put in a secret's place
 _REFERENCE = r"\$[A-Z_][A-Z0-9_]*|\$\{\w.*|\$\(.*|`.*`"
 _PATH = r"(~\w*|\.\.?|\$\w+)?/[\w.@/ -]*|[\w.@/-]+\.(jsonl?|ya?ml|txt|pem|key|crt|p12|env|ini|cfg|toml)"
 _BASE64 = r"(?=.*[A-Z])(?=.*[a-z])[A-Za-z0-9/]{32,}"  # may start with a slash, as a path does
 _WORDS = r"[A-Z]?[a-z]{1,15}([ ,._-]+[A-Z]?[a-z]{1,15})*"
+_CLASS_NAME = r"([A-Z][a-z]{2,15}+\d?){3,}"
 _NUMBER = r"[-+]?\d{0,7}\.\d+(e[-+]?\d+)?|[-+]?\d{1,5}(e[-+]?\d+)?"
 _UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}"
 _SHORTEST_RANDOM_RUN = 10
@@ -120,6 +121,7 @@ def looks_random(value: str) -> bool:
     value = value[:_LONGEST_JUDGED]
     for run in re.findall(rf"[A-Za-z0-9]{{{_SHORTEST_RANDOM_RUN},}}", value):
         mixes_letters_and_digits = not (run.isalpha() or run.isdigit())
-        if mixes_letters_and_digits or len(run) >= 2 * _SHORTEST_RANDOM_RUN:
+        is_unlike_a_word = mixes_letters_and_digits or len(run) >= 2 * _SHORTEST_RANDOM_RUN
+        if is_unlike_a_word and not re.fullmatch(_CLASS_NAME, run):
             return True
     return bool(re.search(_UUID, value))

@@ -6,6 +6,7 @@ time in proportion to the text.
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from ckptlaunch.common.secrets.secret_names import (
@@ -56,6 +57,7 @@ _VALUE = re.compile(rf"""\\+"(?P<escaped>[^"\\\n]*+)\\|(?P<quoted>{_QUOTED}++)|[
 _WORD = re.compile(rf"[ \t]+(?:{_QUOTED}|[^\s;&|<>#])+")
 _NAME_SO_FAR = re.compile(r"[\w.-]*")
 _LONGEST_NAME = 80
+_LONGEST_OPENING = 200
 _AFTER_A_NAME = (
     r"[\w.-]{,40}+"
     r"""(?:(?P<assigns>\\*+["']?\]?[ \t]{,8}[=:](?![=:/]{2}|[=:?])[ \t]{,8})|(?P<follows>[ \t]{1,8}|["'], ?))"""
@@ -94,7 +96,10 @@ _IN_CONTEXT = (
     ),
 )
 _LOGIN = re.compile(r"""login(?<= login)(?=[ \t])""")
+_MOST_LOGIN_ARGUMENTS = 12
+_ADDRESS = re.compile(r"\w+://.*|[\w.@-]+\.[a-z]+([:/].*)?")
 _TAKES_A_KEY = ("wandb", "swanlab", "comet", "huggingface-cli", "auth", "vault")  # before `login`
+_MAY_PRECEDE_A_KEY = ("", "--relogin", "--verify", "--cloud", "-k")
 _NOT_A_KEY_AFTER = ("-u", "--user", "--username", "--host", "--entity", "--region", "--tenant", "--profile")
 
 
@@ -103,10 +108,11 @@ def folded(text: str) -> str:
     return text.replace("İ", "I").lower()  # the only letter that would become two
 
 
-def find_secrets(text: str) -> list[Found]:
+@lru_cache(maxsize=4)  # a rank's output is looked at for the terminal, and then for the log
+def find_secrets(text: str) -> tuple[Found, ...]:
     """Where the secrets are. Two may overlap."""
     lower = folded(text)
-    return [*_named(text, lower), *_issued(text), *_in_context(text, lower), *_after_login(text, lower)]
+    return (*_named(text, lower), *_issued(text), *_in_context(text, lower), *_after_login(text, lower))
 
 
 def _issued(text: str) -> Iterator[Found]:
@@ -131,9 +137,8 @@ def _in_context(text: str, lower: str) -> Iterator[Found]:
         if cue in lower:
             for match in re.finditer(pattern, lower):
                 start, end = match.span("secret")
-                if not cannot_be_secret(text[start:end].rpartition(":")[2].strip("'")) or _is_user_alone(
-                    text[start:end]
-                ):
+                password = text[start:end].rpartition(":")[2].strip("'")
+                if not cannot_be_secret(password) or _is_user_alone(text[start:end]):
                     yield Found(start, end, name)
 
 
@@ -152,7 +157,12 @@ def _named(text: str, lower: str) -> Iterator[Found]:
             name = _name_before(text, match.start(match.lastgroup or 0))
             if match.start() < covered or suspicion(name) is Suspicion.NONE:
                 continue
-            if found := _value_of(name, text, match.end(), is_assigned=bool(match["assigns"])):
+            is_assigned = bool(match["assigns"])
+            # A value is judged by its start, and only a secret is followed to its end.
+            opening = text[match.end() - 1 : match.end() + _LONGEST_OPENING]
+            if _value_of(name, opening, 1, is_assigned) and (
+                found := _value_of(name, text, match.end(), is_assigned)
+            ):
                 covered = found.end
                 yield found
 
@@ -166,6 +176,8 @@ def _name_before(text: str, end: int) -> str:
 def _value_of(name: str, text: str, position: int, is_assigned: bool) -> Found | None:
     is_a_flag = name.startswith("--")
     if not (is_assigned or is_a_flag or "_" in name):
+        return None
+    if text.startswith(("{", "[", "(", "--"), position):
         return None
     start, end = _value_at(text, position)
     if scheme := _SCHEME.match(text, start):
@@ -208,19 +220,26 @@ def _after_login(text: str, lower: str) -> Iterator[Found]:
     """The key in a command such as `wandb login --relogin KEY` or `docker login -p KEY`."""
     for login in _LOGIN.finditer(lower):
         takes_a_key = lower.endswith(_TAKES_A_KEY, 0, login.start() - 1)
-        position, previous = login.end(), ""
-        while (word := _WORD.match(text, position)) and position < login.end() + 4 * _LONGEST_NAME:
-            start, end = _value_at(text, word.end() - len(word[0].lstrip()))
+        previous = ""
+        for start, end in _arguments_of_login(text, login.end()):
             value = text[start:end]
-            is_an_address = re.fullmatch(r"\w+://.*|[\w.-]+\.[a-z]+([:/].*)?", value)
-            if not (
-                value.startswith("-")
-                or previous in _NOT_A_KEY_AFTER
-                or is_an_address
-                or cannot_be_secret(value)
-            ):
+            if previous not in _NOT_A_KEY_AFTER and _may_be_a_key(value):
                 if previous == "-p" or looks_random(value):
                     yield Found(start, end, "LOGIN_TOKEN")
-                elif takes_a_key:
+                elif takes_a_key and previous in _MAY_PRECEDE_A_KEY:
                     yield Found(start, end, "LOGIN_TOKEN", not _may_be_prose(value))
-            position, previous = word.end(), value
+            previous = value
+
+
+def _arguments_of_login(text: str, position: int) -> Iterator[tuple[int, int]]:
+    for _ in range(_MOST_LOGIN_ARGUMENTS):
+        word = _WORD.match(text, position)
+        if word is None or word[0].strip().lower() == "login":
+            return
+        yield _value_at(text, word.end() - len(word[0].lstrip()))
+        position = word.end()
+
+
+def _may_be_a_key(argument: str) -> bool:
+    is_an_address = _ADDRESS.fullmatch(argument[:_LONGEST_OPENING])
+    return not (argument.startswith("-") or is_an_address or cannot_be_secret(argument))

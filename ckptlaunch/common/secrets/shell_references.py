@@ -1,37 +1,43 @@
 """Shell text in which a variable stands for each secret. Unlike a mark, that cannot be mistaken for the value."""
 
+import os
 import re
 import shlex
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, count
 
-from ckptlaunch.common.secrets.secret_filter import in_argument, joined, known_in
+from ckptlaunch.common.secrets.secret_filter import holds_secret, in_arguments, joined, known_in
 from ckptlaunch.common.secrets.secret_shapes import Found, find_secrets
 
 
 class _Variables:
-    """Gives each secret of one command a variable of its own."""
+    """Gives each secret of one command a variable of its own, and none that holds something else."""
 
-    def __init__(self) -> None:
-        self._by_secret: dict[str, str] = {}
+    def __init__(self, taken: Mapping[str, str]) -> None:
+        self._values = dict(taken)
 
     def reference(self, text: str, found: Found) -> str:
         """The shell stops at it unless the variable is set."""
         secret = text[found.start : found.end]
-        if secret not in self._by_secret:
-            name = found.name if re.fullmatch(r"[A-Za-z_]\w*", found.name, re.ASCII) else "SECRET"
-            is_taken = name in self._by_secret.values()
-            self._by_secret[secret] = f"{name}_{len(self._by_secret) + 1}" if is_taken else name
-        return f"${{{self._by_secret[secret]}:?}}"
+        stem = found.name if re.fullmatch(r"[A-Za-z_]\w*", found.name, re.ASCII) else "SECRET"
+        names = chain([stem], (f"{stem}_{number}" for number in count(2)))
+        name = next(name for name in names if self._values.setdefault(name, secret) == secret)
+        return f"${{{name}:?}}"
 
 
-def shell_words(words: Sequence[str]) -> list[str]:
-    """The words of a command, quoted for a shell."""
-    variables = _Variables()
-    return [
-        _quoted(word, [*in_argument(previous, word), *known_in(word)], variables)
-        for previous, word in pairwise(["", *words])
+def assignment(name: str, value: str) -> str:
+    """As it would be typed. A secret is taken from the shell's own variable."""
+    return f'{name}="${{{name}:?}}"' if holds_secret(name, value) else f"{name}={shlex.quote(value)}"
+
+
+def shell_words(words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
+    """The words of a command, quoted for a shell, after those that set its variables."""
+    references = _Variables({**os.environ, **variables})
+    quoted = [
+        _quoted(word, [*secrets, *known_in(word)], references)
+        for word, secrets in zip(words, in_arguments(words), strict=True)
     ]
+    return [*(assignment(name, value) for name, value in variables.items()), *quoted]
 
 
 def _quoted(word: str, secrets: Iterable[Found], variables: _Variables) -> str:
@@ -46,7 +52,7 @@ def _quoted(word: str, secrets: Iterable[Found], variables: _Variables) -> str:
 
 def shell_lines(lines: Iterable[str]) -> list[str]:
     """Lines of shell that do the same once the variables are set."""
-    variables = _Variables()
+    variables = _Variables({})
     return [_rewritten(line, variables) for line in lines]
 
 
