@@ -54,7 +54,7 @@ _SHOWN_IN_OUTPUT = (
         next_step="Make room, or change the script's output_dir or save_total_limit. "
         "Then run again with --resume and the same --out.",
         pattern=r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"
-        r"|inline_container\.cc.*unexpected pos",
+        r"|inline_container\.cc.*unexpected pos|basic_ios::clear: iostream error|File too large",
     ),
     Cause(
         name="deepspeed-build",

@@ -72,9 +72,9 @@ def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, surv
         recorder.watch_updates()
         last_word.install(rank, recorder)
         if _uses_transformers(rank):
-            from ckptlaunch.runtime import resume
+            from ckptlaunch.runtime.resume import Checkpoints
 
-            resume.install(rank, recorder, survive_sigterm)
+            Checkpoints(rank, recorder, survive_sigterm).install()
         with _looking_after_the_script(rank, recorder):
             run_script(words)
     except MissingNameError as error:

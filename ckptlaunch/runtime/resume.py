@@ -1,92 +1,155 @@
-"""Note each complete checkpoint of a Trainer, resume from the last, and save one when asked to stop."""
+"""Note each complete checkpoint of a Trainer, resume from the newest, and save one when asked to stop."""
 
+import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from ckptlaunch.common import patching
+from ckptlaunch.runtime import optimizer_state
+from ckptlaunch.runtime.checkpoint_files import damage, own_checkpoints, stamp, step_of
 from ckptlaunch.runtime.preemption import surviving_sigterm
 from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.runtime.ranks_together import from_first_rank, true_on_any_rank, wait_for_all_ranks
 from ckptlaunch.runtime.recorder import Recorder
 
 
-def install(rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
-    """Patches the Trainer. Checkpoints are listed by the number of the call of `train` that wrote them."""
-    # Only this run's own are listed, so an older run's checkpoint in the same output_dir is never taken up.
-    checkpoints: dict[str, dict[str, Any]] = recorder.folder.checkpoints.read() or {}
-    calls = 0  # a script may train in stages
+class Checkpoints:
+    """A run's checkpoints, by the number of the call of `train` that wrote them: a script may train in stages."""
 
-    @patching.around("transformers:Trainer.train")
-    def train(
-        original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    def __init__(self, rank: Rank, recorder: Recorder, survive_sigterm: bool) -> None:
+        self.rank = rank
+        self.recorder = recorder
+        self.survive_sigterm = survive_sigterm
+        self.noted: dict[str, dict[str, Any]] = recorder.folder.checkpoints.read() or {}
+        self.calls = 0
+        self.run = 0  # tells this call's checkpoints from any others in the same output_dir
+        self.awaiting_stamp: Path | None = None
+        self.just_saved: Path | None = None
+
+    def install(self) -> None:
+        optimizer_state.install()
+        patching.around("transformers:Trainer.train")(self._train)
+        patching.around("transformers:Trainer._save_checkpoint")(self._save)
+        patching.around("transformers:Trainer._save_rng_state")(self._save_last_part)
+        patching.around("transformers:Trainer.evaluate")(self._evaluate)
+        patching.around("transformers:Trainer._maybe_log_save_evaluate")(self._end_step)
+
+    @property
+    def last(self) -> dict[str, Any]:
+        return self.noted.get(str(self.calls), {})
+
+    def _train(
+        self, original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        nonlocal calls
-        calls += 1
-        if last := checkpoints.get(str(calls)):
-            resume_from_checkpoint = last["path"]
-            if not Path(last["path"], "trainer_state.json").is_file():
-                rank.stop(
-                    f"cannot resume, as {last['path']} is gone or is not on this node. Put it back, or drop --resume "
-                    "and name another in the script.",
-                    2,
-                )
-            rank.say(f"resuming from {last['path']}")
-        recorder.write(can_save=True)
+        self.calls += 1
+        self.run = self.last.get("run", 0)
+        if self.last and (newest := self._take_up_newest(trainer)):
+            resume_from_checkpoint = str(newest)
+        self.recorder.write(can_save=True)
         try:
-            with surviving_sigterm(survive_sigterm):
+            with surviving_sigterm(self.survive_sigterm):
                 result = original(trainer, resume_from_checkpoint, *args, **kwargs)
         finally:
-            recorder.write(can_save=False)
-        recorder.phase = "finish"
+            self.recorder.write(can_save=False)
+        self.recorder.phase = "finish"
         return result
 
-    @patching.around("transformers:Trainer._save_checkpoint")
-    def save(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        with recorder.pause("save"):
-            original(trainer, *args, **kwargs)
-        if trainer.args.save_only_model or trainer.hp_search_backend is not None:
-            return
-        _wait_for_all_ranks(trainer)  # it is complete only when every rank has written its part
-        step = trainer.state.global_step
-        checkpoints[str(calls)] = {
-            "path": str(Path(trainer.args.output_dir, f"checkpoint-{step}")),
-            "step": step,
-        }
-        if trainer.args.local_process_index == 0:
-            recorder.folder.checkpoints.write(checkpoints)
+    def _take_up_newest(self, trainer: Any) -> Path | None:
+        """Finds the newest checkpoint of this call that is complete on every node."""
+        args = trainer.args
+        own = None
+        if args.process_index == 0:
+            own = own_checkpoints(self.last, Path(args.output_dir), bool(args.save_total_limit))
+        ranks_writing_here = 1 if args.save_on_each_node else args.world_size
+        newest_first: list[Path] = from_first_rank(own, args.device)
+        for checkpoint in newest_first:
+            fault = damage(checkpoint, ranks_writing_here) if args.local_process_index == 0 else None
+            if not true_on_any_rank(fault is not None, args.device):
+                self.rank.say(f"resuming from {checkpoint}")
+                self._note(trainer, checkpoint)
+                return checkpoint
+            self.rank.say(f"passing over {checkpoint}: {fault or 'another node lacks it, or a part of it'}")
+        if not self._later_stage(trainer):
+            self.rank.stop(
+                f"cannot resume, as {self.last['path']} is gone, damaged or saved over, and this run has no other "
+                "complete checkpoint. Put it back, or drop --resume and name another in the script.",
+                2,
+            )
+        self.rank.say("this stage starts again, as a later one has taken the place of its checkpoints")
+        return None
 
-    @patching.around("transformers:Trainer.evaluate")
-    def evaluate(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with recorder.pause("evaluation"):
+    def _later_stage(self, trainer: Any) -> dict[str, Any] | None:
+        """The checkpoint of a later call in the same output_dir. A stage that is repeated must not push it out."""
+        later = [entry for call, entry in self.noted.items() if int(call) > self.calls]
+        output_dir = Path(trainer.args.output_dir)
+        return next((entry for entry in reversed(later) if Path(entry["path"]).parent == output_dir), None)
+
+    def _save(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if self._later_stage(trainer):
+            return
+        can_be_resumed = not trainer.args.save_only_model and trainer.hp_search_backend is None
+        checkpoint = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+        if can_be_resumed:
+            # Not from `random`, whose state is the script's.
+            self.run = self.run or from_first_rank(int.from_bytes(os.urandom(6)), trainer.args.device)
+            self.awaiting_stamp = checkpoint
+        with self.recorder.pause("save"):
+            original(trainer, *args, **kwargs)
+        if not can_be_resumed:
+            return
+        self._stamp(trainer)  # a subclass may have saved the random state in its own way
+        wait_for_all_ranks(trainer.args.device)
+        self.just_saved = checkpoint
+        self._note(trainer, checkpoint)
+
+    def _note(self, trainer: Any, checkpoint: Path) -> None:
+        entry = {"path": str(checkpoint), "step": step_of(checkpoint)}
+        # A checkpoint of release 0.1.0 belongs to no number.
+        self.noted[str(self.calls)] = entry | {"run": self.run} if self.run else entry
+        listing = self.recorder.folder.checkpoints
+        if trainer.args.local_process_index == 0 and not listing.write(self.noted):
+            self.rank.say(f"{listing.path} could not be written, so --resume may not find {checkpoint}")
+
+    def _save_last_part(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        original(trainer, *args, **kwargs)
+        self._stamp(trainer)
+
+    def _stamp(self, trainer: Any) -> None:
+        checkpoint, self.awaiting_stamp = self.awaiting_stamp, None
+        if checkpoint is None:
+            return
+        # Left alone, rank 0 would go on to remove older checkpoints while another rank may yet fail to write.
+        wait_for_all_ranks(trainer.args.device)
+        if trainer.args.should_save:
+            stamp(checkpoint, self.run)
+
+    def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.recorder.pause("evaluation"):
             return original(*args, **kwargs)
 
-    @patching.around("transformers:Trainer._maybe_log_save_evaluate")
-    def save_and_stop_if_asked(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def _end_step(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         original(trainer, *args, **kwargs)
-        step = trainer.state.global_step
-        asked_to_stop = _true_on_any_rank(trainer, recorder.folder.stop_request.exists())
-        if not asked_to_stop or trainer.control.should_training_stop or trainer.hp_search_backend is not None:
-            return
-        if checkpoints.get(str(calls), {}).get("step") != step:
+        asked_to_stop = true_on_any_rank(self.recorder.folder.stop_request.exists(), trainer.args.device)
+        self._stamp_again(trainer)
+        if asked_to_stop and not trainer.control.should_training_stop and trainer.hp_search_backend is None:
+            self._save_and_stop(trainer)
+
+    def _stamp_again(self, trainer: Any) -> None:
+        """The script's callbacks may have changed the checkpoint that was just saved, or moved it away."""
+        checkpoint, self.just_saved = self.just_saved, None
+        if checkpoint and trainer.args.should_save:
+            with contextlib.suppress(OSError):
+                stamp(checkpoint, self.run)
+
+    def _save_and_stop(self, trainer: Any) -> None:
+        if self.last.get("step") != trainer.state.global_step:
             # A whole checkpoint, which pushes none of the script's own out.
             trainer.args.save_only_model = False
             trainer.args.save_total_limit = None
             trainer._save_checkpoint(trainer.model_wrapped, None)
-        recorder.write(saved_and_stopped=checkpoints[str(calls)]["path"])
+            wait_for_all_ranks(trainer.args.device)
+            self._stamp_again(trainer)
+        self.recorder.write(saved_and_stopped=(self._later_stage(trainer) or self.last)["path"])
         # After a return, the script would save the model as if it were finished.
         raise SystemExit(0)
-
-
-def _wait_for_all_ranks(trainer: Any) -> None:
-    _true_on_any_rank(trainer, true_here=False)  # no rank has the answer until all have given theirs
-
-
-def _true_on_any_rank(trainer: Any, true_here: bool) -> bool:
-    """Asks every rank, all of which must call this."""
-    if not dist.is_initialized():
-        return true_here
-    votes = torch.tensor([int(true_here)], device=trainer.args.device)
-    dist.all_reduce(votes)
-    return bool(votes.item())

@@ -1,0 +1,59 @@
+"""Let FSDP2 save and resume an optimizer that does not hold one state for each parameter, as torch expects.
+
+Plain SGD holds none, nor does a parameter that has had no gradient yet. Adagrad holds too many.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckptlaunch.common import patching
+from ckptlaunch.runtime.ranks_together import from_first_rank
+
+
+def install() -> None:
+    @patching.around("transformers:Trainer._save_optimizer_and_scheduler")
+    def save(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if trainer.accelerator.is_fsdp2:
+            _forget_replaced_parameters(trainer.optimizer)
+        return original(trainer, *args, **kwargs)
+
+    @patching.around("transformers:Trainer._load_optimizer_and_scheduler")
+    def load(original: Any, trainer: Any, checkpoint: str | None) -> Any:
+        if not trainer.accelerator.is_fsdp2:
+            return original(trainer, checkpoint)
+        _forget_replaced_parameters(trainer.optimizer)
+        set_state = partial(_set_state, trainer.args.device)
+        with patching.around("torch.distributed.checkpoint.state_dict:set_optimizer_state_dict")(set_state):
+            return original(trainer, checkpoint)
+
+
+def _forget_replaced_parameters(optimizer: Any) -> None:
+    """Adagrad makes its state when it is built, for parameters whose place the shards then take."""
+    present = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    for parameter in [each for each in optimizer.state if id(each) not in present]:
+        del optimizer.state[parameter]
+
+
+def _set_state(
+    device: torch.device, original: Any, model: Any, optimizer: Any, saved: Any, *, options: Any
+) -> None:
+    if not options.full_state_dict:
+        original(model, optimizer, saved, options=options)
+        return
+    # Only rank 0 has read the file.
+    groups, with_state = from_first_rank(saved and (saved["param_groups"], set(saved["state"])), device)
+    without_state = []
+    for group, saved_group in zip(optimizer.param_groups, groups, strict=True):
+        named = zip(saved_group["params"], group["params"], strict=True)
+        without_state += [parameter for name, parameter in named if name not in with_state]
+        # The scheduler's own state would leave the first step at the initial rate.
+        group.update({key: value for key, value in saved_group.items() if key != "params"})
+    if with_state:
+        original(
+            model, optimizer, saved, options=replace(options, strict=options.strict and not without_state)
+        )
+    for parameter in without_state:
+        optimizer.state.pop(parameter, None)  # torch makes up a state for each before it loads

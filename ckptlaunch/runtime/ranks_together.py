@@ -1,0 +1,25 @@
+"""Small exchanges between the ranks. Every rank must make the same call."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def true_on_any_rank(true_here: bool, device: torch.device) -> bool:
+    if not dist.is_initialized():
+        return true_here
+    votes = torch.tensor([int(true_here)], device=device)
+    dist.all_reduce(votes)
+    return bool(votes.item())
+
+
+def wait_for_all_ranks(device: torch.device) -> None:
+    true_on_any_rank(False, device)  # no rank has the answer until all have given theirs
+
+
+def from_first_rank(value: Any, device: torch.device) -> Any:
+    values = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(values, src=0, device=device)
+    return values[0]
