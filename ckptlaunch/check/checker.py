@@ -13,7 +13,7 @@ from ckptlaunch.check.grouping import groups, launches
 from ckptlaunch.check.launch import COMMAND_LINE, Launch
 from ckptlaunch.check.launch_plans import with_plan
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.hardware.gpus import find_gpu
+from ckptlaunch.hardware.gpu_names import find_gpu
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.configs.settings import Config
 from ckptlaunch.libraries.script_arguments import parse_flags

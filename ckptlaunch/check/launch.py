@@ -7,7 +7,8 @@ from typing import Any
 
 from ckptlaunch.check.config_files import LAUNCH_ARGUMENTS, ConfigFile, Kind
 from ckptlaunch.common.mappings import json_mapping, section
-from ckptlaunch.hardware.gpus import Gpu, find_gpu
+from ckptlaunch.hardware.gpu_names import find_gpu
+from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries import trainer_keys
 from ckptlaunch.libraries.configs.deepspeed_settings import (

@@ -6,6 +6,7 @@ from ckptlaunch.cli.screen import Screen
 from ckptlaunch.common.units import gib
 from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.gpus import GPUS
+from ckptlaunch.hardware.visible_gpus import DetectionError, visible_devices
 
 
 @click.command()
@@ -25,6 +26,12 @@ def gpus() -> None:
     screen = Screen()
     headings = ("gpu_type", "GiB", "bf16", "TFLOPS", "GPU link GB/s", "host link GB/s")
     screen.table(headings, rows, right=(1, 3, 4, 5))
-    found = ", ".join(f"{device.name} ({gib(device.usable)})" for device in detect.visible_devices())
     screen.line()
-    screen.line(f"This machine: {found or 'no GPU'}; {gib(detect.host_memory())} of host memory.", hang=2)
+    screen.line(f"This machine: {_gpus_here()}; {gib(detect.host_memory())} of host memory.", hang=2)
+
+
+def _gpus_here() -> str:
+    try:
+        return ", ".join(f"{device.name} ({gib(device.usable)})" for device in visible_devices()) or "no GPU"
+    except DetectionError as error:
+        return str(error)

@@ -32,7 +32,7 @@ def blas_workspace(gpu: Gpu) -> int:
     """cuBLAS's workspaces. torch gives it one for the forward thread and one for the backward thread."""
     if gpu.is_cpu:
         return 0
-    if gpu.generation in ("hopper", "blackwell", "cdna3"):
+    if gpu.generation in ("hopper", "blackwell", "cdna3", "cdna4"):
         return 2 * 32 * MIB
     return 2 * (8 * MIB + 128 * 1024)
 

@@ -122,7 +122,7 @@ def _host_phases(rank: Holdings, required: int) -> dict[str, int]:
     """The host memory of one node, by phase."""
     machine = rank.spec.machine
     per_process = margin.process_memory(machine.gpu)
-    if machine.on_cpu:
+    if machine.on_cpu or machine.gpu.shares_host_memory:
         per_process += required  # the ranks' tensors are in host memory too
     processes = machine.gpus_per_node * per_process
     checkpoints = machine.gpus_per_node * rank.offloaded * margin.pinned_size(rank.workload.hidden_bytes)

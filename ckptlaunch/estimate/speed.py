@@ -30,13 +30,14 @@ class Efficiency(NamedTuple):
 
 
 EFFICIENCY = {
+    "pascal": Efficiency(matmul=0.80, attention=0.25, bandwidth=0.75),
     "turing": Efficiency(matmul=0.55, attention=0.20, bandwidth=0.75),
     "volta": Efficiency(matmul=0.70, attention=0.25, bandwidth=0.75),
     "ampere": Efficiency(matmul=0.80, attention=0.55, bandwidth=0.70),
     "ada": Efficiency(matmul=0.95, attention=0.35, bandwidth=0.95),
     "hopper": Efficiency(matmul=0.65, attention=0.35, bandwidth=0.75),
     "blackwell": Efficiency(matmul=0.60, attention=0.30, bandwidth=0.75),
-    "cdna3": Efficiency(matmul=0.45, attention=0.25, bandwidth=0.65),
+    **dict.fromkeys(("cdna2", "cdna3", "cdna4"), Efficiency(matmul=0.45, attention=0.25, bandwidth=0.65)),
     "cpu": Efficiency(matmul=0.80, attention=0.55, bandwidth=0.75),
 }
 KERNEL_LAUNCH_SECONDS = 20e-6  # Python and the dispatcher, for each kernel

@@ -1,85 +1,13 @@
-"""What this machine has, found without importing torch."""
+"""What this machine has, and what a scheduler has given this job."""
 
 import os
 import re
-import shutil
-import sys
-from collections.abc import Mapping
-from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptlaunch.common.units import MIB
-from ckptlaunch.hardware.gpus import lookup
 
-_QUERY = "--query-gpu=index,uuid,name,memory.total,memory.free,compute_cap"
-# For what nvidia-smi cannot size (ROCm, MIG slices, unified memory), torch is asked in a child process.
-_TORCH_QUERY = """
-import torch
-for i in range(torch.cuda.device_count()):
-    free, total = torch.cuda.mem_get_info(i)
-    print(i, i, torch.cuda.get_device_name(i), total >> 20, free >> 20, torch.cuda.get_device_capability(i)[0], sep=",")
-"""
-# nvidia-smi's total includes what the driver keeps for itself: up to 3% on the cards in the table.
-_USABLE_SHARE = 0.97
-_LEAST_SHARE_OF_THE_SAME_CARD = 0.9  # with less, the table's card is a smaller one of the same name
-_AMPERE = 8  # the compute capability that brought bf16
-_ROCM_DEVICE = Path("/dev/kfd")
-_QUERY_SECONDS = 60
-
-
-class Device(NamedTuple):
-    number: str
-    uuid: str
-    name: str
-    total: int  # bytes, like the next
-    free: int
-    capability: float
-
-    @property
-    def gpu_type(self) -> str:
-        gpu = lookup(self.name)
-        return gpu.name if gpu else self.name.lower()
-
-    @property
-    def has_bf16(self) -> bool:
-        return self.capability >= _AMPERE
-
-    @property
-    def usable(self) -> int:
-        """The memory that torch would report."""
-        gpu = lookup(self.name)
-        if gpu and _LEAST_SHARE_OF_THE_SAME_CARD * self.total <= gpu.memory <= self.total:
-            return gpu.memory
-        return int(self.total * _USABLE_SHARE)
-
-
-def visible_devices(variables: Mapping[str, str] = os.environ) -> list[Device]:
-    """The GPUs that a process started now would see, in its order."""
-    if not shutil.which("nvidia-smi"):
-        return _devices(output_of([sys.executable, "-c", _TORCH_QUERY])) if _ROCM_DEVICE.exists() else []
-    selection = variables.get("CUDA_VISIBLE_DEVICES")
-    listing = output_of(["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"])
-    if "MIG-" in (selection or "") or "[N/A]" in listing:
-        selected = [] if selection is None else [f"CUDA_VISIBLE_DEVICES={selection}"]
-        return _devices(output_of(["env", *selected, sys.executable, "-c", _TORCH_QUERY]))
-    devices = _devices(listing)
-    return devices if selection is None else _selected(devices, selection)
-
-
-def _selected(devices: list[Device], selection: str) -> list[Device]:
-    """The devices that a value of CUDA_VISIBLE_DEVICES names, each by its number or the start of its UUID."""
-
-    def is_named(device: Device, name: str) -> bool:
-        return name == device.number or (name.startswith("GPU-") and device.uuid.startswith(name))
-
-    visible: list[Device] = []
-    for name in selection.split(","):
-        device = next((device for device in devices if is_named(device, name.strip())), None)
-        if device is None or device in visible:
-            break  # CUDA ignores everything from the first invalid entry on
-        visible.append(device)
-    return visible
+QUERY_SECONDS = 60
 
 
 def output_of(command: list[str]) -> str:
@@ -88,45 +16,10 @@ def output_of(command: list[str]) -> str:
 
     try:
         return subprocess.run(
-            command, capture_output=True, text=True, timeout=_QUERY_SECONDS, check=True
+            command, capture_output=True, text=True, timeout=QUERY_SECONDS, check=True
         ).stdout
     except (OSError, subprocess.SubprocessError):
         return ""
-
-
-def _devices(listing: str) -> list[Device]:
-    devices = []
-    for line in listing.splitlines():
-        try:
-            index, uuid, name, total, free, capability = (cell.strip() for cell in line.split(","))
-            device = Device(
-                number=index,
-                uuid=uuid,
-                name=name,
-                total=int(total) * MIB,
-                free=int(free) * MIB,
-                capability=float(capability),
-            )
-        except ValueError:
-            continue  # a warning line
-        devices.append(device)
-    return devices
-
-
-def pairs_without_peer_access(devices: list[Device]) -> list[tuple[str, str]]:
-    """The GPUs, by number, that the driver says cannot read each other's memory."""
-    matrix = [line.split() for line in output_of(["nvidia-smi", "topo", "-p2p", "r"]).splitlines()]
-    # A GPU's row holds its name and then a status for each GPU, with an X for itself.
-    rows = [cells for cells in matrix if "X" in cells[1:]]
-    numbers = [cells[0].removeprefix("GPU") for cells in rows]
-    used = {device.number for device in devices}
-    pairs = []
-    for row, column in combinations(range(len(rows)), 2):
-        statuses = rows[row][1:]
-        pair = (numbers[row], numbers[column])
-        if used.issuperset(pair) and column < len(statuses) and statuses[column] != "OK":
-            pairs.append(pair)
-    return pairs
 
 
 class Allocation(NamedTuple):

@@ -44,13 +44,20 @@ def launch_variables(spec: Spec, node: Node) -> dict[str, Variable]:
         ours.pop(ALLOCATOR_VARIABLES[0], None)
     variables = {name: variable for name, variable in ours.items() if name not in own}
     variables |= {name: Variable(value, "the job's env") for name, value in spec.overrides.variables.items()}
+    return variables | _device_selection(spec, own)
+
+
+def _device_selection(spec: Spec, own: dict[str, str]) -> dict[str, Variable]:
+    """Hides the GPUs that the ranks must not see, even if the user has named them."""
+    names = ["CUDA_VISIBLE_DEVICES"]
+    if own.keys() & {"HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}:
+        names.append("HIP_VISIBLE_DEVICES")  # with either of those set, ROCm's torch ignores CUDA's
     if spec.machine.on_cpu:
-        variables["CUDA_VISIBLE_DEVICES"] = Variable("", "the ranks run on the CPU")
-    elif spec.layout.strategy.one_process:
-        first = own.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        return {name: Variable("", "the ranks run on the CPU") for name in names}
+    if spec.layout.strategy.one_process:
         why = "a process that sees several GPUs turns on nn.DataParallel"
-        variables["CUDA_VISIBLE_DEVICES"] = Variable(first, why)
-    return variables
+        return {name: Variable(own.get(name, "0").partition(",")[0], why) for name in names}
+    return {}
 
 
 def _for_this_node(spec: Spec, node: Node) -> dict[str, Variable]:

@@ -12,6 +12,13 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import MIB, gib
 from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.machine import Machine
+from ckptlaunch.hardware.visible_gpus import (
+    DetectionError,
+    Device,
+    pairs_without_peer_access,
+    unlisted_gpus,
+    visible_devices,
+)
 from ckptlaunch.launch.command import ALLOCATOR_VARIABLES
 from ckptlaunch.launch.nodes import Node, port_is_taken
 from ckptlaunch.launch.requirements import missing_compilers, missing_libraries
@@ -55,7 +62,11 @@ def _gpus(plan: Plan) -> Iterator[Problem]:
     if machine.on_cpu:
         return
     variables = {**os.environ, **plan.spec.overrides.env}
-    devices = detect.visible_devices(variables)
+    try:
+        devices = visible_devices(variables)
+    except DetectionError as error:
+        yield Problem("error", str(unlisted_gpus(error)))
+        return
     needed = machine.gpus_per_node
     if not devices:
         yield Problem(
@@ -92,9 +103,9 @@ def _allocator(variables: dict[str, str]) -> Iterator[Problem]:
 
 
 def _gpu_memory(
-    machine: Machine, required: int, used: list[detect.Device], devices: list[detect.Device]
+    machine: Machine, required: int, used: list[Device], devices: list[Device]
 ) -> Iterator[Problem]:
-    def has_room(device: detect.Device) -> bool:
+    def has_room(device: Device) -> bool:
         return min(device.usable, device.free + _IDLE_BYTES) >= required
 
     smallest = min(used, key=lambda device: device.usable)
@@ -118,7 +129,7 @@ def _gpu_memory(
         )
 
 
-def _peer_access(machine: Machine, used: list[detect.Device], variables: dict[str, str]) -> Iterator[Problem]:
+def _peer_access(machine: Machine, used: list[Device], variables: dict[str, str]) -> Iterator[Problem]:
     if not machine.gpu.peer_to_peer:
         if variables.get("NCCL_P2P_DISABLE", "1") != "1":
             yield Problem(
@@ -128,7 +139,7 @@ def _peer_access(machine: Machine, used: list[detect.Device], variables: dict[st
         return
     if "NCCL_P2P_DISABLE" in variables:
         return
-    if pairs := detect.pairs_without_peer_access(used):
+    if pairs := pairs_without_peer_access(used):
         yield Problem(
             "warning",
             f"GPUs {' and '.join(pairs[0])} have no peer-to-peer access, so steps may be slower than planned. "

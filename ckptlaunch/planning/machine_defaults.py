@@ -6,7 +6,9 @@ from collections.abc import Callable
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import GIB
 from ckptlaunch.hardware import detect
-from ckptlaunch.hardware.gpus import Gpu, find_gpu
+from ckptlaunch.hardware.gpu_names import find_gpu, may_mean
+from ckptlaunch.hardware.gpus import CPU, Gpu
+from ckptlaunch.hardware.visible_gpus import DetectionError, Device, unlisted_gpus
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.strategies import strategy_named
 from ckptlaunch.planning.draft import Draft
@@ -15,16 +17,25 @@ ASSUMED_GPU = "a100-80gb"
 GPUS_PER_NODE = 8
 _CLUSTER_CPU_RANK_GIB = 16
 
-FindDevices = Callable[[], list[detect.Device]]
+FindDevices = Callable[[], list[Device]]
 
 
 def fill_machine(draft: Draft, find_devices: FindDevices, *, for_cluster: bool, without_gpus: str) -> Gpu:
     """Fills in the hardware keys. `without_gpus` is the GPU type to assume if the job and this machine have none."""
-    devices = [] if for_cluster else _take_this_machine(draft, find_devices)
+    devices = []
+    why_assumed = "this machine has no GPU"
+    try:
+        if not for_cluster:
+            devices = _take_this_machine(draft, find_devices)
+    except DetectionError as error:
+        if draft["gpu_type"] is None and without_gpus == CPU.name:
+            raise unlisted_gpus(error) from None
+        why_assumed = str(error)
+        _take_allocation(draft, has_devices=False)
     if draft["gpu_type"] is None:
         draft.default("gpu_type", without_gpus)
         draft.notes.append(
-            f"gpu_type: {without_gpus} is assumed, as this machine has no GPU. --gpu-type names another."
+            f"gpu_type: {without_gpus} is assumed, as {why_assumed}. --gpu-type names another."
         )
     gpu = find_gpu(draft["gpu_type"], draft["gpu_memory"])
     if devices and gpu.has_bf16 and not _smallest(devices, draft).has_bf16:  # an old card outside the table
@@ -37,30 +48,55 @@ def fill_machine(draft: Draft, find_devices: FindDevices, *, for_cluster: bool, 
     return gpu
 
 
-def _take_this_machine(draft: Draft, find_devices: FindDevices) -> list[detect.Device]:
+def _take_this_machine(draft: Draft, find_devices: FindDevices) -> list[Device]:
     """Fills in what this machine shows, and returns its GPUs. There are none if the job is for another machine."""
     named = find_gpu(draft["gpu_type"], draft["gpu_memory"]) if draft["gpu_type"] else None
     devices = [] if named and named.is_cpu else find_devices()
     if named and any(device.gpu_type != named.name for device in devices):
-        return []
-    one_process = draft["strategy"] is not None and strategy_named(draft["strategy"]).one_process
-    if not one_process:
-        _take_allocation(draft, has_devices=bool(devices))
+        if not _names_these_cards_loosely(draft, devices):
+            if draft["gpus"] is None:
+                here = f"{len(devices)} × {devices[0].gpu_type}"
+                draft.notes.append(
+                    f"gpus: not taken from this machine, which has {here}. --gpus gives a count."
+                )
+            return []
+        draft.notes.append(
+            f"gpu_type: {draft['gpu_type']} is taken to mean this machine's {devices[0].gpu_type}."
+        )
+        draft.set("gpu_type", devices[0].gpu_type, draft.origins["gpu_type"])
+    _take_allocation(draft, has_devices=bool(devices))
     if devices:
         smallest = _smallest(devices, draft)
         draft.default("gpu_type", smallest.gpu_type, Origin.MACHINE)
         draft.default("gpu_memory", smallest.usable, Origin.MACHINE)
-        draft.default("gpus", 1 if one_process else len(devices) * (draft["nodes"] or 1), Origin.MACHINE)
+        draft.default(
+            "gpus", 1 if _is_one_process(draft) else len(devices) * (draft["nodes"] or 1), Origin.MACHINE
+        )
     return devices
 
 
-def _smallest(devices: list[detect.Device], draft: Draft) -> detect.Device:
+def _names_these_cards_loosely(draft: Draft, devices: list[Device]) -> bool:
+    """Whether the job is for this machine, and has left the size or the bus out of its cards' name."""
+    gpu = devices[0].in_table
+    are_alike = all(device.in_table is gpu for device in devices)
+    are_enough = (draft["gpus"] or 0) <= len(devices) * (draft["nodes"] or 1)
+    is_stored = draft.origins["gpu_type"].yields_to_script  # with figures that were worked out for that card
+    return gpu is not None and are_alike and are_enough and not is_stored and may_mean(draft["gpu_type"], gpu)
+
+
+def _is_one_process(draft: Draft) -> bool:
+    return draft["strategy"] is not None and strategy_named(draft["strategy"]).one_process
+
+
+def _smallest(devices: list[Device], draft: Draft) -> Device:
     """The card with the least memory among those that the job would use."""
     return min(devices[: draft["gpus"]], key=lambda device: device.total)
 
 
 def _take_allocation(draft: Draft, has_devices: bool) -> None:
     """Takes the nodes and GPUs that SLURM or Kubernetes has given this job, where its own counts allow."""
+    if _is_one_process(draft):
+        return
     given = detect.allocation()
     if given.nodes and (draft["gpus"] or 0) % given.nodes == 0:
         draft.default("nodes", given.nodes, Origin.MACHINE)
@@ -91,5 +127,7 @@ def _fill_memory(draft: Draft, gpu: Gpu, devices_here: int, for_cluster: bool) -
     runs_here = (gpu.is_cpu and not for_cluster) or ranks_per_node <= devices_here
     if runs_here:
         draft.default("host_memory", detect.host_memory(), Origin.MACHINE)
+    elif gpu.shares_host_memory:
+        draft.default("host_memory", ranks_per_node * (draft["gpu_memory"] or gpu.memory))
     share_of_the_host = (draft["host_memory"] or 0) // ranks_per_node
     draft.default("gpu_memory", share_of_the_host if gpu.is_cpu else gpu.memory)

@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.hardware import detect
+from ckptlaunch.hardware.visible_gpus import visible_devices
 from ckptlaunch.job import Job
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.models.resolve import find_model, find_shapes
@@ -99,7 +99,7 @@ class _Planner:
         self.without_gpus = without_gpus
         self.shape = request.shape or _named_model(request.values)
         variables = {**os.environ, **request.values.get("env", {})}
-        self.find_devices = cache(partial(detect.visible_devices, variables))
+        self.find_devices = cache(partial(visible_devices, variables))
         self.resolution = self._resolve(request)
         self.shapes = find_shapes(self.resolution.spec.training, self.shape)
 

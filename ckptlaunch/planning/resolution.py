@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptlaunch.estimate.recipe import adapter_placement
-from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.gpus import Gpu
+from ckptlaunch.hardware.visible_gpus import visible_devices
 from ckptlaunch.job.choices import Dtype, Offload
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import KEYS
@@ -43,7 +43,7 @@ def resolve(
     shape: ModelShape | None,
     *,
     without_gpus: str = ASSUMED_GPU,
-    find_devices: FindDevices = detect.visible_devices,
+    find_devices: FindDevices = visible_devices,
 ) -> Resolution:
     """Fills in every default. `without_gpus` is the GPU type to assume if the job and this machine have none."""
     refuse_unstorable_secrets(request.values)

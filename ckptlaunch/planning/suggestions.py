@@ -105,9 +105,10 @@ def _leaner_kernels(spec: Spec) -> Iterator[Idea]:
 
 
 def _more_hardware(spec: Spec, pins: Pins, given: Collection[str], attempt: Attempt) -> Iterator[Idea]:
-    if spec.machine.host_memory is not None and (roomy := attempt({"host_memory": _UNLIMITED})):
+    can_add_memory = spec.machine.host_memory is not None and not spec.machine.gpu.shares_host_memory
+    if can_add_memory and (roomy := attempt({"host_memory": _UNLIMITED})):
         needed = roomy.memory.host_bytes / (1 - spec.machine.headroom)
-        if needed > spec.machine.host_memory:
+        if needed > (spec.machine.host_memory or 0):
             yield {"host_memory": math.ceil(needed / GIB) * GIB}, "more host memory"
     if change := _first_that_fits(list(_more_gpus(spec, pins, given)), attempt):
         yield change, "the first usual count that fits"
@@ -134,7 +135,7 @@ def _more_gpus(spec: Spec, pins: Pins, given: Collection[str]) -> Iterator[Chang
 
 def _larger_cards(spec: Spec, given: Collection[str]) -> Iterator[Change]:
     for gpu in sorted(GPUS.values(), key=lambda gpu: gpu.memory):
-        if gpu.memory > spec.machine.gpu_memory and gpu.has_bf16:
+        if gpu.memory > spec.machine.gpu_memory and gpu.has_bf16 and not gpu.shares_host_memory:
             change: Change = {"gpu_type": gpu.name}
             if "gpu_memory" in given:
                 change["gpu_memory"] = gpu.memory

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from ckptlaunch.hardware.gpus import find_gpu
+from ckptlaunch.hardware.gpu_names import find_gpu
 from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job.choices import Offload
 from ckptlaunch.job.origin import Origin

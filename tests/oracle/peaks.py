@@ -18,7 +18,7 @@ import transformers
 
 from ckptlaunch import Job, make_plan
 from ckptlaunch.common import patching
-from ckptlaunch.hardware.gpus import find_gpu
+from ckptlaunch.hardware.gpu_names import find_gpu
 from ckptlaunch.job.strategies import strategy_named
 from ckptlaunch.job.tasks import Objective, task_named
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name

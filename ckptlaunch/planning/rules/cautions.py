@@ -4,7 +4,6 @@ from ckptlaunch.common.units import GIB, gib
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.estimate.workload import attention_used
-from ckptlaunch.hardware.gpus import lookup
 from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.job.origin import Origin
@@ -39,8 +38,11 @@ def needs_newer_gpu(case: Case) -> Problems:
 def outside_the_tables(case: Case) -> Problems:
     """A card or an optimizer that is estimated as another."""
     gpu, optimizer = case.spec.machine.gpu, case.spec.training.optimizer
-    if lookup(gpu.name) is None:
-        yield Problem(f"{gpu.name} is not in the GPU table, so its speed is a guess and bf16 is assumed")
+    if gpu.taken_for:
+        yield Problem(
+            f"{gpu.name} is not in the GPU table. It is given the speed and links of the nearest in memory, "
+            f"{gpu.taken_for}, and bf16 is assumed unless this machine's card lacks it"
+        )
     if optimizer in UNMODELLED:
         yield Problem(f"{optimizer} is counted as adamw_torch")
 

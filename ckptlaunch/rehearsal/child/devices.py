@@ -17,7 +17,14 @@ from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.runtime.cpu import use_cpu_ranks
 
 _LIBRARIES = {"torch", "transformers", "accelerate", "peft", "trl", "bitsandbytes", "datasets", "ckptlaunch"}
-_CAPABILITIES = {"volta": (7, 0), "turing": (7, 5), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0)}
+_CAPABILITIES = {
+    "pascal": (6, 0),
+    "volta": (7, 0),
+    "turing": (7, 5),
+    "ada": (8, 9),
+    "hopper": (9, 0),
+    "blackwell": (10, 0),
+}
 
 
 def become_rank_zero(machine: Machine) -> None:
