@@ -94,8 +94,8 @@ def is_checkpoint_list(value: Any) -> bool:
 
 
 def _is_checkpoint(entry: Any) -> bool:
-    # Release 0.1.0 gave a run no number.
-    has_the_keys = _has_only(entry, path=str, step=int, run=int) or _has_only(entry, path=str, step=int)
+    is_of_release_0_1 = _has_only(entry, path=str, step=int)
+    has_the_keys = is_of_release_0_1 or _has_only(entry, path=str, step=int, run=int, job=dict)
     return has_the_keys and Path(entry["path"]).name == f"checkpoint-{entry['step']}"
 
 

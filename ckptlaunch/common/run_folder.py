@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from ckptlaunch.common.mappings import section
 from ckptlaunch.common.own_files import (
     OwnFile,
     is_checkpoint_list,
@@ -13,6 +14,8 @@ from ckptlaunch.common.own_files import (
     is_the_users_log,
     read_json,
 )
+
+FIXED_BY_A_CHECKPOINT = ("model", "mode", "strategy", "gpus", "global_batch", "optimizer")
 
 
 class RunFolder:
@@ -40,6 +43,12 @@ class RunFolder:
     def ranks(self) -> list[dict[str, Any]]:
         """What this node's ranks have observed so far."""
         return [facts for facts in map(read_json, self._rank_files()) if facts]
+
+    def fixed_keys(self) -> dict[str, Any]:
+        """What plan.json now says of the keys that a checkpoint fixes."""
+        plan = read_json(self.path / "plan.json")
+        job = section(plan, "job") if isinstance(plan, dict) else {}
+        return {key: job[key] for key in FIXED_BY_A_CHECKPOINT if key in job}
 
     def users_files(self) -> list[Path]:
         """What stands where a run would write, and was not written by one."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.own_files import read_json, write_json
-from ckptlaunch.common.run_folder import RunFolder
+from ckptlaunch.common.run_folder import FIXED_BY_A_CHECKPOINT, RunFolder
 from ckptlaunch.hardware.detect import oom_kills
 from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.launch.causes import GPU_OOM, PLAN
@@ -41,7 +41,6 @@ from ckptlaunch.spec.job_keys import DERIVED_KEYS
 
 _STEPS_WORTH_REPEATING = 10  # where a retry may start from the beginning, or was not asked for
 _MOST_NEW_PLANS = 2  # a precision shows before the model is loaded, and all else after
-_FIXED_BY_A_CHECKPOINT = ("model", "mode", "strategy", "gpus", "global_batch", "optimizer")
 
 
 @dataclass(kw_only=True)
@@ -131,7 +130,7 @@ class Run:
         findings = ending.findings
         if ending.asked_to_save_by or len(self.found) >= _MOST_NEW_PLANS:
             return "Describe the job with these values, or pass --ignore-fit."
-        kept = _FIXED_BY_A_CHECKPOINT if self.folder.checkpoints.read() else ()
+        kept = FIXED_BY_A_CHECKPOINT if self.folder.checkpoints.read() else ()
         try:
             plan = plan_again(self.plan, findings, self.request, kept)
         except InputError as error:
@@ -178,12 +177,12 @@ class Run:
 
     def _refuse_another_job(self) -> None:
         """Raises InputError if the folder's checkpoints are of a job that this one cannot go on from."""
-        earlier = read_json(self.folder.path / "plan.json")
-        if not (isinstance(earlier, dict) and "job" in earlier and self.folder.checkpoints.read()):
+        noted = list((self.folder.checkpoints.read() or {}).values())
+        if not noted:
             return
+        then = noted[-1].get("job") or self.folder.fixed_keys()  # release 0.1.0 noted no job
         now = job_as_stored(self.plan.spec)
-        then = earlier["job"]
-        for key in _FIXED_BY_A_CHECKPOINT:
+        for key in FIXED_BY_A_CHECKPOINT:
             # After a retry the stored job holds what the ranks found, where this plan may only assume.
             assumed = self.folder.retries.read() and self.plan.origins[key].is_assumed
             if now[key] != then.get(key, now[key]) and not assumed:
@@ -286,7 +285,7 @@ class Run:
 
 def _fixed_keys(plan: Plan) -> dict[str, Any]:
     job = job_as_stored(plan.spec)
-    return {key: job[key] for key in _FIXED_BY_A_CHECKPOINT}
+    return {key: job[key] for key in FIXED_BY_A_CHECKPOINT}
 
 
 def _what_would_help(plan: Plan, findings: Findings) -> str:

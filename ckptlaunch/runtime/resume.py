@@ -22,6 +22,7 @@ class Checkpoints:
         self.recorder = recorder
         self.survive_sigterm = survive_sigterm
         self.noted: dict[str, dict[str, Any]] = recorder.folder.checkpoints.read() or {}
+        self.job = recorder.folder.fixed_keys()  # a later `plan --out` may replace plan.json
         self.calls = 0
         self.run = 0  # tells this call's checkpoints from any others in the same output_dir
         self.awaiting_stamp: Path | None = None
@@ -105,8 +106,9 @@ class Checkpoints:
 
     def _note(self, trainer: Any, checkpoint: Path) -> None:
         entry = {"path": str(checkpoint), "step": step_of(checkpoint)}
-        # A checkpoint of release 0.1.0 belongs to no number.
-        self.noted[str(self.calls)] = entry | {"run": self.run} if self.run else entry
+        if self.run:  # a checkpoint of release 0.1.0 belongs to no number
+            entry |= {"run": self.run, "job": self.job}
+        self.noted[str(self.calls)] = entry
         listing = self.recorder.folder.checkpoints
         if trainer.args.local_process_index == 0 and not listing.write(self.noted):
             self.rank.say(f"{listing.path} could not be written, so --resume may not find {checkpoint}")

@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from ckptlaunch.runtime.checkpoint_files import damage, own_checkpoints, stamp
+from tests.support.commands import cli, refusal
 from tests.support.launching import (
     DISTURBED,
     TRAINING,
@@ -51,7 +52,7 @@ def as_the_release_wrote_it(folder):
     for path in folder.glob("out/*/.ckptlaunch.json"):
         path.unlink()
     listing = json.loads((folder / "run" / "checkpoints.json").read_text())
-    del listing["1"]["run"]
+    del listing["1"]["run"], listing["1"]["job"]
     (folder / "run" / "checkpoints.json").write_text(json.dumps(listing))
 
 
@@ -105,6 +106,13 @@ def test_a_file_that_is_lost_or_cut_short_is_noticed(copy, name, harm, released)
 def test_weights_that_a_run_without_ckptlaunch_saved_over_are_noticed(copy):
     shutil.copy("out/checkpoint-2/model.safetensors", "out/checkpoint-6")
     assert damage(copy / "out" / "checkpoint-6", ranks=1) == "model.safetensors is not as it was saved"
+
+
+def test_another_job_is_refused_even_after_a_dry_run_has_replaced_the_plan(tiny, copy):
+    other = ("run", "--gpu-type", "cpu", "--out", "run", "--resume", *full_job(tiny, global_batch=16))
+    script = (DISTURBED, "--model_name_or_path", tiny / "model", *TRAINING)
+    assert cli(*other, "--dry-run", *script).exit_code == 0
+    assert "has global_batch 8, and this one 16" in refusal(*other, *script)
 
 
 def own_steps(folder, older_are_removed=False, **change):
