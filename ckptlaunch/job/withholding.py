@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.secrets import gives_away, holds_secret, learn_from_variables
+from ckptlaunch.common.secrets import gives_away, hide_within, holds_secret, learn_from_variables
 from ckptlaunch.common.secrets.secret_names import Suspicion, suspicion
 from ckptlaunch.common.secrets.shell_references import shell_lines
 
@@ -40,7 +40,8 @@ def withhold_secrets(job: Mapping[str, Any]) -> Withheld:
 def refuse_unstorable_secrets(job: Mapping[str, Any]) -> None:
     """Raises InputError for a secret in a place for which no variable can stand, such as the model's name."""
     for key, value in withhold_secrets(job).job.items():
-        if any(map(gives_away, _texts_in(value))) or _has_a_secret_setting(key, value):
+        is_filtered = any(gives_away(text) or hide_within(text) != text for text in _texts_in(value))
+        if is_filtered or _has_a_secret_setting(key, value):
             raise InputError(
                 f"{key} holds a secret, and a plan is written to files. Take it out, and give it to the ranks "
                 "as a variable: export it, or use --env NAME=value."

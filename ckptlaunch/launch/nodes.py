@@ -10,13 +10,13 @@ from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.common.ports import DEFAULT_PORT, slurm_port
 from ckptlaunch.hardware.detect import is_kubernetes_replica, output_of
 from ckptlaunch.libraries.script import Script
-from ckptlaunch.planning.plan import Plan
+from ckptlaunch.planning.plan import Plan, job_as_stored
 
 JOIN_SECONDS = 900
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script or an interactive shell from here
 # Its groups, joined, are the first name in a list of nodes: gpu07-ib in `gpu[07-09]-ib,cpu3`.
 _FIRST_NODE = re.compile(r"([^,\[]+)(?:\[(\d+)[^\]]*\]([^,\[]*))?")
-_OWN_TO_A_NODE = ("model", "teacher", "gpu_memory", "host_memory", "env", "slurm", "versions")
+_OWN_TO_A_NODE = ("model", "teacher", "gpu_memory", "host_memory", "env", "required_env", "slurm", "versions")
 # Script arguments that set how many collectives a rank joins, or what it computes.
 _SHARED_ARGUMENTS = (
     "max_steps",
@@ -129,7 +129,7 @@ def port_is_taken(port: int) -> bool:
 
 def shared_settings(plan: Plan, script: Script) -> dict[str, Any]:
     """What must be the same on every node. A model's folder may differ, so its size stands for it."""
-    job = plan.job.to_dict()
+    job = job_as_stored(plan.spec)
     settings = script.settings
     return (
         {key: value for key, value in job.items() if key not in _OWN_TO_A_NODE}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -71,9 +72,14 @@ def as_typed(value):
 
 def assert_no_leak(secret, result, folder):
     assert leaks(secret, result.output, folder) == []
-    # These are executed or loaded.
-    loaded = [path.read_text() for path in folder.rglob("*") if path.is_file()]
-    assert [text for text in (*loaded, result.stdout.rpartition("Next:")[2]) if "<hidden>" in text] == []
+    # No mark stands in what is executed or loaded.
+    files = {path.name: path.read_text() for path in folder.rglob("*") if path.is_file()}
+    if "plan.json" in files:
+        files["plan.json"] = json.dumps(json.loads(files["plan.json"])["job"])
+    json_or_a_command = re.findall(
+        r"(?ms)\A[{\[].*|^Next:.*|^(?:sbatch|[^\n]*accelerate launch) .*", result.stdout
+    )
+    assert [text for text in (*files.values(), *json_or_a_command) if "<hidden>" in text] == []
 
 
 def test_the_free_text_keys_are_found():
@@ -157,7 +163,7 @@ def what_accelerate_gets(folder, command, variables=None):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("source", ["flags", "json", "yaml"])
+@pytest.mark.parametrize("source", ["flags", "yaml", pytest.param("json", marks=pytest.mark.slow)])
 def test_other_text_is_passed_on_unchanged(attempt, source, seed):
     random = Random(f"{source} {seed}")
     job = {

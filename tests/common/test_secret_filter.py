@@ -2,20 +2,22 @@
 
 import json
 import re
+import subprocess
 from itertools import pairwise
 from random import Random
 
 import pytest
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.secrets import hide, holds_secret, learn_from_variables
+from ckptlaunch.common.secrets import hide, hide_within, holds_secret, learn_from_variables
 from ckptlaunch.common.secrets.hiding_streams import Hider
 from ckptlaunch.common.secrets.secret_filter import forget_secrets
-from ckptlaunch.common.secrets.shell_references import shell_words
+from ckptlaunch.common.secrets.shell_references import shell_lines, shell_words
 from ckptlaunch.common.writing import write_atomically, write_report
 from tests.support.planted_text import PHRASES, SECRET_NAMES, awkward_text, secret_phrase
 
 KEY = "9f86d081884c7d659a2feaa0c55ad015"
+AWS_KEY = "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY"
 PRIVATE_KEY = f"-----BEGIN RSA PRIVATE KEY-----\n{KEY * 2}\n{KEY[::-1]}==\n-----END RSA PRIVATE KEY-----"
 
 
@@ -42,7 +44,7 @@ def test_a_token_is_known_by_its_own_shape(secret):
 
 
 @pytest.mark.parametrize("name", SECRET_NAMES)
-@pytest.mark.parametrize("value", ["x", "hunter2", "correct horse", "/" + KEY + "Ab"])
+@pytest.mark.parametrize("value", ["x", "hunter2", "correct horse", "/" + AWS_KEY])
 def test_any_value_under_a_secrets_name_is_one(name, value):
     assert holds_secret(name, value)
 
@@ -58,6 +60,9 @@ def test_any_value_under_a_secrets_name_is_one(name, value):
         ("USE_AUTH_TOKEN", "true"),
         ("GOOGLE_APPLICATION_CREDENTIALS", "/home/me/gcp.json"),
         ("GOOGLE_APPLICATION_CREDENTIALS", "service-account.json"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "/Users/Alice/Library/keys/serviceaccount"),
+        ("REPO", "https://me:${GH_PAT:?}@example.com"),
+        ("SUBSET_KEY", "math"),
         ("AWS_SHARED_CREDENTIALS_FILE", "creds"),
         ("HF_TOKEN_PATH", "/run/secrets/hf"),
         ("SSH_KEY", "~/.ssh/id_ed25519"),
@@ -138,6 +143,23 @@ def test_a_printed_command_never_takes_a_variable_that_holds_something_else(monk
     monkeypatch.setenv("HF_TOKEN", "another-one")
     words = shell_words(["--hf_token", KEY, "wandb", "login", KEY[::-1]], {})
     assert words == ["--hf_token", '"${HF_TOKEN_2:?}"', "wandb", "login", '"${LOGIN_TOKEN:?}"']
+
+
+@pytest.mark.parametrize("quote", ["'", '"'])
+def test_a_rewritten_line_does_the_same_and_needs_no_more_rewriting(quote):
+    phrases = [phrase.format(KEY) for phrase in PHRASES if quote not in phrase and '"' not in phrase]
+    phrases.append(f"aws configure set aws_secret_access_key {AWS_KEY}")
+    lines = shell_lines(f"printf '%s\\n' {quote}{phrase}{quote}" for phrase in phrases)
+    script = "\n".join(lines)
+    assert KEY not in script
+    assert AWS_KEY not in script
+    assert shell_lines(lines) == lines
+    assert hide_within(lines) == lines
+    variables = {}
+    for phrase, line in zip(phrases, lines, strict=True):
+        before, name, after = re.fullmatch(r"printf \S+ (.*)\$\{(\w+):\?\}(.*)", line).groups()
+        variables[name] = phrase.removeprefix(before.strip("'\"")).removesuffix(after.strip("'\""))
+    assert subprocess.check_output(["bash", "-c", script], env=variables, text=True).splitlines() == phrases
 
 
 def test_a_file_that_is_loaded_is_refused_and_a_report_is_filtered(tmp_path):

@@ -6,11 +6,12 @@ import subprocess
 from random import Random
 
 import pytest
+import yaml
 
 from ckptlaunch import Job, make_plan, render_files
 from tests.support.commands import cli, plan_json, refusal
 from tests.support.launching import launch_environment, run_command
-from tests.support.paths import SCRIPTS
+from tests.support.paths import EXAMPLE, SCRIPTS
 from tests.support.planted_text import awkward_text, leaks, named_secret, random_key, secret_phrase
 
 KEY = "9f86d081884c7d659a2feaa0c55ad015"
@@ -197,3 +198,12 @@ def test_a_rank_gets_everything_and_what_it_prints_is_filtered(tmp_path, strateg
     planted = (*phrases, *(each for name, each in named.items() if name != "WANDB_KEY"))
     for secret in (inherited, in_a_flag, in_a_setting, *(each.secret for each in planted)):
         assert leaks(secret, output, folder) == []
+
+
+@pytest.mark.slow
+def test_a_saved_job_names_its_secrets(here, tiny):
+    words = (EXAMPLE, "--model_name_or_path", tiny / "model", "--output_dir", "out", "--hub_token", TOKEN)
+    result = cli("rehearse", "--save", "--json", "--gpu-type", "cpu", "--env", f"GH_PAT={KEY}", *words)
+    assert result.exit_code == 0, result.output
+    assert leaks(KEY, result.output, here) == leaks(TOKEN, result.output, here) == []
+    assert yaml.safe_load((here / "ckptlaunch.yaml").read_text())["required_env"] == ["GH_PAT"]

@@ -19,6 +19,8 @@ from tests.support.launching import (
     steps_taken,
     wait_for,
 )
+from tests.support.paths import SCRIPTS
+from tests.support.planted_text import leaks
 from tests.support.tiny_model import TINY_PARAMETERS
 
 
@@ -100,3 +102,18 @@ def test_a_failing_job_keeps_its_exit_code_and_is_not_requeued(slurm, here):
     )
     number = cli("run", *job, "--slurm-option", "partition=train", *DYING, "oom_killer").stdout.split()[-1]
     assert_ends(slurm, here, number, "JobState=FAILED", "Restarts=0", "ExitCode=137:0")
+
+
+@pytest.mark.slow
+def test_a_secret_reaches_a_submitted_job_and_none_of_its_files(slurm, here, tmp_path_factory):
+    given, key = tmp_path_factory.mktemp("rank") / "given.json", "9f86d081884c7d659a2feaa0c55ad015"
+    job = ("--slurm-option=partition=train", "--gpu-type=cpu", "--trainer=custom", "--strategy=single")
+    variables = ("--env", f"WANDB_KEY={key}", "--env", "NAMES_TO_TELL=WANDB_KEY")
+    result = cli("run", *job, *variables, SCRIPTS / "tells_secrets.py", given, "--password", key[::-1])
+    assert result.exit_code == 0, result.output
+    assert_ends(slurm, here, result.stdout.split()[-1], "JobState=FAILED")
+    assert json.loads(given.read_text()) == {
+        "arguments": ["--password", key[::-1]],
+        "variables": {"WANDB_KEY": key},
+    }
+    assert leaks(key, result.output, here) == leaks(key[::-1], result.output, here) == []

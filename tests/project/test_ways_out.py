@@ -53,7 +53,8 @@ def is_a_way_out(node, imported):
         return bool(RAW_STREAMS.fullmatch(ast.unparse(node)))
     if not isinstance(node, ast.Call):
         return False
-    name = imported.get(ast.unparse(node.func), ast.unparse(node.func))
+    called = ast.unparse(node.func)
+    name = imported.get(called, called)
     keywords = {keyword.arg: keyword.value for keyword in node.keywords}
     if STARTS_A_PROCESS.fullmatch(name):
         return not ("capture_output" in keywords or {"stdout", "stderr"} <= keywords.keys())

@@ -122,6 +122,8 @@ def _in_argument(previous: str, word: str) -> list[Found]:
                 Found(start, start + len(before_the_next_variable), name_alone.upper()),
                 *find_secrets(word),
             ]
+        if not name.startswith("-"):
+            break
     return list(find_secrets(word))
 
 

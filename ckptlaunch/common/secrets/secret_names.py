@@ -40,15 +40,15 @@ _ABOUT_A_SECRET = _set(
 
 _NOTHING = _set("0 1 true false yes no on off none null auto required")
 _SPECIAL_TOKEN = r"<.*>|\[[A-Z_]+\]|\*+|\.{3}\W*"  # also what others put in a secret's place
-_REFERENCE = r"\$[A-Z_][A-Z0-9_]*|\$\{\w.*|\$\(.*|`.*`"
+_REFERENCE = r"""["']*(\$[A-Z_][A-Z0-9_]*["']*|\$\{\w.*|\$\(.*|`.*`)"""
 _PATH = r"(~\w*|\.\.?|\$\w+)?/[\w.@/ -]*|[\w.@/-]+\.(jsonl?|ya?ml|txt|pem|key|crt|p12|env|ini|cfg|toml)"
-_BASE64 = r"(?=.*[A-Z])(?=.*[a-z])[A-Za-z0-9/]{32,}"  # may start with a slash, as a path does
 _WORDS = r"[A-Z]?[a-z]{1,15}([ ,._-]+[A-Z]?[a-z]{1,15})*"
 _CLASS_NAME = r"([A-Z][a-z]{2,15}+\d?){3,}"
 _NUMBER = r"[-+]?\d{0,7}\.\d+(e[-+]?\d+)?|[-+]?\d{1,5}(e[-+]?\d+)?"
 _UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}"
 _SHORTEST_RANDOM_RUN = 10
 _SHORTEST_POSSIBLE_SECRET = 6
+_SHORTEST_WORDLIKE_SECRET = 8
 _LONGEST_JUDGED = 500  # characters of a value
 
 
@@ -101,7 +101,9 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if level is Suspicion.LIKELY:
         return True
-    return len(value) >= _SHORTEST_POSSIBLE_SECRET and not is_plain_words(value) and " " not in value
+    if is_plain_words(value):  # mostly a column's name in a flag, and a credential in a variable
+        return name.isupper() and len(value) >= _SHORTEST_WORDLIKE_SECRET
+    return len(value) >= _SHORTEST_POSSIBLE_SECRET and " " not in value
 
 
 def cannot_be_secret(value: str) -> bool:
@@ -109,7 +111,15 @@ def cannot_be_secret(value: str) -> bool:
     value = value[:_LONGEST_JUDGED]
     if not value or value.lower() in _NOTHING or re.fullmatch(f"{_SPECIAL_TOKEN}|{_REFERENCE}", value):
         return True
-    return bool(re.fullmatch(_PATH, value) and not re.fullmatch(_BASE64, value))
+    return bool(re.fullmatch(_PATH, value) and not _is_base64(value))
+
+
+def _is_base64(value: str) -> bool:
+    """Such a key may start with a slash, as a path does. Two in five of its letters are capitals."""
+    capitals = sum(map(str.isupper, value))
+    return (
+        bool(re.fullmatch(r"[A-Za-z0-9/+]{32,}=*", value)) and len(value) / 5 < capitals < len(value) * 4 / 5
+    )
 
 
 def is_plain_words(value: str) -> bool:
@@ -124,4 +134,4 @@ def looks_random(value: str) -> bool:
         is_unlike_a_word = mixes_letters_and_digits or len(run) >= 2 * _SHORTEST_RANDOM_RUN
         if is_unlike_a_word and not re.fullmatch(_CLASS_NAME, run):
             return True
-    return bool(re.search(_UUID, value))
+    return bool(re.search(_UUID, value)) or _is_base64(value)

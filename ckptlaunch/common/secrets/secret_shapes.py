@@ -137,7 +137,8 @@ def _in_context(text: str, lower: str) -> Iterator[Found]:
         if cue in lower:
             for match in re.finditer(pattern, lower):
                 start, end = match.span("secret")
-                password = text[start:end].rpartition(":")[2].strip("'")
+                credentials = re.sub(r"\$\{[^}]*\}", "$NAME", text[start:end])  # ${NAME:?} has a colon too
+                password = credentials.rpartition(":")[2].strip("'")
                 if not cannot_be_secret(password) or _is_user_alone(text[start:end]):
                     yield Found(start, end, name)
 
