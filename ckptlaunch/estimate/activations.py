@@ -1,30 +1,34 @@
 """The activations that one pass holds at each moment, put together from the profiles of its units."""
 
+from bisect import bisect_right
 from functools import lru_cache
 from itertools import accumulate
-from operator import add
+from operator import add, mul
 from typing import NamedTuple
 
+from ckptlaunch.estimate.folding import Fold, fold_of
 from ckptlaunch.estimate.profile import (
     Profile,
     Work,
     block_profile,
     embedding_profile,
     head_profile,
+    of_each_block,
     total_work,
 )
 from ckptlaunch.estimate.replay.ops import BOOL, INT64
 from ckptlaunch.estimate.replay.projections import rotary_table_width
 from ckptlaunch.estimate.strategies.footprint import sums_of_later_units
 from ckptlaunch.estimate.workload import Workload
-from ckptlaunch.models.block_parts import Block
 from ckptlaunch.spec.widths import SINGLE
 
 CHECKPOINTS_IN_FLIGHT = 2  # the most that `runtime.offload` holds on the GPU
 
 
 class Activations(NamedTuple):
-    """Each list has one figure for each unit."""
+    """Each list has one figure for each slot of the fold. That of a gap means nothing."""
+
+    fold: Fold
 
     # What the other units hold while a unit runs.
     others_in_forward: list[int]
@@ -44,7 +48,7 @@ class Activations(NamedTuple):
 
 @lru_cache(maxsize=256)
 def profiles_of(workload: Workload, checkpointed: int, *, training: bool) -> tuple[Profile, ...]:
-    """The profile of each unit. The first `checkpointed` blocks are checkpointed, as they hold memory longest."""
+    """The profile in each slot. The first `checkpointed` blocks are checkpointed, as they hold memory longest."""
     recipe = workload.recipe
     if recipe.shape.is_traced:
         from ckptlaunch.estimate.traced_profiles import traced_profiles
@@ -52,16 +56,14 @@ def profiles_of(workload: Workload, checkpointed: int, *, training: bool) -> tup
         return traced_profiles(workload, checkpointed, training=training)
 
     workload = _as_replayed(workload, training=training)
-    blocks: list[Profile] = []
-    for block, layers in recipe.shape.runs:
-        assert isinstance(block, Block)
-        recomputed = min(max(checkpointed - len(blocks), 0), layers)
-        for is_checkpointed, count in ((True, recomputed), (False, layers - recomputed)):
-            if count:
-                profile = block_profile(
-                    workload, block, checkpointed=is_checkpointed, input_needs_grad=True, training=training
-                )
-                blocks += [profile] * count
+
+    def profile(layer: int, *, is_checkpointed: bool) -> Profile:
+        block = recipe.shape.blocks[layer]
+        return block_profile(
+            workload, block, checkpointed=is_checkpointed, input_needs_grad=True, training=training
+        )
+
+    blocks = of_each_block(recipe.shape, checkpointed, profile)
     # With frozen embeddings the first block's input needs no gradient, so that block saves less.
     # Checkpointing turns that gradient on.
     if training and not recipe.trains_embedding and not checkpointed:
@@ -81,7 +83,8 @@ def _as_replayed(workload: Workload, *, training: bool) -> Workload:
 
 @lru_cache(maxsize=256)
 def work_of(workload: Workload, checkpointed: int, *, training: bool) -> Work:
-    return total_work(profiles_of(workload, checkpointed, training=training))
+    counts = fold_of(workload.recipe.shape, checkpointed).counts
+    return total_work(profiles_of(workload, checkpointed, training=training), counts)
 
 
 def offloaded_checkpoints(workload: Workload, checkpointed: int) -> int:
@@ -99,9 +102,10 @@ def activations_of(
     head = profiles[-1]
     kept_output = head.left - tied_gradient if workload.keep_logits else 0
 
+    fold = fold_of(workload.recipe.shape, checkpointed)
     kept = [profile.kept for profile in profiles]
-    for unit in range(1, offloaded + 1):
-        kept[unit] -= hidden
+    for slot in range(1, bisect_right(fold.units, offloaded)):
+        kept[slot] -= hidden
     in_flight = hidden * min(offloaded, CHECKPOINTS_IN_FLIGHT)
 
     cached = [profile.cached for profile in profiles]
@@ -114,8 +118,11 @@ def activations_of(
     left = [profile.left for profile in profiles]
     if under_fsdp1 and workload.reentrant and not workload.recipe.full:
         # FSDP1's hooks on frozen weights keep each block's input and its gradient until backward ends.
-        for unit in range(1, checkpointed + 1):
-            left[unit] += 2 * hidden
+        for slot in range(1, bisect_right(fold.units, checkpointed)):
+            left[slot] += 2 * hidden
+
+    if fold.gaps:
+        kept, cached, left = (list(map(mul, each, fold.counts)) for each in (kept, cached, left))
 
     masks = _mask_bytes(workload)
     always = _batch_and_rotary_bytes(workload) + in_flight
@@ -126,6 +133,7 @@ def activations_of(
     after_backward = [profile.left + hidden for profile in profiles]
     after_backward[0] = -tied_gradient  # the embeddings finish it, and from then on the strategy counts it
     return Activations(
+        fold=fold,
         others_in_forward=list(accumulate(map(add, kept[:-1], cached), initial=always + masks)),
         others_in_backward=list(map(add, kept_by_earlier, sums_of_later_units(left))),
         before_forward=[kept_output] + [kept_output + hidden] * (len(profiles) - 1),

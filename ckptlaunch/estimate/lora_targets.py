@@ -72,7 +72,8 @@ def is_target(targets: tuple[str, ...], model_type: str, name: str) -> bool:
     if is_pattern:
         return _matches(targets[0], name)
     path = name if name == HEAD else f"model.layers.0.{name}"
-    return any(f".{path}".endswith(f".{target}") for target in targets)
+    parts = path.split(".")
+    return any(".".join(parts[start:]) in targets for start in range(len(parts)))
 
 
 def _matches(pattern: str, name: str) -> bool:

@@ -4,10 +4,12 @@ To add a phase, write a function from `Holdings` to its fullest `Moment`, and gi
 """
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from operator import add
 from typing import NamedTuple
 
 from ckptlaunch.estimate.activations import inference_peak
+from ckptlaunch.estimate.folding import Gap
 from ckptlaunch.estimate.holdings import Holdings
 from ckptlaunch.estimate.strategies.footprint import HeldPerUnit, PassFootprint
 from ckptlaunch.job.tasks import Task
@@ -44,14 +46,14 @@ def _moment(
     )
 
 
-def _at_unit(rank: Holdings, unit: int, strategy: HeldPerUnit, others: Sequence[int], own: int) -> Moment:
+def _at_unit(rank: Holdings, unit: int, strategy: HeldPerUnit, others: int, own: int) -> Moment:
     """A moment in a pass: what the strategy holds, what the other units hold, and the unit's own tensors."""
     return _moment(
         rank,
         unit=unit,
         gradients=strategy.gradients[unit],
         buffers=strategy.buffers[unit],
-        activations=others[unit],
+        activations=others,
         working=own,
     )
 
@@ -59,12 +61,32 @@ def _at_unit(rank: Holdings, unit: int, strategy: HeldPerUnit, others: Sequence[
 def _fullest_unit(
     rank: Holdings, strategy: HeldPerUnit, others: Sequence[int], own: Sequence[int], *, with_head: bool
 ) -> Moment:
-    """Of one moment in each unit's turn, the fullest."""
-    totals = list(map(add, strategy.totals, map(add, others, own)))
+    """Of one moment in each unit's turn, the fullest, and the earliest of equals."""
+    fold = rank.activations.fold
+    held = map(strategy.totals.__getitem__, fold.units) if fold.gaps else strategy.totals
+    totals = list(map(add, held, map(add, others, own)))
     if not with_head:
         totals.pop()
-    unit = totals.index(max(totals))
-    return _at_unit(rank, unit, strategy, others, own[unit])
+    for gap in fold.gaps:
+        totals[gap.slot] = totals[0]  # so that it is never the first of the fullest
+    slot = totals.index(max(totals))
+    fullest = _at_unit(rank, fold.units[slot], strategy, others[slot], own[slot])
+    for gap in fold.gaps:
+        if not strategy.is_straight(gap.within):  # else the fullest is at one of the line's ends
+            inside = _fullest_in_gap(rank, gap, strategy, others, own)
+            fullest = max(fullest, inside, key=lambda moment: (moment.total, -moment.unit))
+    return fullest
+
+
+def _fullest_in_gap(
+    rank: Holdings, gap: Gap, strategy: HeldPerUnit, others: Sequence[int], own: Sequence[int]
+) -> Moment:
+    units = gap.units
+    before, after = others[gap.slot - units.step], others[gap.slot + units.step]
+    growth = (after - before) // (len(units) + 1)
+    totals = list(map(add, strategy.totals[units.start : units.stop : units.step], count(0, growth)))
+    repeat = totals.index(max(totals))
+    return _at_unit(rank, units[repeat], strategy, before + (repeat + 1) * growth, own[gap.slot])
 
 
 def _own_in_backward(rank: Holdings, one_pass: PassFootprint) -> list[int]:
@@ -90,17 +112,19 @@ def _forward(rank: Holdings) -> Moment:
 def _loss(rank: Holdings) -> Moment:
     """The head's forward and backward, and the frozen models' passes, which come between the two."""
     activations = rank.activations
-    head = len(activations.forward) - 1
-    in_forward = activations.forward[head]
+    head = activations.fold.units[-1]
+    in_forward = activations.forward[-1]
     for frozen in rank.frozen:
         waiting = activations.kept_by_head if frozen.model.is_reference else 0
         in_forward = max(in_forward, frozen.pass_peak + waiting)
 
     moments = []
     for one_pass in rank.footprint.passes:
-        in_backward = _own_in_backward(rank, one_pass)[head]
-        moments.append(_at_unit(rank, head, one_pass.forward, activations.others_in_forward, in_forward))
-        moments.append(_at_unit(rank, head, one_pass.backward, activations.others_in_backward, in_backward))
+        in_backward = _own_in_backward(rank, one_pass)[-1]
+        moments.append(_at_unit(rank, head, one_pass.forward, activations.others_in_forward[-1], in_forward))
+        moments.append(
+            _at_unit(rank, head, one_pass.backward, activations.others_in_backward[-1], in_backward)
+        )
     fullest = max(moments)
     extra = rank.spec.training.extra_memory * rank.workload.tokens
     return fullest._replace(total=fullest.total + extra, extra=extra) if extra else fullest

@@ -1,15 +1,18 @@
 """The memory and work of one unit alone, and how a replay gives them for a known family."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from operator import mul
 from typing import NamedTuple
 
+from ckptlaunch.estimate.folding import fold_of
 from ckptlaunch.estimate.replay.block import decoder_block, embeddings
 from ckptlaunch.estimate.replay.head import final_norm, head
 from ckptlaunch.estimate.replay.ops import Ops
 from ckptlaunch.estimate.replay.tape import Tensor
 from ckptlaunch.estimate.workload import Workload
 from ckptlaunch.models.block_parts import Block
+from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec.widths import HALF, SINGLE
 
 
@@ -34,9 +37,22 @@ class Profile(NamedTuple):
     work: Work
 
 
-def total_work(profiles: Iterable[Profile]) -> Work:
+def of_each_block(shape: ModelShape, checkpointed: int, profile_of: Callable[..., Profile]) -> list[Profile]:
+    """The profile in each slot of blocks. `profile_of(layer, is_checkpointed=...)` is asked once for like ones."""
+    known: dict[tuple[int, bool], Profile] = {}
+    profiles = []
+    for unit in fold_of(shape, checkpointed).units[1:-1]:
+        is_checkpointed = unit <= checkpointed
+        key = (shape.order_of_kinds[unit - 1], is_checkpointed)
+        if key not in known:
+            known[key] = profile_of(unit - 1, is_checkpointed=is_checkpointed)
+        profiles.append(known[key])
+    return profiles
+
+
+def total_work(profiles: Iterable[Profile], counts: Sequence[int]) -> Work:
     by_field = zip(*[profile.work for profile in profiles], strict=True)
-    return Work(*map(sum, by_field))
+    return Work(*(sum(map(mul, figures, counts)) for figures in by_field))
 
 
 @lru_cache(maxsize=256)

@@ -7,7 +7,7 @@ for a fused loss or for gradients that are added in place, the larger is taken.
 
 from collections.abc import Sequence
 
-from ckptlaunch.estimate.profile import Profile, Work
+from ckptlaunch.estimate.profile import Profile, Work, of_each_block
 from ckptlaunch.estimate.weights import UnitWeights, weights_of
 from ckptlaunch.estimate.workload import Workload
 from ckptlaunch.models.block_parts import OpaqueBlock
@@ -31,21 +31,23 @@ def traced_profiles(workload: Workload, checkpointed: int, *, training: bool) ->
         kind: _scaled_figures([traced["blocks"][kind] for traced in passes], workload)
         for kind in passes[0]["blocks"]
     }
-    profiles = [
-        _embedding_profile(workload, shared=_scaled([traced["shared"] for traced in passes], workload))
-    ]
-    for index, (block, weights) in enumerate(zip(workload.recipe.shape.blocks, block_weights, strict=True)):
+    embeddings = _embedding_profile(
+        workload, shared=_scaled([traced["shared"] for traced in passes], workload)
+    )
+
+    def profile(layer: int, *, is_checkpointed: bool) -> Profile:
+        block, weights = workload.recipe.shape.blocks[layer], block_weights[layer]
         assert isinstance(block, OpaqueBlock)
         dequantised = weights.largest * workload.recipe.widths.weights if workload.recipe.quant else 0
         figures = of_kind[block.trace_name]
-        profiles.append(
-            _profile(
-                workload, figures, weights, dequantised, recomputed=index < checkpointed, training=training
-            )
+        return _profile(
+            workload, figures, weights, dequantised, recomputed=is_checkpointed, training=training
         )
+
+    blocks = of_each_block(workload.recipe.shape, checkpointed, profile)
     figures = _scaled_figures([traced["head"] for traced in passes], workload)
     head = _profile(workload, figures, head_weights, dequantised=0, recomputed=False, training=training)
-    return *profiles, head._replace(left=_left_by_head(workload))
+    return embeddings, *blocks, head._replace(left=_left_by_head(workload))
 
 
 def _traced_passes(workload: Workload) -> list[TracedPass]:

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from ckptlaunch.common.errors import InputError
 from ckptlaunch.estimate.recipe import Recipe, recipe_for
 from ckptlaunch.job.choices import CALIBRATED_QUANTS
 from ckptlaunch.libraries.optimizers import Optimizer
@@ -13,6 +14,7 @@ from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import HALF, SINGLE
 
 _BITSANDBYTES_BLOCK = 64  # 4-bit values that share one scale
+_MOST_SEPARATE_EXPERTS = 2**16  # ZeRO's buckets are filled tensor by tensor
 _DOUBLE_QUANT_BLOCK = 256  # 8-bit scales that share one scale of their own
 
 
@@ -60,11 +62,9 @@ def trainable_parameters(spec: Spec, shape: ModelShape) -> int:
 @lru_cache(maxsize=64)
 def weights_of(recipe: Recipe) -> Weights:
     shape = recipe.shape
-    of_kind = {block: _block_weights(recipe, block) for block in shape.kinds}
-    units = [_embedding_weights(recipe)]
-    for run in shape.runs:
-        units += [of_kind[run.block]] * run.layers
-    units.append(_head_weights(recipe))
+    of_kind = [_block_weights(recipe, block) for block in shape.kinds]
+    blocks = map(of_kind.__getitem__, shape.order_of_kinds)
+    units = [_embedding_weights(recipe), *blocks, _head_weights(recipe)]
     return Weights(
         units=tuple(units),
         trained=sum(unit.trained for unit in units),
@@ -152,6 +152,11 @@ class _Tally:
 
     def _add_separate_experts(self, experts: Experts) -> None:
         """In transformers 4 they were ordinary linear layers."""
+        if experts.total * self.recipe.shape.layers > _MOST_SEPARATE_EXPERTS:
+            raise InputError(
+                f"model: {self.recipe.shape.name} is over the limit of {_MOST_SEPARATE_EXPERTS:,} experts in all "
+                "under transformers 4, where each has layers of its own. Plan it for transformers 5."
+            )
         self.add_linear(experts.router, self.recipe.quant)
         for linear in experts.separate.linears * experts.total:
             self.add_linear(linear, self.recipe.quant)

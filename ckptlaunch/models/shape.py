@@ -1,9 +1,10 @@
 """A model as the estimator sees it: its embeddings, its blocks and its head."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ckptlaunch.models.block_parts import Block, Linear, Norm, OpaqueBlock, SelfAttention
 from ckptlaunch.models.quantization import Quantization
@@ -12,13 +13,6 @@ if TYPE_CHECKING:
     from ckptlaunch.models.traced_shape import Tracer
 
 _NO_WEIGHTS = OpaqueBlock()
-
-
-class BlockRun(NamedTuple):
-    """Neighbouring blocks that are alike, so that what is worked out for one serves them all."""
-
-    block: Block | OpaqueBlock
-    layers: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,13 +51,18 @@ class ModelShape:
         return len(self.blocks)
 
     @cached_property
-    def runs(self) -> tuple[BlockRun, ...]:
-        return tuple(BlockRun(block, len(list(alike))) for block, alike in groupby(self.blocks))
+    def layers_of_kind(self) -> Mapping[Block | OpaqueBlock, int]:
+        """How often each distinct block occurs. What is worked out for one serves all that are like it."""
+        return Counter(self.blocks)
 
     @cached_property
-    def kinds(self) -> frozenset[Block | OpaqueBlock]:
-        """The distinct blocks."""
-        return frozenset(run.block for run in self.runs)
+    def kinds(self) -> tuple[Block | OpaqueBlock, ...]:
+        return tuple(self.layers_of_kind)
+
+    @cached_property
+    def order_of_kinds(self) -> tuple[int, ...]:
+        """Each layer's place in `kinds`."""
+        return tuple(map(self.kinds.index, self.blocks))
 
     @cached_property
     def attentions(self) -> tuple[SelfAttention, ...]:
@@ -74,7 +73,7 @@ class ModelShape:
     @cached_property
     def parameters(self) -> int:
         embeddings = (self.vocab + self.positions) * self.hidden
-        blocks = sum(run.block.parameters * run.layers for run in self.runs)
+        blocks = sum(block.parameters * layers for block, layers in self.layers_of_kind.items())
         final_norm = self.final_norm.parameters if self.final_norm else 0
         shared_with_embeddings = self.vocab * self.hidden if self.tied else 0
         head = self.head.parameters - shared_with_embeddings

@@ -14,7 +14,7 @@ class Storage:
 
     def __init__(self, tape: "Tape", size: int) -> None:
         self.tape = tape
-        self.size = size
+        size = self.size = size * tape.copies
         tape.written += size
         tape.kernels += 1
         live = tape.live = tape.live + size
@@ -86,6 +86,7 @@ class Tape:
         # Weight gradients leave `live` as they are finished: some strategies keep them and some do not.
         self.gradients = self.peak_with_gradients = 0
         self.written = self.kernels = 0
+        self.copies = 1  # that each new storage stands for
         # These outlive the unit that makes them, and checkpointing does not drop them.
         self.until_forward_ends: list[Storage | None] = []
         self.until_backward_ends: list[Storage | None] = []

@@ -5,16 +5,24 @@ from itertools import accumulate
 from operator import add
 from typing import NamedTuple
 
+from ckptlaunch.estimate.folding import Stretch
+
 
 class HeldPerUnit:
     """What a strategy holds, beside the resident bytes, at one moment of each unit's turn."""
 
-    __slots__ = ("buffers", "gradients", "totals")
+    __slots__ = ("_straight", "buffers", "gradients", "totals")
 
     def __init__(self, *, gradients: Sequence[int], buffers: Sequence[int]) -> None:
         self.gradients = gradients
         self.buffers = buffers  # gathered weights, buckets and reduction buffers
         self.totals = list(map(add, gradients, buffers))
+        self._straight: dict[Stretch, bool] = {}
+
+    def is_straight(self, stretch: Stretch) -> bool:
+        if stretch not in self._straight:
+            self._straight[stretch] = stretch.is_straight_in(self.totals)
+        return self._straight[stretch]
 
 
 class PassFootprint(NamedTuple):

@@ -38,7 +38,13 @@ def _buffers(settings: StrategySettings, wrapping: Wrapping, unit: int) -> UnitB
 
 def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
     wrapping = fsdp.wrap(settings, weights, root_holds_both_ends=True)
-    buffers = [_buffers(settings, wrapping, unit) for unit in range(len(weights.units))]
+    head = len(weights.units) - 1
+    # A block's buffers follow from these figures, and most blocks are alike.
+    blocks = list(zip(wrapping.gathered, wrapping.gathered[1:head], wrapping.trained[1:head], strict=False))
+    one_of_each = {block: unit for unit, block in enumerate(blocks, start=1)}
+    of_block = {block: _buffers(settings, wrapping, unit) for block, unit in one_of_each.items()}
+    first, last = (_buffers(settings, wrapping, unit) for unit in (0, head))
+    buffers = [first, *map(of_block.__getitem__, blocks), last]
     whole_width = settings.recipe.gradient_width
     passes = [
         fsdp.pass_footprint(

@@ -23,7 +23,7 @@ is the embeddings. As backward goes on, activations are freed and gradients pile
 when the batch is large, and near the embeddings when it is small. docs/memory.md works an example through.
 """
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ckptlaunch.estimate.strategies import fsdp, replicated
 from ckptlaunch.estimate.strategies.footprint import Footprint, FrozenFootprint, PassFootprint, Traffic
@@ -140,26 +140,23 @@ class _Turns:
         return output
 
 
-def _units(wrapping: Wrapping) -> list[_Unit]:
-    places: dict[int, _Place] = {0: "embeddings", len(wrapping.gathered) - 1: "head"}
-    still_reducing = _still_reducing(wrapping)
-    units = []
-    previous_weights = previous_gather = 0
-    for index, weights in enumerate(wrapping.gathered):
-        gather = wrapping.root if index == 0 and not weights else weights
-        unit = _Unit(
-            place=places.get(index, "block"),
-            weights=weights,
-            previous_weights=previous_weights,
-            gather=gather,
-            previous_gather=previous_gather,
-            trained=wrapping.trained[index],
-            still_reducing=still_reducing[index],
+def _units(wrapping: Wrapping) -> list[tuple[Any, ...]]:
+    """The fields of each `_Unit`. Most blocks are alike, so the record is made only for each distinct one."""
+    weights = wrapping.gathered
+    gathers = [weights[0] or wrapping.root, *weights[1:]]
+    places = ["embeddings", *["block"] * (len(weights) - 2), "head"]
+    return list(
+        zip(
+            places,
+            weights,
+            [0, *weights[:-1]],
+            gathers,
+            [0, *gathers[:-1]],
+            wrapping.trained,
+            _still_reducing(wrapping),
+            strict=True,
         )
-        units.append(unit)
-        previous_weights = weights
-        previous_gather = gather
-    return units
+    )
 
 
 def _still_reducing(wrapping: Wrapping) -> list[int]:
@@ -174,10 +171,10 @@ def _still_reducing(wrapping: Wrapping) -> list[int]:
 
 
 def _pass(
-    settings: StrategySettings, wrapping: Wrapping, units: list[_Unit], accumulation: Accumulation
+    settings: StrategySettings, wrapping: Wrapping, units: list[tuple[Any, ...]], accumulation: Accumulation
 ) -> PassFootprint:
     turns = _Turns(settings, wrapping, accumulation)
-    of_unit = {unit: turns.buffers(unit) for unit in set(units)}  # most blocks are alike
+    of_unit = {unit: turns.buffers(_Unit(*unit)) for unit in set(units)}
     return fsdp.pass_footprint(
         settings,
         wrapping,

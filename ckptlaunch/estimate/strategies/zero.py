@@ -36,7 +36,7 @@ def reduced_buckets(recipe: Recipe, capacity: int) -> list[list[Bucket]]:
         buckets = []
         for size in reversed(unit.trainable):
             if elements and elements + size > capacity:
-                buckets.append(Bucket(start=start, elements=elements, tensors=tensors))
+                buckets.append(Bucket(start, elements, tensors))
                 start += elements
                 elements = tensors = 0
             elements += size

@@ -4,6 +4,9 @@ Gradients are copied into buckets and all-reduced, and a rank keeps its partitio
 every pass. Stage 1 accumulates whole gradients, and reduces them in the step's last pass.
 """
 
+from functools import lru_cache
+
+from ckptlaunch.estimate.recipe import Recipe
 from ckptlaunch.estimate.strategies import replicated, zero
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
@@ -60,6 +63,7 @@ def _last_pass(settings: StrategySettings, weights: Weights) -> PassFootprint:
     capacity = zero.options(settings).reduce_bucket_size
     reduced_in = zero.reduced_buckets(settings.recipe, capacity)
     part = zero.partition(settings, weights)
+    reducing = _reduction_peaks(settings.recipe, capacity, part, settings.reduce_width)
     units = len(weights.units)
     head = units - 1
 
@@ -91,9 +95,8 @@ def _last_pass(settings: StrategySettings, weights: Weights) -> PassFootprint:
 
         if found_whole:
             from_earlier_passes -= unit.trained * width
-        reducing = _reduction_bytes(settings, buckets, part, capacity)
         gradients_after[index] = from_earlier_passes + own_partition
-        buffers_after[index] = bucket_buffers + max(reducing, new_partition)
+        buffers_after[index] = bucket_buffers + max(reducing[index], new_partition)
         own_partition += new_partition
 
     return PassFootprint(
@@ -113,14 +116,23 @@ def _bucket_buffers(settings: StrategySettings) -> int:
     return count * options.reduce_bucket_size * settings.recipe.widths.trained
 
 
-def _reduction_bytes(settings: StrategySettings, buckets: list[zero.Bucket], part: int, capacity: int) -> int:
+@lru_cache(maxsize=16)
+def _reduction_peaks(recipe: Recipe, capacity: int, part: int, reduce_width: int) -> list[int]:
+    return [
+        _reduction_bytes(buckets, capacity, part, recipe.widths.trained, reduce_width)
+        for buckets in zero.reduced_buckets(recipe, capacity)
+    ]
+
+
+def _reduction_bytes(
+    buckets: list[zero.Bucket], capacity: int, part: int, width: int, reduce_width: int
+) -> int:
     """The most that reducing one unit's buckets takes beside the buffers. A rank's partition has `part` elements."""
-    width = settings.recipe.widths.trained
     most = 0
     for bucket in buckets:
         spans_ranks = bucket.start // part != (bucket.start + bucket.elements - 1) // part
         flattened_slices = bucket.elements * width if spans_ranks else 0
-        cast = bucket.elements * settings.reduce_width if settings.reduce_width != width else 0
+        cast = bucket.elements * reduce_width if reduce_width != width else 0
         most = max(most, flattened_slices + cast)
         if (
             bucket.elements > capacity

@@ -1,5 +1,10 @@
 """ZeRO stage 3. Weights, gradients and optimizer state are all sharded, and weights are gathered by module."""
 
+from functools import lru_cache
+from itertools import accumulate, repeat
+from operator import add
+
+from ckptlaunch.estimate.recipe import Recipe
 from ckptlaunch.estimate.strategies import replicated, zero
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
@@ -73,10 +78,8 @@ def _pass(
     capacity = zero.options(settings).reduce_bucket_size
     gathered_in_forward, gathered_in_backward = _gathered_weights(settings, weights)
     backward = [bucket_buffer + gathered for gathered in gathered_in_backward]
-    after_backward = [
-        held + max([_reduction_bytes(settings, bucket, capacity) for bucket in buckets], default=0)
-        for held, buckets in zip(backward, zero.reduced_buckets(settings.recipe, capacity), strict=True)
-    ]
+    reducing = _reduction_peaks(settings.recipe, capacity, settings.reduce_width)
+    after_backward = list(map(add, backward, reducing))
     gradients = [gradient_partition] * len(weights.units)
     return PassFootprint(
         forward=HeldPerUnit(
@@ -109,27 +112,32 @@ def _gathered_weights(settings: StrategySettings, weights: Weights) -> tuple[lis
     whole_model = sum(elements)
 
     width = recipe.widths.weights
-    in_forward = []
-    in_backward = []
-    backward_still_needs = 0  # this unit, and those before it
-    for unit, size in zip(weights.units, elements, strict=True):
-        backward_still_needs += size
-        limit = beside_running_module + unit.largest
-        in_forward.append(min(whole_model, limit) * width + never_freed)
-        in_backward.append(min(backward_still_needs, limit) * width + never_freed)
+    limits = [beside_running_module + unit.largest for unit in weights.units]
+    backward_still_needs = accumulate(elements)  # a unit, and those before it
+    in_forward = [held * width + never_freed for held in map(min, repeat(whole_model), limits)]
+    in_backward = [held * width + never_freed for held in map(min, backward_still_needs, limits)]
     return in_forward, in_backward
 
 
-def _reduction_bytes(settings: StrategySettings, bucket: zero.Bucket, capacity: int) -> int:
+@lru_cache(maxsize=16)
+def _reduction_peaks(recipe: Recipe, capacity: int, reduce_width: int) -> list[int]:
+    """For each unit, the most that reducing one of its buckets takes."""
+    width = recipe.widths.trained
+    return [
+        max([_reduction_bytes(bucket, capacity, width, reduce_width) for bucket in buckets], default=0)
+        for buckets in zero.reduced_buckets(recipe, capacity)
+    ]
+
+
+def _reduction_bytes(bucket: zero.Bucket, capacity: int, width: int, reduce_width: int) -> int:
     """What reducing one bucket takes beside the bucket buffer."""
-    width = settings.recipe.widths.trained
-    in_reduce_width = bucket.elements * settings.reduce_width
+    in_reduce_width = bucket.elements * reduce_width
     if bucket.tensors > 1:
         return in_reduce_width  # their copy, ordered by rank for the reduce-scatter
     if bucket.elements <= capacity:
         return 0
     oversized_gradient = bucket.elements * width  # it is reduced where it is
-    cast = in_reduce_width if settings.reduce_width != width else 0
+    cast = in_reduce_width if reduce_width != width else 0
     return oversized_gradient + cast
 
 
@@ -150,9 +158,8 @@ def traffic(settings: StrategySettings, weights: Weights, passes: int) -> Traffi
     recipe = settings.recipe
     gathered = 2 * stored_bytes(recipe, weights)  # for forward, and again for backward
     gradients = weights.trained * settings.reduce_width
-    modules = sum(
-        (len(run.block.linears) + _OTHER_MODULES_PER_BLOCK) * run.layers for run in recipe.shape.runs
-    )
+    kinds = recipe.shape.layers_of_kind.items()
+    modules = sum((len(block.linears) + _OTHER_MODULES_PER_BLOCK) * layers for block, layers in kinds)
     if not recipe.full:
         modules += weights.trainable_tensors  # each adapter matrix is a module
     fetched_shards = passes * gathered / settings.shards if settings.weights_on_host else 0

@@ -72,8 +72,9 @@ def _blocks(variant: LlamaLike, config: ModelConfig, hidden: int) -> tuple[Block
     # Like blocks are one object, which makes comparing them free.
     made: dict[tuple[bool, int | None], Block] = {}
     blocks = []
+    dense_layers = _listed_as_dense(config)
     for layer in range(config.layers()):
-        is_sparse = _is_sparse(config, layer)
+        is_sparse = layer not in dense_layers and _is_sparse(config, layer)
         window = _window(variant, config, layer)
         if (is_sparse, window) not in made:
             made[is_sparse, window] = Block(
@@ -211,11 +212,15 @@ def _experts(variant: LlamaLike, config: ModelConfig, hidden: int) -> Experts | 
     )
 
 
+def _listed_as_dense(config: ModelConfig) -> set[float]:
+    listed = config.get("mlp_only_layers")
+    return (
+        {layer for layer in listed if isinstance(layer, int | float)} if isinstance(listed, list) else set()
+    )
+
+
 def _is_sparse(config: ModelConfig, layer: int) -> bool:
-    """Whether a layer has experts, if the family has any."""
-    dense_layers = config.get("mlp_only_layers")
-    if isinstance(dense_layers, list) and layer in dense_layers:
-        return False
+    """Whether a layer has experts, if the family has any and the config does not list it as dense."""
     if layer < config.optional_size("first_k_dense_replace"):
         return False
     return (layer + 1) % config.size("decoder_sparse_step", 1) == 0
