@@ -4,12 +4,14 @@ What is not understood may need any amount of memory. So the script's own setup 
 understood leaves it room, and otherwise the planner only makes it leaner.
 """
 
-import contextlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.planning.layouts import micro_batches
 from ckptlaunch.planning.pins import Pins
@@ -22,6 +24,8 @@ _LEAVES_MOST_ROOM = "it leaves the most room for what is not understood"
 _OWN_IS_TOO_LARGE = "a larger one, up to the script's own, would leave too little room"
 # A retry may switch these on whatever the script does. Another split may change what it trains.
 _SAVE_WITHOUT_HARM = ("activation_checkpointing", "offload")
+# The first steps differ in sharding and in accumulation. Each later one needs no more memory than the one before.
+_UNORDERED_STEPS = 8
 
 
 class _Choice(NamedTuple):
@@ -30,26 +34,55 @@ class _Choice(NamedTuple):
     reason: str
 
 
-def plan_carefully(request: Request, resolution: Resolution, plan: Callable[[Request], Plan]) -> Plan:
-    """The first of the script's own setup and ever leaner ones that has room, else that fits, else the leanest."""
-    misses = []
-    for choices in _ever_leaner(request, resolution):
-        pinned = request
-        for key, choice in choices.items():
-            pinned = pinned.with_values({key: choice.value}, choice.origin)
-        with contextlib.suppress(InputError):  # the user's own pins rule this one out
-            found = plan(pinned)
-            reasons = {key: choice.reason for key, choice in choices.items() if key in found.reasons}
-            kept = tuple(key for key in _SAVE_WITHOUT_HARM if key in choices)
-            found = replace(found, reasons={**found.reasons, **reasons}, kept_for_care=kept)
-            if found.estimated().memory.has_room:
-                return found
-            misses.append(found)
-    if not misses:
+def plan_carefully(
+    request: Request,
+    resolution: Resolution,
+    plan: Callable[[Request], Plan],
+    memory_of: Callable[[Request], Memory],
+) -> Plan:
+    """The first of the script's own setup and ever leaner ones that has room, else that fits, else the leanest.
+
+    `memory_of` gives the memory of a request's plan, without the cost of its reasons and suggestions.
+    """
+    steps = list(_ever_leaner(request, resolution))
+
+    @cache
+    def memory(step: int) -> Memory | None:
+        try:
+            return memory_of(_pinned(request, steps[step]))
+        except InputError:  # the user's own pins rule this one out
+            return None
+
+    def first(is_enough: Callable[[Memory], bool]) -> int | None:
+        def holds(step: int) -> bool:
+            found = memory(step)
+            return found is not None and is_enough(found)
+
+        early = next(filter(holds, range(min(len(steps), _UNORDERED_STEPS))), None)
+        if early is not None or not holds(len(steps) - 1):
+            return early
+        return bisect_left(range(len(steps)), True, lo=_UNORDERED_STEPS, key=holds)
+
+    step = first(lambda found: found.has_room)
+    if step is None:
+        step = first(lambda found: found.fits)
+    if step is None:
+        tried = filter(None, map(memory, (*range(min(len(steps), _UNORDERED_STEPS)), len(steps) - 1)))
+        least = min((found.required_bytes for found in tried), default=0)
+        step = first(lambda found: found.required_bytes <= least)
+    if step is None:
         return plan(request)
-    if tight := next((miss for miss in misses if miss.fits), None):
-        return tight
-    return min(misses, key=lambda miss: miss.estimated().memory.required_bytes)
+    choices = steps[step]
+    found = plan(_pinned(request, choices))
+    reasons = {key: choice.reason for key, choice in choices.items() if key in found.reasons}
+    kept = tuple(key for key in _SAVE_WITHOUT_HARM if key in choices)
+    return replace(found, reasons={**found.reasons, **reasons}, kept_for_care=kept)
+
+
+def _pinned(request: Request, choices: Mapping[str, _Choice]) -> Request:
+    for key, choice in choices.items():
+        request = request.with_values({key: choice.value}, choice.origin)
+    return request
 
 
 def takes_savings_away(request: Request, pins: Pins) -> bool:

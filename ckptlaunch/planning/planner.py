@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.hardware.visible_gpus import visible_devices
 from ckptlaunch.job import Job
 from ckptlaunch.job.origin import Origin
@@ -70,7 +71,12 @@ def _plan(request: Request, without_gpus: str) -> Plan:
     if has_stored_choices and takes_savings_away(request, resolution.pins):
         return _plan(_reopened(request), without_gpus)
     with_shape = replace(request, shape=planner.shape)
-    return plan_carefully(with_shape, resolution, lambda pinned: _Planner(pinned, without_gpus).plan())
+    return plan_carefully(
+        with_shape,
+        resolution,
+        plan=lambda pinned: _Planner(pinned, without_gpus).plan(),
+        memory_of=lambda pinned: _Planner(pinned, without_gpus).memory(),
+    )
 
 
 def plan_without_estimate(request: Request, why: str, *, without_gpus: str = ASSUMED_GPU) -> Plan:
@@ -129,6 +135,9 @@ class _Planner:
             alternatives=tuple(alternatives(search, chosen)) if chosen.memory.fits else (),
             suggestions=self._suggestions(chosen),
         )
+
+    def memory(self) -> Memory:
+        return self._search(self.resolution).best().memory
 
     def _resolve(self, request: Request) -> Resolution:
         resolution = resolve(

@@ -1,7 +1,7 @@
 """The search: of all layouts that keep the job's pins and have room, the fastest, or a simpler one as fast."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from ckptlaunch.planning.pins import Pins
 from ckptlaunch.spec import Layout, Spec
 
 TIE_MARGIN = 1.03
+_FEW_SIZES = 12  # up to so many micro-batches are each weighed by themselves
+_FEW_LAYERS = 128  # among more, aiming takes fewer estimates than halving does
 _LIBRARY_ON_ONE_GPU = 2  # a sharding library on one GPU is as strange as this many offloads
 
 
@@ -25,19 +27,29 @@ class Candidate(NamedTuple):
     speed: Speed
 
 
-class _Option(NamedTuple):
-    """A layout in which only checkpointing is still open."""
-
-    spec: Spec  # with the least of it
-    least_seconds: float  # as checkpointing only slows a step down
-
-
 class Complexity(NamedTuple):
     """How far a layout is from the plainest. The earlier field weighs more."""
 
     moving_parts: int
     strategy: int  # its place in the table
     checkpointing: int  # none, then all layers, then some of them
+
+
+class _Preference(NamedTuple):
+    """Orders layouts that are as fast as each other. The least wins."""
+
+    simplicity: Complexity
+    required_bytes: int
+    step_seconds: float
+    last_resort: tuple[object, ...] = ()
+
+
+class _Span(NamedTuple):
+    """Layouts that are still to be tried, and that differ only in micro-batch and checkpointing."""
+
+    least: Spec  # at the first size, with the least checkpointing
+    sizes: Sequence[int]  # from the smallest
+    hopes: list[_Preference]  # whichever of them fits is no better than one of these, in any field
 
 
 class Standing(IntEnum):
@@ -82,14 +94,31 @@ def best_of(candidates: Sequence[Candidate], layers: int) -> Candidate:
     """Of those within the tie margin of the fastest: the simplest, then the one with the most headroom."""
     fastest = min(candidate.speed.step_seconds for candidate in candidates)
     tied = [candidate for candidate in candidates if candidate.speed.step_seconds <= fastest * TIE_MARGIN]
+    return min(tied, key=lambda candidate: _preference(candidate, layers))
 
-    def preference(candidate: Candidate) -> tuple[object, ...]:
-        layout = candidate.spec.layout
-        last_resort = (layout.micro_batch, layout.offload.names, layout.sync_each_batch)
-        simplicity = complexity(candidate.spec, layers)
-        return simplicity, candidate.memory.required_bytes, candidate.speed.step_seconds, last_resort
 
-    return min(tied, key=preference)
+def _preference(candidate: Candidate, layers: int) -> _Preference:
+    layout = candidate.spec.layout
+    return _Preference(
+        simplicity=complexity(candidate.spec, layers),
+        required_bytes=candidate.memory.required_bytes,
+        step_seconds=candidate.speed.step_seconds,
+        last_resort=(layout.micro_batch, layout.offload.names, layout.sync_each_batch),
+    )
+
+
+def _most_hopeful(spans: Sequence[_Span], found: Sequence[_Preference]) -> int | None:
+    """The place of the span that may be the fastest, or else that may win the tie. None if none can."""
+    fastest = min((each.step_seconds for each in found), default=math.inf)
+    limit = fastest * TIE_MARGIN
+    hopes = [(hope, at) for at, span in enumerate(spans) for hope in span.hopes if hope.step_seconds <= limit]
+    if not hopes:
+        return None
+    hope, at = min(hopes, key=lambda each: each[0].step_seconds)
+    if hope.step_seconds < fastest:
+        return at
+    hope, at = min(hopes)
+    return at if hope < min(each for each in found if each.step_seconds <= limit) else None
 
 
 class Search:
@@ -102,7 +131,7 @@ class Search:
         # The alternatives and the reasons search parts of the space again.
         self._memories: dict[Layout, Memory] = {}
         self._speeds: dict[Layout, Speed] = {}
-        self._options: dict[Layout, list[_Option]] = {}  # by placement
+        self._spans: dict[Layout, list[_Span]] = {}  # by placement
         self._fitting: dict[tuple[Layout, Standing], list[Candidate]] = {}
 
     def estimated(self, spec: Spec) -> Candidate:
@@ -140,27 +169,52 @@ class Search:
             speed = self._speeds[spec.layout] = estimate_speed(spec, self.shapes)
         return speed
 
-    def _options_of(self, placed: Spec) -> list[_Option]:
-        if placed.layout not in self._options:
+    def _spans_of(self, placed: Spec) -> list[_Span]:
+        if placed.layout not in self._spans:
             least = self.checkpointing(placed, fewest_layers(placed))
-            specs = (spec for size in self.micro_batches for spec in with_micro_batch(least, self.pins, size))
-            self._options[placed.layout] = [_Option(spec, self._speed(spec).step_seconds) for spec in specs]
-        return self._options[placed.layout]
+            self._spans[placed.layout] = [
+                _Span(spec, sizes, [self._first_hope(spec, sizes)])
+                for sizes in _alike(self.micro_batches)
+                for spec in with_micro_batch(least, self.pins, sizes[0])
+            ]
+        return self._spans[placed.layout]
+
+    def _first_hope(self, least: Spec, sizes: Sequence[int]) -> _Preference:
+        """A step takes no longer at a larger micro-batch, or with less checkpointing."""
+        simplicity = complexity(least, self.layers)._replace(checkpointing=0)
+        return _Preference(simplicity, required_bytes=0, step_seconds=self._seconds_at(least, sizes[-1]))
+
+    def _seconds_at(self, spec: Spec, size: int) -> float:
+        resized = spec if size == spec.layout.micro_batch else spec.with_layout(micro_batch=size)
+        return self._speed(resized).step_seconds
 
     def _fastest(self, among: Sequence[Spec], wanted: Standing) -> Candidate | None:
-        """The best candidate that has at least the wanted standing."""
-        options = [option for placed in among for option in self._options_of(placed)]
+        """The best candidate that has at least the wanted standing, by branch and bound."""
+        spans = [span for placed in among for span in self._spans_of(placed)]
         fitting: list[Candidate] = []
-        fastest = math.inf
-        for spec, least_seconds in sorted(options, key=lambda option: option.least_seconds):
-            if least_seconds > fastest * TIE_MARGIN:
-                break
-            key = (spec.layout, wanted)
+        preferences: list[_Preference] = []
+        while (at := _most_hopeful(spans, preferences)) is not None:
+            span = spans.pop(at)
+            key = (span.least.layout, wanted)
             if key not in self._fitting:
-                self._fitting[key] = self._checkpointed_to_fit(spec, wanted)
-            fitting += self._fitting[key]
-            fastest = min((candidate.speed.step_seconds for candidate in fitting), default=math.inf)
+                self._fitting[key] = self._checkpointed_to_fit(span.least, wanted)
+            if found := self._fitting[key]:
+                fitting += found
+                preferences += [_preference(candidate, self.layers) for candidate in found]
+                spans += self._rest_of(span, found)
         return best_of(fitting, self.layers) if fitting else None
+
+    def _rest_of(self, span: _Span, at_first_size: Sequence[Candidate]) -> Iterator[_Span]:
+        """A span's larger sizes, in two halves. They need no less memory and checkpointing than its first."""
+        middle = (len(span.sizes) + 1) // 2
+        for sizes in filter(None, (span.sizes[1:middle], span.sizes[middle:])):
+            hopes = [
+                _preference(candidate, self.layers)._replace(
+                    step_seconds=self._seconds_at(candidate.spec, sizes[-1]), last_resort=()
+                )
+                for candidate in at_first_size
+            ]
+            yield _Span(span.least.with_layout(micro_batch=sizes[0]), sizes, hopes)
 
     def _leanest(self, placed: Spec) -> Candidate:
         """A placement with every layer checkpointed, at the smallest micro-batch or with no accumulation."""
@@ -198,14 +252,41 @@ class Search:
     def _bisect_layers(self, spec: Spec, low: int, limit: int) -> int:
         """The fewest checkpointed layers that keep the job within `limit`, or beyond which more do not help."""
         high = self.layers
+        excess: dict[int, int] = {}  # over the limit, at each count that was tried
         while low < high:
-            middle = (low + high) // 2
-            memory = self._memory(self.checkpointing(spec, middle))
-            if memory.required_bytes > limit and memory.checkpointing_helps:
-                low = middle + 1
+            count = (low + high) // 2
+            if (
+                self.layers > _FEW_LAYERS
+                and (aim := _crossing(excess)) is not None
+                and low - 1 <= aim <= high
+            ):
+                count = min(max(aim, low), high - 1)
+            memory = self._memory(self.checkpointing(spec, count))
+            excess[count] = memory.required_bytes - limit
+            if excess[count] > 0 and memory.checkpointing_helps:
+                low = count + 1
             else:
-                high = middle
+                high = count
         return low
+
+
+def _crossing(excess: Mapping[int, int]) -> int | None:
+    """Where the line through the last two tries falls to zero, if it falls."""
+    if len(excess) < 2:
+        return None
+    (one, at_one), (other, at_other) = list(excess.items())[-2:]
+    slope = (at_other - at_one) / (other - one)
+    return math.ceil(other - at_other / slope) if slope < 0 else None
+
+
+def _alike(sizes: Sequence[int]) -> list[Sequence[int]]:
+    """Groups micro-batches so that, within a group, a larger one needs more memory and no more time.
+
+    A micro-batch of 1 has no padding, and a step of one or two passes holds other gradients than a longer one.
+    """
+    if len(sizes) <= _FEW_SIZES:
+        return [[size] for size in sizes]
+    return [sizes[:1], sizes[1:-2], sizes[-2:-1], sizes[-1:]]
 
 
 def fewest_layers(spec: Spec) -> int:

@@ -184,3 +184,12 @@ def test_a_classifier_is_charged_its_own_head(here):
     logits = 8 * 512 * 128256 * 4
     assert loss_phase("AutoModelForCausalLM") > 2 * logits
     assert loss_phase("AutoModelForSequenceClassification") < logits / 100
+
+
+def test_a_huge_micro_batch_is_lowered_to_the_largest_that_has_room():
+    words = (*SFT, "--use_peft", "--use_dora", "--per_device_train_batch_size", 720)
+    size = plan_json(*CARD, *words)["job"]["micro_batch"]
+    larger = next(each for each in range(size + 1, 720) if 720 % each == 0)
+    vouched = (*CARD, "--activation-checkpointing", "full", "--understood", "use_dora")
+    assert plan_json(*vouched, "--micro-batch", size, *words)["verdict"] == "fits"
+    assert plan_json(*vouched, "--micro-batch", larger, *words)["verdict"] != "fits"

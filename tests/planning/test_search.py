@@ -69,6 +69,38 @@ def test_the_search_returns_what_brute_force_would(keys, pinned, gpu_memory, hos
     assert all(getattr(plan.job, key) == value for key, value in job.given().items())
 
 
+@pytest.mark.slow
+@settings(max_examples=20)
+@given(open_jobs(SHALLOW), st.sampled_from([4, 64, 512]), st.sampled_from(["3GiB", "12GiB", "80GiB"]))
+def test_narrowing_many_micro_batches_finds_what_weighing_each_would(keys, seq_len, gpu_memory):
+    keys |= {"seq_len": seq_len, "global_batch": 360 * keys["gpus"], "gpu_memory": gpu_memory}
+    narrowed = make_plan(Job(**keys))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ckptlaunch.planning.search._FEW_SIZES", 360)
+        assert make_plan(Job(**keys)).to_dict() == narrowed.to_dict()
+
+
+@pytest.mark.parametrize("job", [{"model": "1b", "seq_len": 64}, {"model": "8b", "gpu_type": "rtx-4090"}])
+def test_narrowing_finds_the_same_plan_for_two_usual_jobs(job, monkeypatch):
+    narrowed = make_plan(Job(**job, global_batch=120))
+    monkeypatch.setattr("ckptlaunch.planning.search._FEW_SIZES", 120)
+    assert make_plan(Job(**job, global_batch=120)).to_dict() == narrowed.to_dict()
+
+
+def test_a_global_batch_with_hundreds_of_divisors_takes_few_estimates():
+    resolution = resolve(request_for(Job(model="8b", global_batch=720_720)), find_model("8b"))
+    search = Search(resolution.spec, resolution.pins, find_shapes(resolution.spec.training), {})
+    assert search.best().memory.has_room
+    assert len(search._memories) < len(search.micro_batches) == 240
+
+
+def test_a_deep_model_checkpoints_the_fewest_layers_that_leave_room():
+    job = {"model": "1t", "gpus": 256, "strategy": "fsdp", "micro_batch": 1, "offload": (), "seq_len": 512}
+    layers = make_plan(Job(**job)).job.activation_checkpointing
+    assert make_plan(Job(**job, activation_checkpointing=layers)).verdict == "fits"
+    assert make_plan(Job(**job, activation_checkpointing=layers - 1)).verdict == "tight"
+
+
 @settings(max_examples=40)
 @given(open_jobs(), st.integers(4, 80), st.integers(1, 60))
 def test_more_memory_is_never_slower(keys, gibibytes, more):
