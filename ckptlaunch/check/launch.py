@@ -37,7 +37,7 @@ from ckptlaunch.planning.plan import Plan
 COMMAND_LINE = "command line"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Launch:
     files: tuple[ConfigFile, ...] = ()
     accelerate: Config | None = None

@@ -63,6 +63,14 @@ LIGER = "use_liger_kernel"
 MODE_SWITCHES = ("use_peft", "load_in_4bit", "load_in_8bit")
 CHECKPOINTING_SWITCHES = ("activation_checkpointing", "gradient_checkpointing")  # the newer name first
 
+_SWITCHES = (*MODE_SWITCHES, *CHECKPOINTING_SWITCHES, LIGER, "bf16", "fp16")
+_PARSED = {
+    *KEY_OF_ARGUMENT,
+    *_SWITCHES,
+    EVAL_BATCH,
+    "model_init_kwargs",
+}  # every argument that `job_keys` can refuse
+
 MODEL_CONFIG_ARGUMENTS = (*(row.name for row in ARGUMENTS.values() if row.in_model_config), *MODE_SWITCHES)
 
 
@@ -151,6 +159,8 @@ def readable_job_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_readable(name: str, value: Any) -> bool:
+    if name not in _PARSED:
+        return True
     try:
         keys = job_keys({name: value})
     except InputError:

@@ -1,6 +1,7 @@
 """The planner's rules about a job, each reported at the setting that is at fault."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.launch_request import launch_request
@@ -19,6 +20,7 @@ _LEFT_OUT = ("gpus", "nodes", "global_batch", "micro_batch", "grad_accum", "acce
 _STORAGE_ARGUMENTS = ("bnb_4bit_quant_storage", "bnb_4bit_quant_storage_dtype")
 
 
+@lru_cache(maxsize=1)  # each rule asks for it
 def job_case(launch: Launch) -> Case | None:
     """The launch's job for the rules. Its origins hold only the keys that are known, as against assumed."""
     request = launch_request(launch, launch.shape).with_values(dict.fromkeys(_LEFT_OUT), Origin.DEFAULT)

@@ -78,9 +78,10 @@ class Config:
         parent = section(self.data, *path[:-1])
         if path in self.moved:
             return self.moved[path].holding(parent.get(path[-1]))
-        prefixes = (path[:size] for size in range(len(path), -1, -1))
-        line = next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), None)
-        return Setting(path, parent.get(path[-1]), self.name, line, path[-1] in parent)
+        placed = path
+        while placed and placed not in self.lines:
+            placed = placed[:-1]
+        return Setting(path, parent.get(path[-1]), self.name, self.lines.get(placed), path[-1] in parent)
 
     def settings(self, *path: str) -> Iterator[Setting]:
         return (self.at(*path, key) for key in section(self.data, *path))
