@@ -63,6 +63,7 @@ def _as_launched(plan: Plan, script: Script | None, script_layers: list[Config])
         argument_layers=(*script_layers, Config(_PLAN, planned)),
         job_file=plan.job.given(),
         own_arguments=frozenset(own_arguments),
+        shape=plan.shape,
         plan=plan,
     )
 

@@ -52,6 +52,7 @@ class Launch:
     flags: Mapping[str, Any] = field(default_factory=dict)  # job keys that overrule the files
     job_file: Mapping[str, Any] = field(default_factory=dict)  # job keys that the files overrule
 
+    shape: ModelShape | None = None
     plan: Plan | None = None  # of the files as they stand
     why_no_plan: str | None = None  # although a model is named
 
@@ -82,10 +83,6 @@ class Launch:
         if self.plan and self.plan.origins["gpu_type"] is not Origin.DEFAULT:
             return self.plan.spec.machine.gpu
         return find_gpu(self.told("gpu_type"), self.told("gpu_memory")) if self.told("gpu_type") else None
-
-    @property
-    def shape(self) -> ModelShape | None:
-        return self.plan.shape if self.plan else None
 
     def sets_variable(self, name: str) -> bool:
         in_files = any(name in section(layer.data, "env") for layer in self.argument_layers)

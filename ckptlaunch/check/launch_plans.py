@@ -49,6 +49,7 @@ def with_plan(launch: Launch) -> Launch:
         if "model" in launch.flags and not isinstance(error, CannotEstimateError):
             raise
         return replace(launch, why_no_plan=str(error))
+    launch = replace(launch, shape=shape)
     if launch.names_deepspeed_file and launch.deepspeed is None:
         return replace(launch, why_no_plan="The DeepSpeed file was not found.")
     try:

@@ -40,8 +40,9 @@ def launch_variables(spec: Spec, node: Node) -> dict[str, Variable]:
     """The variables to add to this process's environment. Our defaults never replace the user's own."""
     own = {**os.environ, **spec.overrides.env}
     ours = assumed_variables(spec) | _for_this_node(spec, node)
-    if not own.keys().isdisjoint(ALLOCATOR_VARIABLES):
-        ours.pop(ALLOCATOR_VARIABLES[0], None)
+    old_name, new_name = ALLOCATOR_VARIABLES
+    if new_name in own and old_name in ours:
+        ours[old_name] = Variable(own[new_name], f"your {new_name}, under the name that older torch reads")
     variables = {name: variable for name, variable in ours.items() if name not in own}
     variables |= {name: Variable(value, "the job's env") for name, value in spec.overrides.variables.items()}
     return variables | _device_selection(spec, own)
@@ -63,7 +64,8 @@ def _device_selection(spec: Spec, own: dict[str, str]) -> dict[str, Variable]:
 def _for_this_node(spec: Spec, node: Node) -> dict[str, Variable]:
     machine = spec.machine
     variables = {"PYTHONUNBUFFERED": Variable("1", "output shows as it is written")}
-    if machine.on_cpu or spec.layout.offload.moves_state:
+    may_quantise_on_host = spec.training.is_quantised and spec.layout.strategy.shards_weights
+    if machine.on_cpu or spec.layout.offload.moves_state or may_quantise_on_host:
         threads = max(_cores() // machine.gpus_per_node, 1)
         why = "each rank's share of the cores; accelerate would give it one"
         variables["OMP_NUM_THREADS"] = Variable(str(threads), why)

@@ -95,7 +95,14 @@ def _gpus(plan: Plan) -> Iterator[Problem]:
 
 def _allocator(variables: dict[str, str]) -> Iterator[Problem]:
     own = next((name for name in ALLOCATOR_VARIABLES if name in variables), None)
-    if own and "expandable_segments:true" not in variables[own].lower().replace(" ", ""):
+    options = variables[own].lower().replace(" ", "") if own else ""
+    if "expandable_segments:false" in options:
+        yield Problem(
+            "warning",
+            f"Your {own} turns expandable segments off, which the plan's margin assumes. If the run is short of "
+            "memory, raise --headroom.",
+        )
+    elif own and "expandable_segments:true" not in options:
         yield Problem(
             "warning",
             f"Your {own} is kept, but the plan's margin assumes expandable_segments:True. Add that to it.",

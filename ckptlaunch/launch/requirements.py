@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from ckptlaunch.libraries.script import Script
 from ckptlaunch.libraries.trainer_table import is_on
 from ckptlaunch.libraries.versions import installed, require
 from ckptlaunch.spec import Spec
+
+_FOR_TRITON = "Triton compiles its kernels on first use"
 
 
 def missing_libraries(spec: Spec, script: Script) -> Iterator[str]:
@@ -58,6 +61,15 @@ def missing_compilers(spec: Spec, script: Script) -> Iterator[str]:
         else:
             fix = "Install it, or load its module"
         yield f"{purpose}, and needs {name}, which is not on PATH. {fix}."
+    if _uses_triton(spec, script) and not _has_python_headers(variables):
+        yield f"{_FOR_TRITON}, and needs Python.h, which is missing. Install this Python's python3-dev package."
+
+
+def _has_python_headers(variables: dict[str, str]) -> bool:
+    added = [
+        folder for name in ("CPATH", "C_INCLUDE_PATH") for folder in variables.get(name, "").split(os.pathsep)
+    ]
+    return any(Path(folder, "Python.h").exists() for folder in (sysconfig.get_path("include"), *added))
 
 
 def _compilers_needed(spec: Spec, script: Script, variables: dict[str, str]) -> dict[str, str]:
@@ -71,10 +83,16 @@ def _compilers_needed(spec: Spec, script: Script, variables: dict[str, str]) -> 
             cuda = Path(variables.get("CUDA_HOME") or variables.get("CUDA_PATH") or "/usr/local/cuda")
             if not (cuda / "bin/nvcc").exists():
                 needs["nvcc"] = purpose
-    if on_gpus and (spec.training.uses_liger or is_on(script.settings, "torch_compile")):
+    if _uses_triton(spec, script):
         compiler = variables.get("CC") or ("clang" if shutil.which("clang") else "gcc")
-        needs[compiler] = "Triton compiles its kernels on first use"
+        needs[compiler] = _FOR_TRITON
     return needs
+
+
+def _uses_triton(spec: Spec, script: Script) -> bool:
+    """Liger's loss, TRL's fused one and `torch.compile` all run Triton's kernels on a GPU."""
+    compiles = spec.training.loss == "fused" or is_on(script.settings, "torch_compile")
+    return compiles and not spec.machine.on_cpu
 
 
 def _deepspeed_op(spec: Spec) -> str | None:

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ckptlaunch.job.choices import BITSANDBYTES_QUANTS, CALIBRATED_QUANTS
+from ckptlaunch.job.choices import BITSANDBYTES_QUANTS, CALIBRATED_QUANTS, Dtype
 from ckptlaunch.models.config import LARGEST_SIZE, ModelConfig
+
+_FLOAT_STORAGE: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 class Quantization(NamedTuple):
@@ -12,6 +14,7 @@ class Quantization(NamedTuple):
     bits: int = 4
     group: int = 128  # values that share one scale, under GPTQ and AWQ
     double: bool = False  # bitsandbytes quantises the 4-bit scales too
+    storage: Dtype | None = None  # the float dtype that its 4-bit values are packed into; None for integers
 
     @property
     def stays_packed(self) -> bool:
@@ -39,6 +42,7 @@ def read_quantization(config: Mapping[str, Any], name: str = "the model") -> Qua
     return Quantization(
         method="nf4" if settings.get("bnb_4bit_quant_type") == "nf4" else "fp4",
         double=options.is_on("bnb_4bit_use_double_quant"),
+        storage=_FLOAT_STORAGE.get(str(settings.get("bnb_4bit_quant_storage")).removeprefix("torch.")),
     )
 
 

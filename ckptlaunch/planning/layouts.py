@@ -8,13 +8,16 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.choices import Offload
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.job.strategies import STRATEGIES, Backend, Strategy
+from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.loop_sharding import safe_for_loop
 from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.rules.obstacles import obstacle
 from ckptlaunch.spec import Spec
 
 
-def placements(spec: Spec, pins: Pins, excluded: Mapping[Backend, str]) -> list[Spec]:
+def placements(
+    spec: Spec, pins: Pins, shape: ModelShape | None, excluded: Mapping[Backend, str]
+) -> list[Spec]:
     """The job under each strategy and offload, which together decide where its state is kept.
 
     Those that cannot work, or that give other master weights than are wanted, are left out unless no other remains.
@@ -26,7 +29,7 @@ def placements(spec: Spec, pins: Pins, excluded: Mapping[Backend, str]) -> list[
         raise InputError(
             f"Nothing can run strategy {strategy or 'any'} with offload {spelled(spec.layout.offload.names)}: {why}."
         )
-    working = [each for each in allowed if obstacle(each) is None] or allowed
+    working = _least_obstructed(allowed, shape)
     # TRL's 16-bit adapters over a quantised model are the script's own choice of precision.
     usual = not spec.training.has_half_adapters
     wanted = usual if pins.master_weights is None else pins.master_weights
@@ -39,6 +42,18 @@ def placements(spec: Spec, pins: Pins, excluded: Mapping[Backend, str]) -> list[
             "Leave master_weights out, or change those."
         )
     return as_wanted or working
+
+
+def _least_obstructed(allowed: list[Spec], shape: ModelShape | None) -> list[Spec]:
+    problems = [obstacle(each, shape) for each in allowed]
+    clear = [each for each, problem in zip(allowed, problems, strict=True) if problem is None]
+    doubtful = [
+        each for each, problem in zip(allowed, problems, strict=True) if problem and not problem.is_refused
+    ]
+    if not (clear or doubtful):
+        refused = next(filter(None, problems))
+        raise InputError(f"As pinned, this cannot work: {refused.what}. {refused.flag_fix}")
+    return clear or doubtful
 
 
 def _all_placements(spec: Spec, pins: Pins) -> Iterator[Spec]:
@@ -105,4 +120,6 @@ def with_micro_batch(placed: Spec, pins: Pins, micro_batch: int) -> list[Spec]:
 
 def can_sync_each_pass(spec: Spec) -> bool:
     """Whether syncing on every pass saves memory, and is ours to switch on."""
+    if spec.layout.overwrites_synced_gradients:
+        return False
     return spec.layout.strategy.uses_fsdp and not spec.training.is_own_loop

@@ -83,7 +83,7 @@ def plan_without_estimate(request: Request, why: str, *, without_gpus: str = ASS
     """Plans a job whose model cannot be estimated: its pinned strategy, with nothing else switched on."""
     resolution = resolve(request, None, without_gpus=without_gpus)
     refuse_contradictions(resolution.spec, resolution.pins, None)
-    spec = placements(resolution.spec, resolution.pins, request.excluded)[0]
+    spec = placements(resolution.spec, resolution.pins, None, request.excluded)[0]
     spec = with_micro_batch(spec, resolution.pins, spec.layout.micro_batch)[0]
     origins = resolution.origins_for(spec)
     return Plan(
@@ -186,8 +186,8 @@ def _named_model(values: Mapping[str, Any]) -> ModelShape:
 
 
 def _warnings(case: Case) -> Iterator[str]:
-    if why := obstacle(case.spec):
-        yield f"As pinned, this may not work: {why}."
+    if problem := obstacle(case.spec, case.shape):
+        yield f"As pinned, this may not work: {problem.what}."
     for rule in CAUTIONS:
         for problem in rule.find(case):
             yield f"{problem.what}. {problem.flag_fix}".rstrip()

@@ -141,8 +141,8 @@ class _Compared(_Uncompared):
         if pins.offload and pins.offload.moves_state:
             return f"{plain.name} cannot offload {spelled(replace(pins.offload, activations=False).names)}"
         unsharded = self.spec.with_layout(strategy=plain, offload=Offload())
-        if why := obstacle(unsharded):
-            return f"under {plain.name}, {why}"
+        if problem := obstacle(unsharded, self.search.shapes.trained):
+            return f"under {plain.name}, {problem.what}"
         return f"{plain.name} would keep {'' if unsharded.master_weights else 'no '}fp32 master weights"
 
     def micro_batch(self) -> str:

@@ -126,7 +126,7 @@ class Search:
         self.pins = pins
         self.shapes = shapes
         self.layers = shapes.trained.layers
-        self.placements = placements(spec, pins, excluded)
+        self.placements = placements(spec, pins, shapes.trained, excluded)
         self.micro_batches = micro_batches(spec, pins)
         # The alternatives and the reasons search parts of the space again.
         self._memories: dict[Layout, Memory] = {}

@@ -22,7 +22,8 @@ def script_must_set(spec: Spec) -> Iterator[str]:
     if training.has_adapters:
         yield f"LoRA of rank {training.lora_rank} on {', '.join(training.lora_targets)}"
     if training.quant in FOUR_BIT_QUANTS:
-        yield f"{training.quant} weights with bnb_4bit_quant_storage=torch.{dtype}, or they are not sharded"
+        storage = TORCH_DTYPES[spec.quant_storage]
+        yield f"{training.quant} weights with bnb_4bit_quant_storage=torch.{storage}, or they are not sharded"
 
 
 def loop_must_set(spec: Spec) -> Iterator[str]:

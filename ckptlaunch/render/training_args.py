@@ -129,7 +129,7 @@ def _trl_quantisation(plan: Plan) -> Arguments:
     yield from _because(why, {name: True for name, is_on in quant_switches(training.quant).items() if is_on})
     if training.quant in FOUR_BIT_QUANTS:
         yield from _because(why, as_arguments(quant=training.quant, double_quant=training.double_quant))
-        storage = TORCH_DTYPES[plan.spec.layout.dtype]
+        storage = TORCH_DTYPES[plan.spec.quant_storage]
         yield RenderedArgument(
             "bnb_4bit_quant_storage", storage, "weights packed into integers are not sharded"
         )

@@ -72,8 +72,8 @@ def _set_gradient_sync(rank: Rank, accelerator: Any) -> None:
     if layout.ddp_bucket_view:
         accelerator.ddp_handler = accelerator.ddp_handler or DistributedDataParallelKwargs()
         accelerator.ddp_handler.gradient_as_bucket_view = True
-    if layout.sync_each_batch:
-        accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
+    if layout.sync_each_batch or layout.overwrites_synced_gradients:
+        accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = layout.sync_each_batch
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
     if layout.reduce_dtype and plugin is not None and plugin.mixed_precision_policy is not None:
         policy = plugin.mixed_precision_policy

@@ -72,6 +72,8 @@ class Loader:
             self._set_dtype(kwargs)
             self._set_attention(kwargs)
             self._set_quantisation(kwargs)
+        if training.uses_accelerate:
+            self._choose_own_gpu(kwargs)
         # Only the trained model is broadcast from rank 0, so every rank must read any other.
         variables = {} if trained else {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
         self._loading = True
@@ -94,6 +96,14 @@ class Loader:
             kwargs["device_map"] = None
         elif given in _NOT_THIS_RANKS_GPU:
             kwargs["device_map"] = {"": self._process_state().device}
+
+    def _choose_own_gpu(self, kwargs: dict[str, Any]) -> None:
+        """A quantised model loads onto the current GPU, which is every rank's first until accelerate is set up."""
+        spec = self.rank.spec
+        in_checkpoint = getattr(kwargs.get("config"), "quantization_config", None)
+        is_quantised = spec.training.is_quantised or kwargs.get("quantization_config") or in_checkpoint
+        if is_quantised and not spec.layout.strategy.one_process:
+            self._process_state()
 
     def _process_state(self) -> Any:
         """Returns accelerate's state. The first call makes the process group, so it carries the Trainer's timeout."""
@@ -157,11 +167,10 @@ class Loader:
             config.bnb_4bit_use_double_quant = rank.settle(
                 "double_quant", config.bnb_4bit_use_double_quant, explicit=True
             )
-        layout = rank.spec.layout
-        if (
-            layout.strategy.shards_weights and training.uses_accelerate
-        ):  # weights packed into integers are not sharded
-            config.bnb_4bit_quant_storage = observe.DTYPES[layout.dtype]
+        strategy = rank.spec.layout.strategy
+        would_be_cast = strategy.is_sharded and config.bnb_4bit_quant_storage.is_floating_point
+        if training.uses_accelerate and (strategy.shards_weights or would_be_cast):
+            config.bnb_4bit_quant_storage = observe.DTYPES[rank.spec.quant_storage]
 
 
 def quantisation_config(spec: Spec) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from weakref import WeakSet
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ckptlaunch.common import patching
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
@@ -21,6 +22,8 @@ def install(rank: Rank) -> None:
         _guard_deepspeed_clipping(rank)
     elif rank.spec.layout.uses_fsdp1:
         _guard_fsdp1_clipping(rank)
+    if rank.spec.layout.overwrites_synced_gradients:
+        _guard_fsdp1_accumulation(rank)
 
 
 def _stop(rank: Rank, what: str, fix: str) -> NoReturn:
@@ -115,3 +118,24 @@ def _guard_fsdp1_clipping(rank: Rank) -> None:
             fix = "Call accelerator.clip_grad_norm_(model.parameters(), ...), or use --fsdp-version 2"
             _stop(rank, "clips by the norm of one rank's shards", fix)
         return original(*args, **kwargs)
+
+
+def _guard_fsdp1_accumulation(rank: Rank) -> None:
+    """With offload, FSDP1 adds up gradients only inside `no_sync`."""
+    has_synced = False
+
+    @patching.around("torch.distributed.fsdp:FullyShardedDataParallel.forward")
+    def forward(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_synced
+        if rank.trainer is None and torch.is_grad_enabled() and module.check_is_root():
+            if has_synced and any(weight.grad is not None for weight in module.parameters()):
+                fix = "Use accelerator.accumulate(model), or --fsdp-version 2"
+                _stop(rank, "accumulates gradients by hand, which offload overwrites", fix)
+            has_synced = module._sync_gradients
+        return original(module, *args, **kwargs)
+
+    def stepped(*_: Any) -> None:
+        nonlocal has_synced
+        has_synced = False
+
+    register_optimizer_step_post_hook(stepped)

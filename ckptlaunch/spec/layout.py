@@ -54,6 +54,11 @@ class Layout:
         return self.strategy.uses_fsdp and self.fsdp_version == 2
 
     @property
+    def overwrites_synced_gradients(self) -> bool:
+        """FSDP1 copies each synced gradient over the one on the host, and so cannot add up several."""
+        return self.uses_fsdp1 and self.offload.moves_state
+
+    @property
     def checkpoints(self) -> bool:
         return self.activation_checkpointing != "none"
 

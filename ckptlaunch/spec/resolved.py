@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ckptlaunch.hardware.machine import Machine
+from ckptlaunch.job.choices import Dtype
 from ckptlaunch.job.strategies import Backend
 from ckptlaunch.job.withholding import Withheld, withhold_secrets
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, Layout
@@ -118,6 +119,17 @@ class Spec:
     @cached_property
     def widths(self) -> Widths:
         return widths_of(self.training, self.layout)
+
+    @property
+    def quant_storage(self) -> Dtype:
+        """The float dtype that 4-bit weights are packed into, so that they can be sharded.
+
+        FSDP2 and DeepSpeed cast every float weight to the mixed precision, which destroys packed bytes of another
+        dtype. FSDP1 instead needs one dtype for all that it flattens together, and the Trainer stops it from casting.
+        """
+        precision = self.training.mixed_precision
+        casts = self.layout.strategy.is_sharded and not self.layout.uses_fsdp1
+        return precision if casts and precision != "no" else self.layout.dtype
 
     @property
     def master_weights(self) -> bool:

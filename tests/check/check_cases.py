@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from tests.support.commands import cli
 
 
@@ -20,6 +21,8 @@ class Case(NamedTuple):
         """Writes the files into the working directory. Returns their names, and the other words."""
         assert any(self.fault in text for text in self.texts)
         *files, words = (text.replace(self.fault, self.repair) if repaired else text for text in self.texts)
+        if files and "model_type" in files[-1]:  # what `--model .` reads
+            Path("config.json").write_text(files.pop())
         names = [
             "ds.json" if text[0] == "{" else "accelerate.yaml" if "distributed" in text else "args.yaml"
             for text in files
@@ -78,6 +81,10 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 LLAMA = "--model llama-3.1-8b --gpu-type a100-80gb"
 SMALL_BATCH = "--bf16 --per_device_train_batch_size 1 --activation_checkpointing"
 QLORA = "-- --use_peft --load_in_4bit --dtype bfloat16"
+FOUR_BIT_MODEL = json.dumps(
+    CATALOGUE[catalogue_name("llama-3.1-8b")]
+    | {"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_storage": "uint8"}}
+)
 REENTRANT = """--activation_checkpointing --activation_checkpointing_kwargs '{"use_reentrant": true}'"""
 SYNCED = """--accelerator_config '{"gradient_accumulation_kwargs": {"sync_each_batch": true}}'"""
 MESH = "parallelism_config:\n  parallelism_config_dp_shard_size: 4\n"
@@ -242,6 +249,14 @@ CASES = [
     Case("fsdp-mixed-dtypes", "error", (fsdp(1), f"{QLORA} --bnb_4bit_quant_storage float32"), "float32", "bfloat16"),
     Case("optimizer-cannot-shard", "error", (fsdp(2), "-- --optim adamw_8bit"), "version: 2", "version: 1"),
     Case("optimizer-cannot-shard", "warning", (fsdp(2), "-- --optim adafactor"), "adafactor", "adamw_torch"),
+    Case("fsdp-mixed-dtypes", "error", (fsdp(2), f"{QLORA} --bf16 --bnb_4bit_quant_storage float32"),
+         "float32", "bfloat16"),
+    Case("fsdp1-cannot-save-optimizer", "warning", (fsdp(1), "-- --optim adamw_8bit"),
+         "8bit", "8bit --save_only_model"),
+    Case("fsdp1-offload-drops-gradients", "error",
+         (fsdp(1, "offload_params: true"), f"-- {SYNCED} --gradient_accumulation_steps 4"), "version: 1", "version: 2"),
+    Case("quantised-checkpoint-cannot-shard", "error", (fsdp(2), FOUR_BIT_MODEL, "--model . -- --use_peft --bf16"),
+         "uint8", "bfloat16"),
     Case("deepspeed-widens-weights", "warning", (zero(), "-- --torch_dtype bfloat16 --bf16 false"), "false", "true"),
     Case("quantised-buffers-not-sharded", "warning", (fsdp(2), "--mode qlora --quant gptq"), "gptq", "nf4"),
     Case("fsdp1-adapters-in-own-loop", "warning", (fsdp(1), "--mode lora --trainer custom"), "lora", "full"),

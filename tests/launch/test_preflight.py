@@ -109,9 +109,35 @@ def test_the_assumed_variables_are_shown_and_never_replace_the_users(gpus, here,
         monkeypatch.setenv(name, value)
     line = cli(*command).stdout.splitlines()[-1]
     assert not any(setting in line for setting in ours)
+    assert "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64" in line  # torch 2.9 ignores the newer name
     said = warnings(model="1b")
     assert "Your PYTORCH_ALLOC_CONF is kept" in said
     assert "Your NCCL_P2P_DISABLE is kept" in said
+
+
+def test_a_user_who_turns_expandable_segments_off_is_not_told_to_turn_them_on(gpus, monkeypatch):
+    gpus(IDLE)
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
+    said = warnings(model="1b")
+    assert "raise --headroom" in said
+    assert "expandable_segments:True" not in said
+
+
+def test_quantising_on_the_host_gets_threads_and_a_warning(gpus, here, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    job = ("--model", "meta-llama/Llama-3.1-70B", "--mode", "qlora", "--gpus", 4, "--gpu-type", "rtx-4090")
+    said = cli("run", *job, "--seq-len", 512, "--dry-run", EXAMPLE).output
+    assert "OMP_NUM_THREADS=" in said
+    assert "quantises it on the host" in " ".join(said.split())
+
+
+def test_trls_fused_loss_needs_a_compiler_and_pythons_headers(gpus, monkeypatch, tmp_path):
+    gpus(IDLE)
+    monkeypatch.setenv("CC", "absent-cc")
+    monkeypatch.setattr("sysconfig.get_path", lambda _: str(tmp_path))
+    with pytest.raises(InputError, match=r"(?s)needs absent-cc.*needs Python\.h"):
+        warnings(model="1b", trainer="trl")
+    assert "Triton" not in warnings(model="1b")
 
 
 def test_slurm_never_plans_for_the_login_node(gpus):

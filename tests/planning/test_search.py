@@ -144,7 +144,7 @@ def test_what_cannot_work_is_never_chosen():
     eight_bit = make_plan(
         Job(model="8b", mode="full", gpus=2, gpu_type="a100-80gb", optimizer="adamw_bnb_8bit")
     ).job
-    assert eight_bit.backend != "fsdp" or eight_bit.fsdp_version == 1
+    assert eight_bit.backend == "deepspeed"  # FSDP2 cannot step it, and FSDP1 cannot save it
     assert make_plan(Job(model="Qwen3-30B-A3B", gpu_type="h200")).job.lora_dropout == 0
     job = Job(model="70b", mode="full", gpus=8, gpu_type="a100-80gb")
     request = request_for(job, excluded={Backend.DEEPSPEED: "it is not installed"})

@@ -183,6 +183,64 @@ def test_qlora_is_sharded_under_fsdp2_through_trl(tiny, tmp_path):
     assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fsdp", "zero2", "zero3"])
+def test_mixed_precision_leaves_sharded_four_bit_weights_intact(tiny, tmp_path, strategy):
+    """TRL loads in fp32 unless told otherwise, and the gathered weights are then cast to bf16."""
+    job = ("--mode", "qlora", "--lora-targets", "all-linear", "--mixed-precision", "bf16")
+    script = (
+        "-m",
+        "trl.scripts.sft",
+        "--model_name_or_path",
+        tiny / "model",
+        "--dataset_name",
+        tiny / "data",
+    )
+    script += (
+        "--max_length",
+        64,
+        "--lora_dropout",
+        0,
+        "--bnb_4bit_quant_storage",
+        "float32",
+        *TRAINING[:-1],
+        "epoch",
+    )
+    one = Run(tmp_path / "one", *job, *script, "--per_device_train_batch_size", 8)
+    two = Run(
+        tmp_path / "two",
+        *job,
+        "--gpus",
+        2,
+        "--strategy",
+        strategy,
+        *script,
+        "--per_device_train_batch_size",
+        4,
+    )
+    assert two.losses == pytest.approx(one.losses, abs=3e-2)
+
+
+LOADS_FIRST = """\
+import sys, torch, transformers
+
+four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True)
+torch.nn.modules.module.register_module_module_registration_hook(
+    lambda *_: None if torch.distributed.is_initialized() else sys.exit("the rank has no device yet")
+)
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=four_bits)
+transformers.TrainingArguments("out")
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_takes_its_own_device_before_it_loads_a_quantised_model(tiny, tmp_path):
+    (tmp_path / "train.py").write_text(LOADS_FIRST)
+    job = ("--model", tiny / "model", "--mode", "qlora", "--seq-len", 8, "--gpus", 2, "--strategy", "ddp")
+    run = Run(tmp_path, *job, "train.py", tiny / "model")
+    assert run.record["outcome"] == "ok"
+
+
 @pytest.mark.parametrize("strategy", ["fsdp", pytest.param("zero3", marks=pytest.mark.slow)])
 def test_a_moved_folder_trains_through_its_launch_script(tiny, reference, tmp_path, strategy):
     pins = (

@@ -108,6 +108,30 @@ def test_the_ranks_stop_a_loop_that_sharding_would_change(tiny, tmp_path, option
     assert not any(run.each_rank("steps"))
 
 
+# Enough for FSDP1's offload to get through one step on CPU ranks.
+SYNCS_EACH_PASS = """\
+torch.Tensor.pin_memory = lambda tensor: tensor
+torch.cpu.Stream.synchronize = lambda _: None
+from accelerate.utils import GradientAccumulationPlugin
+accelerator = Accelerator(gradient_accumulation_plugin=GradientAccumulationPlugin(1, sync_each_batch=True))
+"""
+
+
+@slow
+def test_fsdp1_with_offload_does_not_sync_twice_in_a_step(tiny, tmp_path):
+    says = 'print("syncs: " + str(accelerator.gradient_state.plugin_kwargs["sync_each_batch"]))\n'
+    script = loop_with(
+        tmp_path,
+        ("accelerator = Accelerator()\n", SYNCS_EACH_PASS),
+        ("unwrapped = ", f"{says}unwrapped = "),
+        (CLIP, hidden(BACKWARD)),
+    )
+    offloaded = ("--gpus", 2, *FSDP1, "--offload", "optimizer,params")
+    run = run_loop(tmp_path, tiny, "full", *offloaded, script=script, exit_code=2)
+    assert "syncs: False" in run.said
+    assert "accumulates gradients by hand, which offload overwrites" in run.said
+
+
 @slow
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
 def test_a_trainer_script_may_save_its_model_by_hand(tiny, tmp_path, strategy):

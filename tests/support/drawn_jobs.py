@@ -41,7 +41,7 @@ def pinned_jobs(draw):
     state = {"zero1": ["optimizer"], "zero2": ["optimizer"], "single": [], "ddp": []}.get(
         strategy, ["optimizer", "params"]
     )
-    return job | {
+    job |= {
         "strategy": strategy,
         "fsdp_version": draw(st.sampled_from([1, 2])),
         "micro_batch": draw(st.integers(1, 4)),
@@ -52,3 +52,6 @@ def pinned_jobs(draw):
         "attention": draw(st.sampled_from(["sdpa", "eager", "flash"])),
         "sync_each_batch": draw(st.booleans()),
     }
+    if job["fsdp_version"] == 1 and "params" in job["offload"]:
+        job["sync_each_batch"] = False  # which would be refused
+    return job

@@ -239,7 +239,8 @@ def fsdp_accumulation_unshards_gradients(launch: Launch) -> Faults:
     accumulates = (passes.positive or 1) > 1
     shards = launch.fsdp and launch.fsdp.sharding.value != "NO_SHARD" and launch.gpus != 1
     sync = launch.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch")
-    if shards and accumulates and not sync.given:
+    syncing_would_drop_gradients = launch.fsdp and launch.fsdp.version == 1 and launch.fsdp.offload.switch
+    if shards and accumulates and not (sync.given or syncing_would_drop_gradients):
         yield Fault(
             passes,
             "Between passes FSDP keeps whole gradients on every GPU, so accumulating takes more memory than not.",

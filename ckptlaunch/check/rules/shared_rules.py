@@ -10,7 +10,7 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.choices import CALIBRATED_QUANTS
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.configs.settings import Setting
-from ckptlaunch.libraries.trainer_table import ARGUMENTS, SHORT_DTYPES
+from ckptlaunch.libraries.trainer_table import ARGUMENTS, SHORT_DTYPES, TORCH_DTYPES
 from ckptlaunch.planning.resolution import resolve
 from ckptlaunch.planning.rules import cautions, obstacles
 from ckptlaunch.planning.rules.job_rule import Case, JobRule, Severity
@@ -50,6 +50,8 @@ def _setting_of(key: str, launch: Launch) -> Setting:
         return launch.checkpointing
     if key in ("mode", "quant"):
         return launch.argument("load_in_4bit", "load_in_8bit")
+    if key == "sync_each_batch":
+        return launch.nested("accelerator_config").at("gradient_accumulation_kwargs", key)
     if key == "attention":
         return launch.argument(ARGUMENTS[key].name, "use_flash_attn")
     return launch.argument(*ARGUMENTS[key].names)
@@ -71,7 +73,7 @@ def _four_bits_packed_into_integers(launch: Launch) -> Faults:
     switch = _setting_of("quant", launch)
     is_refused = launch.fsdp and launch.fsdp.version == 1
     outcome = "FSDP1 refuses them" if is_refused else "they are not sharded"
-    fix = "Set bnb_4bit_quant_storage to the model's dtype, such as bfloat16."
+    fix = "Set bnb_4bit_quant_storage to the dtype that the run computes in, such as bfloat16."
     if str(storage.value) not in SHORT_DTYPES and (storage.given or switch.switch):
         message = f"4-bit weights are packed into integers unless told otherwise, so {outcome}."
         yield Fault(storage if storage.given else switch, message, fix, None if is_refused else "warning")
@@ -81,13 +83,21 @@ def _four_bits_packed_into_integers(launch: Launch) -> Faults:
 
 
 def _storage_of_another_dtype(launch: Launch) -> Faults:
-    if launch.fsdp is None or launch.fsdp.version != 1 or launch.job_value("mode") != "qlora":
+    if launch.job_value("mode") != "qlora":
         return
     storage = launch.argument(*_STORAGE_ARGUMENTS)
-    dtype = launch_request(launch, launch.shape).values.get("dtype")
-    if dtype and SHORT_DTYPES.get(str(storage.value), dtype) != dtype:
-        message = f"FSDP1 cannot flatten {storage.value} storage together with {dtype} weights."
-        yield Fault(storage, message, f"Set dtype to {storage.value} too.")
+    stored_as = SHORT_DTYPES.get(str(storage.value))
+    precision = launch.precision.value
+    if launch.fsdp and launch.fsdp.version == 1:
+        dtype = launch_request(launch, launch.shape).values.get("dtype")
+        if dtype and stored_as not in (None, dtype):
+            message = f"FSDP1 cannot flatten {storage.value} storage together with {dtype} weights."
+            yield Fault(storage, message, f"Set dtype to {storage.value} too.")
+    elif (
+        launch.uses_sharding_library and precision in ("bf16", "fp16") and stored_as not in (None, precision)
+    ):
+        message = f"The {storage.value} storage is cast to {precision}, which destroys the 4-bit weights."
+        yield Fault(storage, message, f"Set it to {TORCH_DTYPES[precision]}.")
 
 
 _ONLY_IN_FILES: dict[JobRule, Function] = {
@@ -99,8 +109,25 @@ _ONLY_IN_FILES: dict[JobRule, Function] = {
 _CHECKED_BEFORE_A_RUN = (cautions.needs_newer_gpu, obstacles.fp16_trainable_weights)
 
 
+def _saves_the_optimizer(launch: Launch) -> bool:
+    never_saves = str(launch.argument("save_strategy").value).lower() in ("no", "false")
+    return not (never_saves or launch.argument("save_only_model").switch)
+
+
+def _may_accumulate(launch: Launch) -> bool:
+    return launch.argument("gradient_accumulation_steps").positive != 1
+
+
+_HARMS_ONLY_IF = {
+    obstacles.fsdp1_cannot_save_optimizer: _saves_the_optimizer,
+    obstacles.fsdp1_offload_drops_gradients: _may_accumulate,
+}
+
+
 def _for_files(rule: JobRule, severity: Severity) -> Rule:
     def faults(launch: Launch) -> Iterator[Fault]:
+        if rule in _HARMS_ONLY_IF and not _HARMS_ONLY_IF[rule](launch):
+            return
         case = job_case(launch)
         for problem in rule.find(case) if case else ():
             if case and all(key in case.origins for key in problem.keys):

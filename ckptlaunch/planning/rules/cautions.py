@@ -170,6 +170,16 @@ def overrides_not_covered(case: Case) -> Problems:
 
 
 @caveat
+def quantised_on_host(case: Case) -> Problems:
+    """A 4-bit model that one card cannot hold whole."""
+    if case.memory and case.memory.loads_on_host:
+        yield Problem(
+            "The 4-bit model is larger than one card, so each rank quantises it on the host's cores. For a large "
+            "model that can take most of an hour"
+        )
+
+
+@caveat
 def unusual_host_memory(case: Case) -> Problems:
     """A job that needs more RAM than such a node usually has."""
     memory = case.memory

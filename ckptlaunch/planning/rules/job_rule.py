@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     fix: str = ""  # in the words of a config
     flag_fix: str = ""  # in the words of our own flags
     severity: Severity | None = None  # milder than the rule's, where the outcome is not certain
+    is_refused: bool = False  # even when pinned, as the training or the estimate would be wrong in silence
 
 
 Problems = Iterator[Problem]

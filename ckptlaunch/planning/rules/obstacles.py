@@ -1,7 +1,8 @@
 """Setups that would crash, or would not do what their estimate assumes. The search never chooses one."""
 
-from ckptlaunch.job.choices import CALIBRATED_QUANTS
+from ckptlaunch.job.choices import CALIBRATED_QUANTS, FOUR_BIT_QUANTS
 from ckptlaunch.libraries.optimizers import find_optimizer
+from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, job_rule, rules_in
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import HALF
@@ -16,7 +17,7 @@ def optimizer_cannot_shard(case: Case) -> Problems:
         yield Problem(
             f"{name} cannot step FSDP2's sharded tensors",
             keys=("optimizer", "strategy"),
-            fix="Use adamw_torch_fused, or FSDP1.",
+            fix="Use adamw_torch_fused, or DeepSpeed.",
         )
     elif optimizer.library in ("bitsandbytes", "torchao") and layout.offload.moves_state:
         yield Problem(
@@ -32,6 +33,39 @@ def optimizer_cannot_shard(case: Case) -> Problems:
             fix="Use adamw_torch_fused.",
             severity="warning",
         )
+
+
+@job_rule("warning")
+def fsdp1_cannot_save_optimizer(case: Case) -> Problems:
+    """A bitsandbytes optimizer under FSDP1, whose state can be neither saved nor resumed."""
+    name = case.spec.training.optimizer
+    if find_optimizer(name).library == "bitsandbytes" and case.spec.layout.uses_fsdp1:
+        yield Problem(
+            f"FSDP1 cannot checkpoint the state of {name}, so the run fails at a save or at a resume",
+            keys=("optimizer", "strategy"),
+            fix="Set save_only_model, or use adamw_torch_fused or DeepSpeed.",
+        )
+
+
+@job_rule("error")
+def fsdp1_offload_drops_gradients(case: Case) -> Problems:
+    """With offload, FSDP1 overwrites the gradients each time that it syncs them, so only a step's last pass counts."""
+    layout = case.spec.layout
+    if layout.sync_each_batch and layout.overwrites_synced_gradients:
+        yield Problem(
+            "FSDP1 with offload keeps only the last pass's gradients if it syncs on every pass",
+            keys=("sync_each_batch", "strategy", "offload"),
+            fix="Turn sync_each_batch off, or use FSDP2.",
+            flag_fix="Use --sync-each-batch false, or --fsdp-version 2.",
+            is_refused=True,
+        )
+
+
+@job_rule(None)
+def fsdp1_offload_needs_a_gpu(case: Case) -> Problems:
+    """FSDP1's offload pins memory, and tells its two copies of a gradient apart by their device."""
+    if case.spec.layout.overwrites_synced_gradients and case.spec.machine.on_cpu:
+        yield Problem("FSDP1 cannot offload on CPU ranks")
 
 
 @job_rule("error")
@@ -75,6 +109,23 @@ def qlora_integer_storage(case: Case) -> Problems:
         )
 
 
+@job_rule("error")
+def quantised_checkpoint_cannot_shard(case: Case) -> Problems:
+    """A checkpoint that is already 4-bit keeps its own storage dtype, which sharding leaves whole or destroys."""
+    spec, strategy = case.spec, case.spec.layout.strategy
+    stored = case.shape.quantization if case.shape else None
+    if stored is None or stored.method not in FOUR_BIT_QUANTS:
+        return
+    if stored.storage is None and strategy.shards_weights:
+        what = f"this checkpoint's 4-bit weights are stored as integers, which {strategy.name} cannot shard"
+    elif stored.storage not in (None, spec.quant_storage) and strategy.is_sharded:
+        what = f"this checkpoint's 4-bit weights are stored as {stored.storage}, and {strategy.name} would cast them"
+    else:
+        return
+    fix = "Name the 16-bit checkpoint, which is quantised as it loads, or use DDP."
+    yield Problem(what, keys=("strategy",), fix=fix, flag_fix=fix, is_refused=True)
+
+
 @job_rule("warning")
 def quantised_buffers_not_sharded(case: Case) -> Problems:
     """GPTQ and AWQ layers keep their weights in buffers, which FSDP and ZeRO-3 leave whole."""
@@ -102,7 +153,7 @@ def fsdp1_adapters_in_own_loop(case: Case) -> Problems:
 
 @job_rule("error")
 def fsdp_mixed_dtypes(case: Case) -> Problems:
-    """FSDP1 cannot flatten 4-bit storage of one dtype with weights of another."""
+    """4-bit storage of a dtype that FSDP1 cannot flatten with the other weights, or that FSDP2 or DeepSpeed casts."""
     training = case.spec.training
     if case.spec.layout.uses_fsdp1 and training.is_quantised and training.kbit_upcast:
         yield Problem(
@@ -128,6 +179,7 @@ def peft_zero3_checkpoint_mode(case: Case) -> Problems:
 OBSTACLES = rules_in(globals())
 
 
-def obstacle(spec: Spec) -> str | None:
-    """The first thing that stands in the way of a job, if anything does."""
-    return next((problem.what for rule in OBSTACLES for problem in rule.find(Case(spec))), None)
+def obstacle(spec: Spec, shape: ModelShape | None) -> Problem | None:
+    """The worst thing that stands in the way of a job, if anything does."""
+    problems = [problem for rule in OBSTACLES for problem in rule.find(Case(spec, shape=shape))]
+    return max(problems, key=lambda problem: problem.is_refused, default=None)

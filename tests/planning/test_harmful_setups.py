@@ -1,0 +1,72 @@
+"""A setup that would train wrongly, or lose its checkpoints, is never chosen, and is refused or flagged when pinned."""
+
+import json
+
+import pytest
+import yaml
+
+from ckptlaunch import Job, make_plan, render_files
+from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
+from tests.support.commands import cli, plan_json, refusal
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype", "precision", "storage"),
+    [
+        ({"strategy": "fsdp"}, "fp32", "bf16", "bfloat16"),
+        ({"strategy": "fsdp"}, "bf16", "fp16", "float16"),
+        ({"strategy": "fsdp"}, "fp32", "no", "float32"),
+        ({"strategy": "zero3"}, "fp32", "bf16", "bfloat16"),
+        ({"strategy": "zero2"}, "fp32", "bf16", "bfloat16"),
+        ({"strategy": "fsdp", "fsdp_version": 1}, "fp32", "bf16", "float32"),
+    ],
+)
+def test_four_bit_weights_are_stored_in_a_dtype_that_nothing_casts(layout, dtype, precision, storage):
+    job = Job(
+        model="1b", mode="qlora", trainer="trl", gpus=2, dtype=dtype, mixed_precision=precision, **layout
+    )
+    arguments = yaml.safe_load(render_files(make_plan(job))["training_args.yaml"])
+    assert arguments["bnb_4bit_quant_storage"] == storage
+
+
+def test_an_optimizer_that_fsdp1_cannot_save_is_flagged_when_pinned():
+    plan = plan_json("--model", "1b", "--gpus", 2, "--strategy", "fsdp", "--optimizer", "adamw_bnb_8bit")
+    assert any("cannot checkpoint the state of adamw_bnb_8bit" in warning for warning in plan["warnings"])
+
+
+OFFLOADED = ("--model", "Qwen/Qwen2.5-7B", "--mode", "full", "--gpus", 2, "--gpu-type", "rtx-4090")
+OFFLOADED += ("--backend", "fsdp", "--fsdp-version", 1, "--offload", "optimizer,params")
+
+
+def test_fsdp1_with_offload_never_syncs_on_every_pass():
+    job = json.loads(cli("plan", "--json", *OFFLOADED).stdout)["job"]
+    assert job["grad_accum"] > 1
+    assert job["sync_each_batch"] is False
+    assert "only the last pass's gradients" in refusal("plan", *OFFLOADED, "--sync-each-batch")
+
+
+def quantised_70b(folder, **storage):
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4", **storage}
+    config = CATALOGUE[catalogue_name("meta-llama/Llama-3.1-70B")] | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return ("--model", folder, "--gpus", 4, "--gpu-type", "rtx-4090", "--seq-len", 512)
+
+
+@pytest.mark.parametrize(
+    ("storage", "said"),
+    [
+        ({}, "stored as integers"),
+        ({"bnb_4bit_quant_storage": "uint8"}, "stored as integers"),
+        ({"bnb_4bit_quant_storage": "float32"}, "would cast them"),
+    ],
+)
+def test_a_four_bit_checkpoint_is_not_sharded_against_its_storage(here, storage, said):
+    job = quantised_70b(here, **storage)
+    assert json.loads(cli("plan", "--json", *job).stdout)["fits"] is False
+    for strategy in ("fsdp", "zero3"):
+        assert said in refusal("plan", *job, "--strategy", strategy)
+
+
+def test_one_that_is_stored_in_the_precision_of_the_run_is_sharded(here):
+    plan = plan_json(*quantised_70b(here, bnb_4bit_quant_storage="bfloat16"))
+    assert (plan["fits"], plan["job"]["strategy"]) == (True, "fsdp")
