@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,6 +23,12 @@ from ckptlaunch.runtime.sharded_model import ShardedModel, cut_like
 from ckptlaunch.runtime.user_script import place_in_script
 
 RESCUED_WEIGHTS = "rescued_weights.pt"
+
+
+def _unused(path: Path) -> Path:
+    """The path, or one with a number added, so that an earlier run's rescued weights stay."""
+    numbered = (path.with_stem(f"{path.stem}_{number}") for number in count(2))
+    return next(each for each in chain([path], numbered) if not os.path.lexists(each))
 
 
 class WholeWeights:
@@ -197,7 +204,8 @@ class WholeWeights:
 
     def _rescue_and_stop(self, why: str) -> NoReturn:
         """Stops every rank, once the weights are safe in the run's folder."""
-        path = self.recorder.folder.path / RESCUED_WEIGHTS
+        path = _unused(self.recorder.folder.path / RESCUED_WEIGHTS)
+        self.meetings.wait_for_all()  # so that every rank names the same file
         if self.rank.spec.layout.strategy.shards_weights:
             weights = self.model.gather([0])
         else:

@@ -77,9 +77,13 @@ def hidden(code):
 )
 def test_a_loop_that_cannot_go_on_leaves_its_weights_behind(tiny, tmp_path, code, said):
     script = loop_with(tmp_path, ('save_on_every_rank(Path("out/end"))', hidden(code) + "\nsys.exit()"))
+    earlier = tmp_path / "run" / "rescued_weights.pt"
+    earlier.parent.mkdir()
+    earlier.write_text("of an earlier run")
     run = run_loop(tmp_path, tiny, "full", "--gpus", 2, "--strategy", "fsdp", script=script, exit_code=2)
     assert said in run.said
-    rescued = torch.load(tmp_path / "run" / "rescued_weights.pt")
+    assert earlier.read_text() == "of an earlier run"
+    rescued = torch.load(earlier.with_name("rescued_weights_2.pt"))
     torch.testing.assert_close(rescued, saved_by_one_process(tiny, "full")["end/torch.pt"], atol=1e-5, rtol=0)
 
 
