@@ -39,7 +39,7 @@ def sweep(size, seed, **fixed):
             plan = make_plan(Job(**{key: draw.choice(values) for key, values in CHOICES.items()} | fixed))
         except InputError:
             continue
-        if plan.fits and not obstacle(plan.spec):
+        if plan.fits and not obstacle(plan.spec, plan.shape):
             found += 1
             yield plan
 

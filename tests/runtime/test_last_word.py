@@ -29,7 +29,7 @@ def room_for(tiny, **keys):
     pins = {"strategy": "single", "offload": ()}
     job = Job(model=str(tiny / "model"), mode="full", gpu_type="cpu", global_batch=8, **pins, **keys)
     needed = make_plan(job).memory.required_bytes
-    return ("--strategy", "single", "--offload", "none", "--gpu-memory", f"{needed * 1.1 / 2**20:.3f}MiB")
+    return ("--strategy", "single", "--offload", "none", "--gpu-memory", f"{needed * 1.1 / 2**20:.4f}MiB")
 
 
 def test_a_longer_sample_leads_to_a_new_plan(run, tiny):
