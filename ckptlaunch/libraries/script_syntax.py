@@ -1,10 +1,14 @@
 """Gather what a script's source shows: the names that it uses, its flags, and its calls of the libraries."""
 
 import ast
+import contextlib
+import io
+import tokenize
 import warnings
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.util import decode_source
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,7 @@ from ckptlaunch.common.documents import read_bytes
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER
 
+_MOST_TOKENS = 200_000
 _TRL_CONFIGS = {trainer.replace("Trainer", "Config") for trainer in TASK_OF_TRL_TRAINER}
 _TAKE_SETTINGS = {"TrainingArguments", "Seq2SeqTrainingArguments", "Accelerator", *_TRL_CONFIGS}
 
@@ -139,6 +144,10 @@ def _parse(path: Path) -> ast.Module:
 @lru_cache(maxsize=64)
 def _tree_of(source: bytes, path: Path) -> ast.Module:
     """Parses the bytes, so that a `coding:` line counts as it does for Python."""
+    if _has_too_many_tokens(source):
+        raise InputError(
+            f"{path} is over the limit of {_MOST_TOKENS:,} Python tokens. Move its data into a file that it reads."
+        )
     try:
         with warnings.catch_warnings(
             action="ignore"
@@ -156,6 +165,15 @@ def _tree_of(source: bytes, path: Path) -> ast.Module:
         raise InputError(
             f"{path} nests too deeply for Python's parser. Split its longest expression."
         ) from None
+
+
+def _has_too_many_tokens(source: bytes) -> bool:
+    """Python's parser takes about 600 bytes for each token, so a few MiB of them would take gigabytes."""
+    if len(source) < _MOST_TOKENS:
+        return False
+    with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):  # the parser says what is wrong
+        return any(islice(tokenize.tokenize(io.BytesIO(source).readline), _MOST_TOKENS, None))
+    return False
 
 
 def _is_as_declared(source: bytes) -> bool:

@@ -111,8 +111,9 @@ def test_a_script_is_decoded_as_python_decodes_it(here, encoding):
         (TRAINER.encode("utf-16"), "Save it as UTF-8"),
         ("a = '表'".encode("shift_jis"), "Save it as UTF-8"),
         (b"a = " + b"-" * 100_000 + b"1", "nests too deeply"),
+        (b"a = 1, 1, 1\n" * 30_000, "200,000 Python tokens"),
     ],
-    ids=["UTF-16", "no coding line", "deep"],
+    ids=["UTF-16", "no coding line", "deep", "long"],
 )
 def test_a_script_that_python_cannot_read_says_why(here, source, said):
     Path("train.py").write_bytes(source)
