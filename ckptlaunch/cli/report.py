@@ -10,6 +10,7 @@ from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.planning.plan import Plan
 
+_MOST_NAMES = 40  # of what is not understood; the JSON has all
 _VERDICTS = {
     Verdict.FITS: ("Fits", "bold green"),
     Verdict.TIGHT: ("Tight", "bold yellow"),
@@ -100,7 +101,9 @@ def show_verdict(screen: Screen, plan: Plan, need: str) -> None:
 
 def not_understood_text(plan: Plan) -> str:
     verb = "is" if len(plan.not_understood) == 1 else "are"
-    return f"{', '.join(plan.not_understood)} {verb} not understood"
+    more = len(plan.not_understood) - _MOST_NAMES
+    names = ", ".join(plan.not_understood[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+    return f"{names} {verb} not understood"
 
 
 def _headline(screen: Screen, plan: Plan) -> None:

@@ -111,12 +111,16 @@ def parse_document(text: str, name: str) -> Document:
     try:
         return _read_respacing(body, name, text)
     except InputError:
-        refuse_comment_in_json(body, name)
+        refuse_known_mistakes(body, name)
         raise
 
 
-def refuse_comment_in_json(text: str, name: str) -> None:
-    """For text that a parser has refused, since parsers take a comment for something else and blame that."""
+def refuse_known_mistakes(text: str, name: str) -> None:
+    """For text that a parser has refused. A parser takes these mistakes for something else, and blames that."""
+    if not text.strip():
+        raise InputError(f"{name} is empty. Save or download it again.") from None
+    if text.lstrip().startswith("```"):
+        raise InputError(f"{name} starts with a Markdown fence. Remove the lines of ```.") from None
     if not _LIKE_JSON.match(text):
         return
     if comment := next((found for found in _STRING_OR_COMMENT.finditer(text) if found["comment"]), None):

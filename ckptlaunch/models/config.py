@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ckptlaunch.common.documents import read_text, refuse_comment_in_json
+from ckptlaunch.common.documents import read_text, refuse_known_mistakes
 from ckptlaunch.common.errors import InputError, shown
 
 LARGEST_SIZE = 2**24
@@ -18,7 +18,7 @@ def read_model_config(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(text, object_hook=_untagged)
     except json.JSONDecodeError as error:
-        refuse_comment_in_json(text, str(path))
+        refuse_known_mistakes(text, str(path))
         raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Fix that line.") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path} nests too deeply or has too long a number. Is it the right file?") from None

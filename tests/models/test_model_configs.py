@@ -55,7 +55,8 @@ def test_a_config_that_windows_saved_is_read(here, encoding):
     ("text", "said"),
     [
         ('{\n"model_type": "llama",\n"a" 1}', "config.json:3: not valid JSON"),
-        ("", "config.json:1: not valid JSON"),
+        ("", "config.json is empty"),
+        ("```json\n{}\n```", "Markdown fence"),
         ("[1]", "does not hold a JSON object"),
         ("[" * 100_000, "nests too deeply"),
         ('{"a": ' + "9" * 5000 + "}", "too long a number"),
@@ -64,7 +65,18 @@ def test_a_config_that_windows_saved_is_read(here, encoding):
         ("// mine\n" + json.dumps(QWEN), "config.json:1: a comment"),
         (json.dumps(QWEN | {"model_type": "LLAMA"}), "is 'LLAMA', and transformers knows it only as 'llama'"),
     ],
-    ids=["typo", "empty", "list", "deep", "long number", "infinite size", "no number", "comment", "capitals"],
+    ids=[
+        "typo",
+        "empty",
+        "fence",
+        "list",
+        "deep",
+        "long number",
+        "infinite size",
+        "no number",
+        "comment",
+        "capitals",
+    ],
 )
 def test_a_config_that_cannot_be_read_says_why(here, text, said):
     (here / "config.json").write_text(text)

@@ -193,3 +193,9 @@ def test_a_huge_micro_batch_is_lowered_to_the_largest_that_has_room():
     vouched = (*CARD, "--activation-checkpointing", "full", "--understood", "use_dora")
     assert plan_json(*vouched, "--micro-batch", size, *words)["verdict"] == "fits"
     assert plan_json(*vouched, "--micro-batch", larger, *words)["verdict"] != "fits"
+
+
+def test_a_long_list_of_unknown_names_is_cut_short_on_the_screen_only():
+    words = (*CARD, *SFT, *(f"--flag{number}" for number in range(100)))
+    assert "flag39 and 60 more are not understood" in " ".join(cli("plan", *words).stdout.split())
+    assert len(plan_json(*words)["not_understood"]) == 100
