@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import product
 from math import prod
 from typing import Any
@@ -39,7 +40,10 @@ def compare(as_json: bool, **options: Any) -> None:
       ckptlaunch compare --model 8b --mode full,lora,qlora --gpus 1,2,8
       ckptlaunch compare --model 70b --gpus 8 --gpu-type a100-80gb,h100,h200
     """
-    plans = [plan_for(read_request(options | combination)) for combination in _combinations(options)]
+    plans: list[Plan] = []
+    for combination in _combinations(options):
+        shape = plans[0].shape if plans else None  # what was worked out for it then serves every plan
+        plans.append(plan_for(replace(read_request(options | combination), shape=shape)))
     if as_json:
         print_json([plan.to_dict() for plan in plans])
     else:
