@@ -24,8 +24,9 @@ _LEAVES_MOST_ROOM = "it leaves the most room for what is not understood"
 _OWN_IS_TOO_LARGE = "a larger one, up to the script's own, would leave too little room"
 # A retry may switch these on whatever the script does. Another split may change what it trains.
 _SAVE_WITHOUT_HARM = ("activation_checkpointing", "offload")
-# The first steps differ in sharding and in accumulation. Each later one needs no more memory than the one before.
+# The first steps differ in sharding and in accumulation. Each later one fits if the one before it does.
 _UNORDERED_STEPS = 8
+_LAST_STEPS_COMPARED = 32  # for the leanest miss
 
 
 class _Choice(NamedTuple):
@@ -67,9 +68,10 @@ def plan_carefully(
     if step is None:
         step = first(lambda found: found.fits)
     if step is None:
-        tried = filter(None, map(memory, (*range(min(len(steps), _UNORDERED_STEPS)), len(steps) - 1)))
-        least = min((found.required_bytes for found in tried), default=0)
-        step = first(lambda found: found.required_bytes <= least)
+        # A miss that is short of host memory need not use less of the card at a smaller micro-batch.
+        tried = sorted({*range(len(steps))[:_UNORDERED_STEPS], *range(len(steps))[-_LAST_STEPS_COMPARED:]})
+        needs = {each: miss.required_bytes for each in tried if (miss := memory(each))}
+        step = min(needs, key=needs.__getitem__, default=None)
     if step is None:
         return plan(request)
     choices = steps[step]

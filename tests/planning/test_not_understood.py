@@ -199,3 +199,14 @@ def test_a_long_list_of_unknown_names_is_cut_short_on_the_screen_only():
     words = (*CARD, *SFT, *(f"--flag{number}" for number in range(100)))
     assert "flag39 and 60 more are not understood" in " ".join(cli("plan", *words).stdout.split())
     assert len(plan_json(*words)["not_understood"]) == 100
+
+
+def test_where_nothing_fits_the_miss_with_the_least_memory_is_shown():
+    words = (*CARD, "--gpus", 2, "--host-memory", "32GiB")
+    sft = ("-m", "trl.scripts.sft", "--model_name_or_path", "Qwen/Qwen3-8B", "--max_length", 512, "--odd")
+    sft += ("--per_device_train_batch_size", 360)
+    shown = plan_json(*words, *sft)
+    assert not shown["fits"]
+    for size in (1, 4, 45):
+        pinned = plan_json(*words, "--micro-batch", size, *sft)
+        assert shown["memory"]["required_bytes"] <= pinned["memory"]["required_bytes"]
