@@ -149,9 +149,8 @@ def _tree_of(source: bytes, path: Path) -> ast.Module:
             f"{path} is over the limit of {_MOST_TOKENS:,} Python tokens. Move its data into a file that it reads."
         )
     try:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # such as of a bad escape, which is the script's business
+        # A warning, such as of a bad escape, is the script's business.
+        with warnings.catch_warnings(action="ignore"):
             return ast.parse(source, str(path))
     except (SyntaxError, ValueError) as error:
         is_encoding = b"\0" in source or not _is_as_declared(source)

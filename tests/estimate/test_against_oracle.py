@@ -42,6 +42,7 @@ def test_a_reference_is_sharded_as_trl_shards_it(tmp_path):
         assert make_plan(Job(**job)).memory.parts["teacher"] == pytest.approx(held["peak"], rel=0.02), job
 
 
+@pytest.mark.slow
 def test_ddp_fsdp1_and_bitsandbytes_on_real_ranks(tmp_path):
     jobs = draw_jobs(5, tmp_path, EVERY[:3], ["ddp"], real=True)
     jobs += draw_jobs(3, tmp_path, EVERY[:4], ["fsdp", "fsdp-grad-op"], real=True, fsdp_version=1)
@@ -51,12 +52,14 @@ def test_ddp_fsdp1_and_bitsandbytes_on_real_ranks(tmp_path):
     assert_close(jobs, tmp_path, real=True)
 
 
+@pytest.mark.slow
 def test_zero_on_real_ranks(tmp_path):
     assert_close(
         draw_jobs(8, tmp_path, EVERY[:9], ["zero1", "zero2", "zero3"], real=True), tmp_path, real=True
     )
 
 
+@pytest.mark.slow
 def test_tasks_losses_and_optimizers(tmp_path):
     def draw(seed, **pins):
         return draw_jobs(seed, tmp_path, EVERY[:2], ["single"], **pins)

@@ -20,9 +20,8 @@ class Projected(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    still_named: tuple[
-        Tensor, ...
-    ] = ()  # the real code's other variables, which live until attention returns
+    # The real code's other variables, which live until attention returns.
+    still_named: tuple[Tensor, ...] = ()
 
 
 def project(ops: Ops, x: Tensor, attention: SelfAttention) -> Projected:
