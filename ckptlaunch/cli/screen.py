@@ -38,7 +38,10 @@ class Screen:
         text = Text.assemble(*map(self._plain_piece, pieces))
         label_width = hang - indent
         label = text[:label_width]
-        parts = text[label_width:].wrap(self.console, max(self.width - hang, _NARROWEST_TEXT))
+        rest = text[label_width:]
+        # A path that is cut in two cannot be copied.
+        longest_path = max((len(word) for word in rest.plain.split() if "/" in word), default=0)
+        parts = rest.wrap(self.console, max(self.width - hang, _NARROWEST_TEXT, longest_path))
         for number, part in enumerate(parts):
             part.rstrip()
             part.plain = part.plain.replace(NO_BREAK, " ")

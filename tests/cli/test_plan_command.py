@@ -47,3 +47,10 @@ def test_help_starts_with_the_everyday_options():
         < text.index("What to train")
         < text.index("--strategy")
     )
+
+
+def test_a_long_path_is_printed_in_one_piece(here):
+    folder = here / ("long-" * 20) / "plan"
+    said = cli("plan", "--model", "1b", "--out", folder).output
+    assert [line for line in said.splitlines() if "long-" in line and str(folder) not in line] == []
+    assert str(folder) in said
