@@ -24,6 +24,7 @@ from ckptlaunch.launch.nodes import Node, port_is_taken
 from ckptlaunch.launch.requirements import missing_compilers, missing_libraries
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.script import Script
+from ckptlaunch.libraries.trainer_table import never_saves
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.spec.widths import HALF, SINGLE
 
@@ -212,7 +213,7 @@ def _disk(plan: Plan, script: Script) -> Iterator[Problem]:
     folder = Path(str(output_dir or ".")).expanduser().absolute()
     nearest_existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     free = shutil.disk_usage(nearest_existing).free
-    saving_is_off = str(settings.get("save_strategy")).lower() in ("no", "false")
+    saving_is_off = never_saves(settings.get("save_strategy"))
     saves = not plan.spec.training.is_own_loop and not saving_is_off
     saves_only_the_model = str(settings.get("save_only_model")).lower() == "true"
     size = checkpoint_bytes(plan, with_optimizer=saves and not saves_only_the_model)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.mappings import json_mapping
-from ckptlaunch.job.choices import FOUR_BIT_QUANTS, PEFT_DEFAULT_TARGETS, Mode, Precision, Quant
+from ckptlaunch.job.choices import FOUR_BIT_QUANTS, PEFT_DEFAULT_TARGETS, Dtype, Mode, Precision, Quant
 from ckptlaunch.job.schema import parse_value
 from ckptlaunch.job.values import boolean, word
 from ckptlaunch.libraries.optimizers import OPTIMIZERS, UNMODELLED
 from ckptlaunch.libraries.versions import has
 
-TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-SHORT_DTYPES = {name: short for short, name in TORCH_DTYPES.items()}
+SHORT_DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+TORCH_DTYPES: dict[str, str] = {short: name for name, short in SHORT_DTYPES.items()}
 
 
 class Argument(NamedTuple):
@@ -192,6 +192,11 @@ def stated_precision(*, bf16: bool | None, fp16: bool | None) -> Precision | Non
 def evaluates(arguments: Mapping[str, Any]) -> bool:
     has_schedule = word(arguments.get("eval_strategy", "no")) not in ("no", "false")
     return has_schedule or is_on(arguments, "do_eval", if_unreadable=True)
+
+
+def never_saves(save_strategy: object) -> bool:
+    """YAML reads an unquoted `no` as false."""
+    return str(save_strategy).lower() in ("no", "false")
 
 
 def is_on(arguments: Mapping[str, Any], name: str, *, if_unreadable: bool = False) -> bool:

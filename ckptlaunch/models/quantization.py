@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptlaunch.job.choices import BITSANDBYTES_QUANTS, CALIBRATED_QUANTS, Dtype
+from ckptlaunch.libraries.trainer_table import SHORT_DTYPES
 from ckptlaunch.models.config import LARGEST_SIZE, ModelConfig
-
-_FLOAT_STORAGE: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 class Quantization(NamedTuple):
@@ -42,7 +41,7 @@ def read_quantization(config: Mapping[str, Any], name: str = "the model") -> Qua
     return Quantization(
         method="nf4" if settings.get("bnb_4bit_quant_type") == "nf4" else "fp4",
         double=options.is_on("bnb_4bit_use_double_quant"),
-        storage=_FLOAT_STORAGE.get(str(settings.get("bnb_4bit_quant_storage")).removeprefix("torch.")),
+        storage=SHORT_DTYPES.get(str(settings.get("bnb_4bit_quant_storage")).removeprefix("torch.")),
     )
 
 

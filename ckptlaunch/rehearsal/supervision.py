@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 import psutil
 
 from ckptlaunch.common.signals import handling_signals
+from ckptlaunch.launch.guardian import signal_each
 from ckptlaunch.rehearsal.limits import Watch
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -53,9 +54,7 @@ def _kill(child: psutil.Popen) -> None:
         descendants = child.children(recursive=True)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
-    for process in descendants:  # some have left the group
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    signal_each(descendants, signal.SIGKILL)  # some have left the group
     child.wait()
 
 

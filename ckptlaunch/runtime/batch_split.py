@@ -17,6 +17,7 @@ from ckptlaunch.libraries.versions import installed_has
 from ckptlaunch.runtime import split_obstacles
 from ckptlaunch.runtime.collator_trial import Trial, try_collator
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
+from ckptlaunch.runtime.ranks_together import from_each_rank
 from ckptlaunch.runtime.regrouping import regroup
 
 
@@ -69,8 +70,7 @@ def agreed(trial: Trial) -> Trial:
     """The most careful of the ranks' findings, which every rank must call for. Their data may differ."""
     if not _has_peers():
         return trial
-    trials: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(trials, trial)
+    trials = from_each_rank(trial)
     worst: Trial = max(trials, key=lambda each: (each.is_fatal, each.obstacle is not None))
     return worst._replace(longest=max(each.longest for each in trials))
 

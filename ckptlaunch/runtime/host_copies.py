@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ckptlaunch.runtime.ranks_together import from_each_rank
+
 Weights = dict[str, Any]
 
 
@@ -21,10 +23,10 @@ def send_from_rank_zero(weights: Weights, receivers: list[int], device: torch.de
 
     One receiver on each node keeps them in a file in memory. All map that file, and copy only what they write to.
     """
-    outline = _from_each_rank({name: _without_data(value) for name, value in weights.items()})[0]
+    outline = from_each_rank({name: _without_data(value) for name, value in weights.items()})[0]
     shapes = {name: value for name, value in outline.items() if isinstance(value, torch.Tensor)}
     own = dist.get_rank()
-    hosts = _from_each_rank(socket.gethostname())
+    hosts = from_each_rank(socket.gethostname())
     keeper = next((number for number in receivers if hosts[number] == hosts[own]), None)
     with _file_in_memory() as path:
         kept = {}
@@ -40,18 +42,12 @@ def send_from_rank_zero(weights: Weights, receivers: list[int], device: torch.de
             dist.broadcast(tensor, src=0)
             if own == keeper:
                 kept[name].copy_(tensor)
-        paths = _from_each_rank(path)
+        paths = from_each_rank(path)
         received = {}
         if keeper is not None and own in receivers:
             received = outline | _mapped(paths[keeper], shapes, mmap.ACCESS_COPY)
         dist.barrier()  # the keeper's file must stay open until all have mapped it
     return received
-
-
-def _from_each_rank(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def _without_data(value: Any) -> Any:

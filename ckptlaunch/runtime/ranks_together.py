@@ -23,3 +23,9 @@ def from_first_rank(value: Any, device: torch.device) -> Any:
     if dist.is_initialized():
         dist.broadcast_object_list(values, src=0, device=device)
     return values[0]
+
+
+def from_each_rank(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

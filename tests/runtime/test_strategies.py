@@ -128,7 +128,9 @@ def test_one_rank_can_offload(tiny, reference, tmp_path, strategy):
     assert run.losses == pytest.approx(logged_losses(reference), abs=2e-3)
 
 
-def test_qlora_is_sharded_under_fsdp2_through_trl(tiny, tmp_path):
+def qlora_through_trl(tiny, folder, strategy, *, options=(), arguments=()):
+    """Trains with TRL's own script twice: in one process, and on two ranks."""
+    job = ("--mode", "qlora", "--lora-targets", "all-linear", *options)
     script = (
         "-m",
         "trl.scripts.sft",
@@ -136,34 +138,16 @@ def test_qlora_is_sharded_under_fsdp2_through_trl(tiny, tmp_path):
         tiny / "model",
         "--dataset_name",
         tiny / "data",
-        "--dtype",
-        "bfloat16",
     )
-    script += ("--max_length", 64, "--lora_dropout", 0, *TRAINING[:-1], "epoch")
-    one = Run(
-        tmp_path / "one",
-        "--mode",
-        "qlora",
-        "--lora-targets",
-        "all-linear",
-        *script,
-        "--per_device_train_batch_size",
-        8,
-    )
-    two = Run(
-        tmp_path / "two",
-        "--mode",
-        "qlora",
-        "--lora-targets",
-        "all-linear",
-        "--gpus",
-        2,
-        "--strategy",
-        "fsdp",
-        *script,
-        "--per_device_train_batch_size",
-        4,
-    )
+    script += (*arguments, "--max_length", 64, "--lora_dropout", 0, *TRAINING[:-1], "epoch")
+    sharded = ("--gpus", 2, "--strategy", strategy)
+    one = Run(folder / "one", *job, *script, "--per_device_train_batch_size", 8)
+    two = Run(folder / "two", *job, *sharded, *script, "--per_device_train_batch_size", 4)
+    return one, two
+
+
+def test_qlora_is_sharded_under_fsdp2_through_trl(tiny, tmp_path):
+    one, two = qlora_through_trl(tiny, tmp_path, "fsdp", arguments=("--dtype", "bfloat16"))
     adapters, unquantised, quantised = (
         4 * 16 * (128 + 96 + 96 + 128 + 3 * 192),
         2 * 256 * 64 + 9 * 64,
@@ -187,36 +171,9 @@ def test_qlora_is_sharded_under_fsdp2_through_trl(tiny, tmp_path):
 @pytest.mark.parametrize("strategy", ["fsdp", "zero2", "zero3"])
 def test_mixed_precision_leaves_sharded_four_bit_weights_intact(tiny, tmp_path, strategy):
     """TRL loads in fp32 unless told otherwise, and the gathered weights are then cast to bf16."""
-    job = ("--mode", "qlora", "--lora-targets", "all-linear", "--mixed-precision", "bf16")
-    script = (
-        "-m",
-        "trl.scripts.sft",
-        "--model_name_or_path",
-        tiny / "model",
-        "--dataset_name",
-        tiny / "data",
-    )
-    script += (
-        "--max_length",
-        64,
-        "--lora_dropout",
-        0,
-        "--bnb_4bit_quant_storage",
-        "float32",
-        *TRAINING[:-1],
-        "epoch",
-    )
-    one = Run(tmp_path / "one", *job, *script, "--per_device_train_batch_size", 8)
-    two = Run(
-        tmp_path / "two",
-        *job,
-        "--gpus",
-        2,
-        "--strategy",
-        strategy,
-        *script,
-        "--per_device_train_batch_size",
-        4,
+    storage = ("--bnb_4bit_quant_storage", "float32")
+    one, two = qlora_through_trl(
+        tiny, tmp_path, strategy, options=("--mixed-precision", "bf16"), arguments=storage
     )
     assert two.losses == pytest.approx(one.losses, abs=3e-2)
 

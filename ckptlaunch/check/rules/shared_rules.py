@@ -10,7 +10,7 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.choices import CALIBRATED_QUANTS
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.configs.settings import Setting
-from ckptlaunch.libraries.trainer_table import ARGUMENTS, SHORT_DTYPES, TORCH_DTYPES
+from ckptlaunch.libraries.trainer_table import ARGUMENTS, SHORT_DTYPES, TORCH_DTYPES, never_saves
 from ckptlaunch.planning.resolution import resolve
 from ckptlaunch.planning.rules import cautions, obstacles
 from ckptlaunch.planning.rules.job_rule import Case, JobRule, Severity
@@ -110,8 +110,8 @@ _CHECKED_BEFORE_A_RUN = (cautions.needs_newer_gpu, obstacles.fp16_trainable_weig
 
 
 def _saves_the_optimizer(launch: Launch) -> bool:
-    never_saves = str(launch.argument("save_strategy").value).lower() in ("no", "false")
-    return not (never_saves or launch.argument("save_only_model").switch)
+    saving_is_off = never_saves(launch.argument("save_strategy").value)
+    return not (saving_is_off or launch.argument("save_only_model").switch)
 
 
 def _may_accumulate(launch: Launch) -> bool:

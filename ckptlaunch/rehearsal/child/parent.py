@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import psutil
 
 from ckptlaunch.common.secrets import hide
+from ckptlaunch.launch.guardian import signal_each
 from ckptlaunch.rehearsal.containment import linux
 from ckptlaunch.rehearsal.containment.levels import Containment
 from ckptlaunch.rehearsal.containment.scratch import Scratch
@@ -55,6 +56,4 @@ class Parent:
 
 
 def _kill_descendants() -> None:
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    signal_each(psutil.Process().children(recursive=True), signal.SIGKILL)

@@ -17,7 +17,6 @@ _ASK_FOR_THE_VERSION = 1
 _RULE_PATH_BENEATH = 1
 
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/tty", "/dev/ptmx", "/dev/pts")
-_SHARED_MEMORY = Path("/dev/shm")  # where every lock of `multiprocessing` is made
 
 
 class _Change(IntFlag):
@@ -53,7 +52,7 @@ def _confine(folder: Path, changes: int) -> None:
     ruleset = linux.call("syscall", _SYS_CREATE_RULESET, forbidden, len(forbidden), 0)
     try:
         _allow(ruleset, folder, changes)
-        _allow(ruleset, _SHARED_MEMORY, changes)
+        _allow(ruleset, linux.SHARED_MEMORY, changes)
         for device in _DEVICES:
             _allow(ruleset, Path(device), _Change.WRITE_FILE)
         linux.gain_no_privileges()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 CLONE_NEWNS = 0x20000
 CLONE_NEWUSER = 0x10000000
+SHARED_MEMORY = Path("/dev/shm")  # where every lock of `multiprocessing` is made
 
 _MS_BIND = 0x1000
 _MS_REC = 0x4000

@@ -18,7 +18,6 @@ from ckptlaunch.rehearsal.containment.scratch import Scratch
 
 _ROOT = Path("/")
 _KERNEL_FOLDERS = (Path("/proc"), Path("/sys"), Path("/dev"))
-_SHARED_MEMORY = Path("/dev/shm")
 # Users and hosts are looked up through sockets in these, and a socket does not work through an overlay.
 _NAME_SERVICES = (
     "/var/lib/sss/pipes",
@@ -94,8 +93,8 @@ class _Builder:
         self._make_twins_ahead()
         private_root(self._scratch).mkdir()
         self._cover(_ROOT)
-        if _SHARED_MEMORY.is_dir():
-            self._cover(_SHARED_MEMORY.resolve())
+        if linux.SHARED_MEMORY.is_dir():
+            self._cover(linux.SHARED_MEMORY.resolve())
         for folder in map(Path, _NAME_SERVICES):
             with contextlib.suppress(OSError):
                 self._show_read_only(folder)
