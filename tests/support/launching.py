@@ -9,12 +9,14 @@ import sys
 import time
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
 from safetensors.torch import load_file
 
 from tests.support.paths import EXAMPLE, SCRIPTS, SUPPORT
+from tests.support.pretend_cuda import CARD_VARIABLE, pretend_cards
 
 DISTURBED = SCRIPTS / "disturbed.py"
 DYING = ("--trainer", "custom", SCRIPTS / "dying.py")
@@ -33,21 +35,20 @@ def torchrun_environment():
 
 
 def run_command(folder, *arguments):
-    return [
-        sys.executable,
-        "-m",
-        "ckptlaunch",
-        "run",
-        "--gpu-type",
-        "cpu",
-        "--out",
-        str(folder / "run"),
-        *map(str, arguments),
-    ]
+    on_cpu = () if CARD_VARIABLE in os.environ else ("--gpu-type", "cpu")
+    command = [sys.executable, "-m", "ckptlaunch", "run", *on_cpu, "--out", folder / "run", *arguments]
+    return list(map(str, command))
+
+
+@contextlib.contextmanager
+def on_pretend_cards(count=2, card="h100"):
+    """Meanwhile every process that is started finds these cards, and a `Run` or a `Launch` uses them."""
+    with mock.patch.dict(os.environ, pretend_cards(count, card)):
+        yield
 
 
 class Run:
-    """A real `ckptlaunch run` on CPU ranks, with `folder` as its working directory."""
+    """A real `ckptlaunch run` on CPU ranks or pretend cards, with `folder` as its working directory."""
 
     def __init__(self, folder, *arguments, exit_code=0):
         folder.mkdir(parents=True, exist_ok=True)

@@ -25,6 +25,7 @@ _READ_ON_IMPORT = (
     "LD_",
     "MKL_",
     "OMP_NUM_THREADS",
+    "PRETEND_CUDA_CARD",
     "PYTHON",
     "PYTORCH_",
     "TORCH_",

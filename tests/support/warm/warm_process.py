@@ -16,6 +16,7 @@ import threading
 import psutil
 
 from tests.support.paths import ROOT
+from tests.support.pretend_cuda import CARD_VARIABLE, SITE, pretend_cards
 from tests.support.warm.forking import Forker
 
 # Never ckptlaunch, whose imports are under test. Nor bitsandbytes, which decides on import whether to compile.
@@ -40,8 +41,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 class WarmProcess:
     """Starts the process when the first command comes, so that tests which start none do not wait for it."""
 
-    def __init__(self):
+    def __init__(self, card=None):
+        """With a `card`, the libraries are imported on that pretend device, as they ask about it only once."""
+        self._card = card
+        self._with_cards = {}
         self._variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        if card:
+            self._variables |= pretend_cards(card=card) | {"PYTHONPATH": str(SITE)}
         self._lock = threading.Lock()
         self._process = None
         self._connection = None
@@ -50,6 +56,9 @@ class WarmProcess:
         """Returns the id of a child of this process that runs the command, or None if it must start cold."""
         if sys.platform != "linux" or command.prepare or command.passed_descriptors:
             return None
+        card = command.variables.get(CARD_VARIABLE)
+        if card != self._card:
+            return self._with_cards.setdefault(card, WarmProcess(card)).start(command)
         with self._lock:
             if self._process is None:
                 self._connect()
@@ -74,11 +83,13 @@ class WarmProcess:
         self._connection.recv(_LONGEST_MESSAGE)  # the libraries are imported
 
     def other_children(self):
-        """The children of this process, apart from the warm one."""
-        own = self._process.pid if self._process else None
-        return [child for child in psutil.Process().children() if child.pid != own]
+        """The children of this process, apart from the warm ones."""
+        own = [warm._process.pid for warm in (self, *self._with_cards.values()) if warm._process]
+        return [child for child in psutil.Process().children() if child.pid not in own]
 
     def close(self):
+        for warm in self._with_cards.values():
+            warm.close()
         if self._process is not None:
             self._connection.close()
             self._process.wait()
@@ -114,7 +125,8 @@ def _serve(connection):
     variables_at_start = dict(os.environ)
     gc.disable()  # importing makes many objects and no garbage
     # CUDA does not survive a fork, and importing DeepSpeed starts it.
-    can_fork = not importlib.import_module("torch").cuda.is_available()
+    has_cuda = importlib.import_module("torch").cuda.is_available()
+    can_fork = CARD_VARIABLE in os.environ or not has_cuda
     if can_fork:
         for name in LIBRARIES:
             importlib.import_module(name)

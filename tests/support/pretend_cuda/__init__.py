@@ -1,0 +1,29 @@
+"""A pretend CUDA device, on which the libraries take their CUDA branches.
+
+Its tensors are real CPU tensors whose storage carries a mark. Python sees "cuda", while C++ and autograd see the
+CPU. docs/architecture.md says what it can and cannot show. A gap in it can give wrong numbers and no error, so a test
+always compares with one process.
+"""
+
+import os
+from pathlib import Path
+
+from .cards import CARD_VARIABLE, COUNT_VARIABLE
+
+_HERE = Path(__file__).parent
+SITE = _HERE / "site"
+
+
+def pretend_cards(count=2, card="h100"):
+    """The variables under which a process, and all that it starts, finds these cards. `cards.CARDS` names the kinds."""
+    return {
+        CARD_VARIABLE: card,
+        COUNT_VARIABLE: str(count),
+        "PATH": _before(_HERE / "bin", "PATH"),
+        "PYTHONPATH": _before(SITE, "PYTHONPATH"),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+def _before(folder, variable):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
