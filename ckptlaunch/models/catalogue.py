@@ -19,6 +19,7 @@ def _config(
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "vocab_size": vocab,
+        "dtype": "bfloat16",
         **rest,
     }
 
@@ -45,18 +46,21 @@ def _gemma3(*sizes: int, head_dim: int) -> dict[str, Any]:
     }
     return {
         "model_type": "gemma3",
+        "dtype": "bfloat16",
         "text_config": _config("gemma3_text", *sizes, head_dim=head_dim, sliding_window=1024),
         "vision_config": vision | {"image_size": 896, "patch_size": 14, "vision_use_head": False},
     }
 
 
 _TIED = {"tie_word_embeddings": True}
+_FP16 = {"dtype": "float16"}
+_NO_ONE_DTYPE = {"dtype": None}  # the variants differ in it, or the weights are stored packed
 
 # The numbers of a row are its layers, hidden size, MLP width, heads, key and value heads, and vocabulary.
 CATALOGUE: dict[str, dict[str, Any]] = {
-    "meta-llama/Llama-2-7b-hf": _config("llama", 32, 4096, 11008, 32, 32, 32000),
-    "meta-llama/Llama-2-13b-hf": _config("llama", 40, 5120, 13824, 40, 40, 32000),
-    "meta-llama/Llama-2-70b-hf": _config("llama", 80, 8192, 28672, 64, 8, 32000),
+    "meta-llama/Llama-2-7b-hf": _config("llama", 32, 4096, 11008, 32, 32, 32000, **_FP16),
+    "meta-llama/Llama-2-13b-hf": _config("llama", 40, 5120, 13824, 40, 40, 32000, **_FP16),
+    "meta-llama/Llama-2-70b-hf": _config("llama", 80, 8192, 28672, 64, 8, 32000, **_FP16),
     "meta-llama/Meta-Llama-3-8B": _config("llama", 32, 4096, 14336, 32, 8, 128256),
     "meta-llama/Meta-Llama-3-70B": _config("llama", 80, 8192, 28672, 64, 8, 128256),
     "meta-llama/Llama-3.1-8B": _config("llama", 32, 4096, 14336, 32, 8, 128256),
@@ -96,9 +100,9 @@ CATALOGUE: dict[str, dict[str, Any]] = {
         num_experts_per_tok=8,
         moe_intermediate_size=768,
     ),
-    "google/gemma-2-2b": _config("gemma2", 26, 2304, 9216, 8, 4, 256000),
-    "google/gemma-2-9b": _config("gemma2", 42, 3584, 14336, 16, 8, 256000),
-    "google/gemma-2-27b": _config("gemma2", 46, 4608, 36864, 32, 16, 256000, head_dim=128),
+    "google/gemma-2-2b": _config("gemma2", 26, 2304, 9216, 8, 4, 256000, **_NO_ONE_DTYPE),
+    "google/gemma-2-9b": _config("gemma2", 42, 3584, 14336, 16, 8, 256000, **_NO_ONE_DTYPE),
+    "google/gemma-2-27b": _config("gemma2", 46, 4608, 36864, 32, 16, 256000, head_dim=128, **_NO_ONE_DTYPE),
     "google/gemma-3-4b-it": _gemma3(34, 2560, 10240, 8, 4, 262208, head_dim=256),
     "google/gemma-3-27b-it": _gemma3(62, 5376, 21504, 32, 16, 262208, head_dim=128),
     "microsoft/Phi-3-mini-4k-instruct": _config("phi3", 32, 3072, 8192, 32, 32, 32064, sliding_window=2047),
@@ -108,7 +112,7 @@ CATALOGUE: dict[str, dict[str, Any]] = {
     "HuggingFaceTB/SmolLM2-1.7B": _config("llama", 24, 2048, 8192, 32, 32, 49152, **_TIED),
     "TinyLlama/TinyLlama-1.1B-Chat-v1.0": _config("llama", 22, 2048, 5632, 32, 4, 32000),
     "01-ai/Yi-34B": _config("llama", 60, 7168, 20480, 56, 8, 64000),
-    "allenai/OLMo-2-1124-7B": _config("olmo2", 32, 4096, 11008, 32, 32, 100352),
+    "allenai/OLMo-2-1124-7B": _config("olmo2", 32, 4096, 11008, 32, 32, 100352, **_NO_ONE_DTYPE),
     "deepseek-ai/deepseek-coder-1.3b-instruct": _config("llama", 24, 2048, 5504, 16, 16, 32256),
     "deepseek-ai/DeepSeek-V2-Lite": _config(
         "deepseek_v2",
@@ -124,14 +128,16 @@ CATALOGUE: dict[str, dict[str, Any]] = {
         num_experts_per_tok=6,
         moe_intermediate_size=1408,
     ),
-    "openai/gpt-oss-20b": _config("gpt_oss", 24, 2880, 2880, 64, 8, 201088, num_local_experts=32),
+    "openai/gpt-oss-20b": _config(
+        "gpt_oss", 24, 2880, 2880, 64, 8, 201088, num_local_experts=32, **_NO_ONE_DTYPE
+    ),
     "openai-community/gpt2-xl": _gpt2("gpt2", layers=48, hidden=1600, heads=25, vocab=50257, positions=1024),
     "bigcode/gpt_bigcode-santacoder": _gpt2(
         "gpt_bigcode", layers=24, hidden=2048, heads=16, vocab=49280, positions=2048
     ),
-    "EleutherAI/pythia-160m": _config("gpt_neox", 12, 768, 3072, 12, 12, 50304),
+    "EleutherAI/pythia-160m": _config("gpt_neox", 12, 768, 3072, 12, 12, 50304, **_FP16),
     "facebook/opt-125m": _config(
-        "opt", 12, 768, 3072, 12, 12, 50272, ffn_dim=3072, max_position_embeddings=2048
+        "opt", 12, 768, 3072, 12, 12, 50272, ffn_dim=3072, max_position_embeddings=2048, **_FP16
     ),
 }
 

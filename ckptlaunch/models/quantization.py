@@ -1,4 +1,4 @@
-"""How a checkpoint's weights are quantised, read from the `quantization_config` in its config."""
+"""How a checkpoint's weights are stored, read from the `dtype` and `quantization_config` in its config."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,6 +19,11 @@ class Quantization(NamedTuple):
     def stays_packed(self) -> bool:
         """Whether adapters train over it as it is. Other formats are dequantised first."""
         return self.method in BITSANDBYTES_QUANTS or self.method in CALIBRATED_QUANTS
+
+
+def stated_dtype(config: Mapping[str, Any]) -> Dtype | None:
+    """The dtype of a checkpoint's float weights, or None if its config does not say."""
+    return SHORT_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
 
 
 def read_quantization(config: Mapping[str, Any], name: str = "the model") -> Quantization | None:

@@ -12,7 +12,7 @@ from ckptlaunch.common.secrets import hide
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.models.config import read_model_config
 from ckptlaunch.models.families import FAMILIES, known_shape
-from ckptlaunch.models.quantization import read_quantization
+from ckptlaunch.models.quantization import read_quantization, stated_dtype
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.models.sizes import parameters_named, typical_shape
 from ckptlaunch.spec import Training
@@ -93,7 +93,10 @@ def shape_from_config(
             remote = RemoteCode(location=str(location), revision=revision)
         shape = traced_shape(name, config, remote)
         origin += f"; {shape.model_type} has no formula, so its real code was traced"
-    return replace(shape, origin=origin, quantization=read_quantization(config, name))
+    quantization = read_quantization(config, name)
+    is_dequantised = quantization is not None and not quantization.stays_packed
+    stored_dtype = None if is_dequantised else stated_dtype(config)
+    return replace(shape, origin=origin, quantization=quantization, stored_dtype=stored_dtype)
 
 
 def _refuse_misspelt_type(name: str, config: Mapping[str, Any]) -> None:

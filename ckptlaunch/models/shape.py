@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from ckptlaunch.job.choices import Dtype
 from ckptlaunch.models.block_parts import Block, Linear, Norm, OpaqueBlock, SelfAttention
 from ckptlaunch.models.quantization import Quantization
 
@@ -39,6 +40,7 @@ class ModelShape:
 
     tower: OpaqueBlock = _NO_WEIGHTS  # weights beside the decoder, such as a vision tower
     buffer_bytes: int = 0
+    stored_dtype: Dtype | None = None  # of the checkpoint's weights, if that is known
     quantization: Quantization | None = None
     tracer: "Tracer | None" = None  # for an architecture that has no formula
 

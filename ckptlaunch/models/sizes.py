@@ -7,6 +7,7 @@ from dataclasses import replace
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.models.catalogue import CATALOGUE
 from ckptlaunch.models.families import known_shape
+from ckptlaunch.models.quantization import stated_dtype
 from ckptlaunch.models.shape import ModelShape
 
 _TYPICAL = {
@@ -50,6 +51,7 @@ def typical_shape(name: str, parameters: float) -> ModelShape:
     size = min(_TYPICAL, key=lambda typical: abs(math.log(typical / parameters)))
     shape = known_shape(name, CATALOGUE[_TYPICAL[size]])
     assert shape is not None
+    shape = replace(shape, stored_dtype=stated_dtype(CATALOGUE[_TYPICAL[size]]))
     origin = f"a size, which stands for the architecture of {_TYPICAL[size]}"
     if size == parameters:
         return replace(shape, origin=origin)

@@ -39,6 +39,23 @@ def test_parameter_counts_are_exact_for_real_configs_and_the_catalogue(third_par
             listed = find_model(name)
             assert (listed.parameters, listed.blocks) == (shape.parameters, shape.blocks), name
             assert listed.logit_softcap == shape.logit_softcap, name
+            assert listed.stored_dtype in (shape.stored_dtype, None), name
+
+
+@pytest.mark.parametrize(
+    ("stated", "stored"),
+    [
+        ({"dtype": "float16"}, "fp16"),
+        ({"dtype": None, "torch_dtype": "float32"}, "fp32"),
+        ({"dtype": None}, None),
+        ({"dtype": ["bfloat16"]}, None),
+        ({"quantization_config": {"quant_method": "gptq"}}, "bf16"),
+        ({"quantization_config": {"quant_method": "fp8"}}, None),  # it is dequantised as it loads
+    ],
+)
+def test_the_stored_dtype_is_the_configs(here, stated, stored):
+    (here / "config.json").write_text(json.dumps(CATALOGUE["Qwen/Qwen3-8B"] | stated))
+    assert find_model(".").stored_dtype == stored
 
 
 def test_the_catalogue_plans_offline():

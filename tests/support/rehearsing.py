@@ -20,7 +20,8 @@ def peak(report):
 def write_config(folder, name, **changes):
     """A model folder with a config and no weights."""
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CATALOGUE[catalogue_name(name)] | changes))
+    config = CATALOGUE[catalogue_name(name)] | {"dtype": None} | changes
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def with_the_tiny_model(tiny, folder):
