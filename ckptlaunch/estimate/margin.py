@@ -20,9 +20,17 @@ def less_headroom(capacity: int, headroom: float) -> int:
 
 
 def context(machine: Machine) -> int:
-    """The CUDA context and NCCL's buffers: the most that nvidia-smi showed above torch's reserved memory."""
+    """The CUDA context and NCCL's buffers.
+
+    A measurement can only raise it: a real run loads more kernels, and opens more groups, than a short test.
+    """
     if machine.on_cpu:
         return 0
+    return max(_usual_context(machine), machine.gpu_context or 0)
+
+
+def _usual_context(machine: Machine) -> int:
+    """The most that nvidia-smi showed above torch's reserved memory in the published runs."""
     if machine.gpu.generation == "turing" and machine.gpus == 1:
         return int(0.2 * GIB)
     return int(1.2 * GIB)

@@ -58,7 +58,7 @@ class Speed(NamedTuple):
 
 
 def estimate_speed(spec: Spec, shapes: Shapes) -> Speed:
-    gpu = spec.machine.gpu
+    gpu = _as_measured(spec.machine)
     passes = spec.grad_accum
     workload = _computed_workload(spec, shapes.trained)
     checkpointed = spec.layout.checkpointed_layers(shapes.trained.layers)
@@ -79,6 +79,14 @@ def estimate_speed(spec: Spec, shapes: Shapes) -> Speed:
     seconds = sum(parts.values())
     tokens = passes * spec.tokens_per_pass
     return Speed(tokens_per_second_per_gpu=tokens / seconds, step_seconds=seconds, parts=parts)
+
+
+def _as_measured(machine: Machine) -> Gpu:
+    """The card, rated so that its 16-bit products run at the machine's own rate, where that is known."""
+    gpu = machine.gpu
+    if machine.gpu_tflops is None:
+        return gpu
+    return gpu._replace(half_tflops=machine.gpu_tflops / EFFICIENCY[gpu.generation].matmul)
 
 
 def _computed_workload(spec: Spec, shape: ModelShape) -> Workload:

@@ -15,6 +15,8 @@ class Machine:
     gpu_memory: int
     host_memory: int | None  # of one node; None when it is not limited
     headroom: float  # the share of each of the two that the planner leaves free
+    gpu_context: int | None  # measured or stated, like the next; None leaves it to the estimate
+    gpu_tflops: float | None
     gpu_link: float
     node_link: float
     host_link: float

@@ -122,6 +122,10 @@ class Job:
     headroom: float | None = _key(
         values.probability, "The share of the card and of the host to leave free above the margin. [0.05]"
     )
+    gpu_context: int | None = _key(
+        values.memory, "What CUDA takes on a GPU beside torch, if more than the margin allows."
+    )
+    gpu_tflops: float | None = _key(values.positive, "TFLOPS that large 16-bit matrix products reach.")
     gpu_link: float | None = _key(values.bandwidth, "GB/s that collectives reach inside a node.")
     node_link: float | None = _key(values.bandwidth, "GB/s of one node's network, or 400Gbps.")
     host_link: float | None = _key(values.bandwidth, "GB/s between a GPU and host memory.")

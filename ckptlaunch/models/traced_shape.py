@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ckptlaunch.common.cache import cache_folder
 from ckptlaunch.common.errors import CannotEstimateError
 from ckptlaunch.common.writing import write_atomically
 from ckptlaunch.libraries.versions import installed
@@ -50,11 +51,6 @@ def _block(weights: TracedWeights, kind: str) -> OpaqueBlock:
     linears = tuple(Linear(**linear) for linear in weights["linears"])
     in_linears = sum(linear.parameters for linear in linears)
     return OpaqueBlock(linears=linears, other_parameters=weights["parameters"] - in_linears, trace_name=kind)
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ckptlaunch"
-    return Path(os.environ.get("CKPTLAUNCH_CACHE") or usual)
 
 
 def _key(value: Any) -> str:

@@ -4,10 +4,17 @@ import math
 from collections.abc import Callable
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.units import GIB
+from ckptlaunch.common.units import GIB, gib
 from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.gpu_names import find_gpu, may_mean
 from ckptlaunch.hardware.gpus import CPU, Gpu
+from ckptlaunch.hardware.measurements import (
+    MEASURED_KEYS,
+    UnusableMeasurementError,
+    card_name,
+    job_values,
+    stored_measurements,
+)
 from ckptlaunch.hardware.visible_gpus import DetectionError, Device, unlisted_gpus
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.strategies import strategy_named
@@ -20,8 +27,13 @@ _CLUSTER_CPU_RANK_GIB = 16
 FindDevices = Callable[[], list[Device]]
 
 
-def fill_machine(draft: Draft, find_devices: FindDevices, *, for_cluster: bool, without_gpus: str) -> Gpu:
-    """Fills in the hardware keys. `without_gpus` is the GPU type to assume if the job and this machine have none."""
+def fill_machine(
+    draft: Draft, find_devices: FindDevices, *, for_cluster: bool, without_gpus: str, is_replay: bool
+) -> Gpu:
+    """Fills in the hardware keys. `without_gpus` is the GPU type to assume if the job and this machine have none.
+
+    `is_replay` says that they are a stored plan's, which later measurements must not change.
+    """
     devices = []
     why_assumed = "this machine has no GPU"
     try:
@@ -43,6 +55,9 @@ def fill_machine(draft: Draft, find_devices: FindDevices, *, for_cluster: bool, 
     draft.set("gpu_type", gpu.name, draft.origins["gpu_type"])
     _fill_counts(draft, gpu, len(devices))
     _fill_memory(draft, gpu, len(devices), for_cluster)
+    runs_here = draft["nodes"] == 1 and draft["gpus"] <= len(devices)
+    if runs_here and not is_replay:
+        _take_measurements(draft, devices[: draft["gpus"]])
     for link in ("gpu_link", "node_link", "host_link"):
         draft.default(link, getattr(gpu, link))
     return gpu
@@ -73,6 +88,33 @@ def _take_this_machine(draft: Draft, find_devices: FindDevices) -> list[Device]:
             "gpus", 1 if _is_one_process(draft) else len(devices) * (draft["nodes"] or 1), Origin.MACHINE
         )
     return devices
+
+
+def _take_measurements(draft: Draft, devices: list[Device]) -> None:
+    """Fills in what `ckptlaunch selftest` has measured of the cards that the job would use."""
+    try:
+        cards = stored_measurements(devices)
+    except UnusableMeasurementError as error:
+        draft.notes.append(
+            f"This machine's measured figures are not used, as {error}. `ckptlaunch selftest` measures them again."
+        )
+        return
+    if not cards:
+        return
+    measured = job_values(cards, [card_name(device) for device in devices])
+    taken = [key for key in MEASURED_KEYS if key in measured and draft[key] is None]
+    for key in taken:
+        draft.set(key, measured[key], Origin.MACHINE)
+    if taken:
+        figures = ", ".join(f"{key} {_with_unit(key, measured[key])}" for key in taken)
+        day = min(card.day for card in cards)
+        draft.notes.append(f"Measured on this machine by `ckptlaunch selftest` on {day}: {figures}.")
+
+
+def _with_unit(key: str, value: float) -> str:
+    if key == "gpu_context":
+        return f"{gib(value)} (which can only raise the margin)"
+    return f"{value:g} GB/s" if key.endswith("_link") else f"{value:g}"
 
 
 def _names_these_cards_loosely(draft: Draft, devices: list[Device]) -> bool:

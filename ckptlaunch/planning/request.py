@@ -104,6 +104,11 @@ class Request:
             return set()
         return stored_plans.changed_keys(self.stored, self._stack_without(set()))
 
+    @property
+    def keeps_stored_machine(self) -> bool:
+        """Whether it starts from a plan, and is for the same cards as that was."""
+        return bool(self.stored.origins) and self.changed_in_stored_plan.isdisjoint(stored_plans.WHICH_CARDS)
+
     @cached_property
     def _stacked(self) -> Stacked:
         if self.stored_is_final:

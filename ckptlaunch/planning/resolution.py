@@ -60,7 +60,13 @@ def resolve(
         from ckptlaunch.planning.own_layout import take_own_layout
 
         take_own_layout(draft, request)
-    gpu = fill_machine(draft, find_devices, for_cluster=request.for_cluster, without_gpus=without_gpus)
+    gpu = fill_machine(
+        draft,
+        find_devices,
+        for_cluster=request.for_cluster,
+        without_gpus=without_gpus,
+        is_replay=request.keeps_stored_machine,
+    )
     fill_training(draft, shape, gpu)
     if has_overrides:
         override_pins.refuse_unworkable_overrides(draft)

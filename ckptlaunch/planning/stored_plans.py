@@ -2,12 +2,15 @@
 
 from collections.abc import Collection
 
+from ckptlaunch.hardware.measurements import MEASURED_KEYS
 from ckptlaunch.job.job_files import StoredJob
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.planning.layers import Layer, Stacked
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import without_derived
 from ckptlaunch.spec.layout import SEARCHED_KEYS
+
+WHICH_CARDS = ("gpu_type", "gpus", "nodes")
 
 _OVERRIDES = ("accelerate", "deepspeed")
 # A value on the left that was ours is worked out again when a key on the right changes.
@@ -33,6 +36,7 @@ _WORKED_OUT_FROM = {
         *_OVERRIDES,
     ),
     "host_memory": ("gpu_type",),
+    **dict.fromkeys(MEASURED_KEYS, WHICH_CARDS),
 }
 
 

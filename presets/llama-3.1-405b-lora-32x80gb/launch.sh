@@ -33,5 +33,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml e2eee277
 #   launch.sh 434ddbc5
-#   plan.json ce7a78bd
+#   plan.json 71549b9d
 #   training_args.yaml b0a92508

@@ -28,5 +28,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 90f6e649
 #   launch.sh f39f66a3
-#   plan.json 1caa022c
+#   plan.json 500242b7
 #   training_args.yaml 82ccc12d

@@ -32,5 +32,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 46901e71
 #   launch.sh 320ea996
-#   plan.json 7ac58ece
+#   plan.json b7900b0b
 #   training_args.yaml a591ab95

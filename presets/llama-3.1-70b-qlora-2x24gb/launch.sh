@@ -38,5 +38,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml d34207ad
 #   launch.sh 39b05604
-#   plan.json e852567d
+#   plan.json 04702e12
 #   training_args.yaml bb4ad924

@@ -25,5 +25,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 52b761b9
 #   launch.sh 2ecbad5a
-#   plan.json b1367ea3
+#   plan.json 66de8f17
 #   training_args.yaml 68355685

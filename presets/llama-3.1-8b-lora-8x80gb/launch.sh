@@ -30,5 +30,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 34d180de
 #   launch.sh 5650a47a
-#   plan.json 57417e23
+#   plan.json e97094a7
 #   training_args.yaml 91ba302f

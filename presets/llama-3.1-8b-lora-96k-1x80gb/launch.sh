@@ -33,5 +33,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh fa348aec
-#   plan.json 128bef67
+#   plan.json d7745e84
 #   training_args.yaml 66073af2

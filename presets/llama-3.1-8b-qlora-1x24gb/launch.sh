@@ -37,5 +37,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh f1c0b545
-#   plan.json 454489e2
+#   plan.json 97e67dfe
 #   training_args.yaml 875ce02b

@@ -32,5 +32,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml a35ca225
 #   launch.sh e78117ef
-#   plan.json eb4d37a5
+#   plan.json 2dddd121
 #   training_args.yaml cdff8532

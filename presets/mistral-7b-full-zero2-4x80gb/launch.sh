@@ -28,5 +28,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml 06fe3253
 #   deepspeed.json fe13f5a2
 #   launch.sh 6e68e97d
-#   plan.json c64549f7
+#   plan.json 600b79e8
 #   training_args.yaml a3483cc6

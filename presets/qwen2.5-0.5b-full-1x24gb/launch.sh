@@ -26,5 +26,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh c9874ed4
-#   plan.json 157cc2f4
+#   plan.json eee725b3
 #   training_args.yaml 92ed460d

@@ -27,5 +27,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml cbc54831
 #   deepspeed.json b6b75a86
 #   launch.sh 77feb102
-#   plan.json 9256b3c2
+#   plan.json 75a6730e
 #   training_args.yaml a4c31757

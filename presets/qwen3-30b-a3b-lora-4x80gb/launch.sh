@@ -32,5 +32,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 4781f4c8
 #   launch.sh fb6cb04e
-#   plan.json 80343ec2
+#   plan.json f97ec51a
 #   training_args.yaml 3b4951e7

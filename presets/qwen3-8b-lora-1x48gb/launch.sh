@@ -33,5 +33,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh 0def1aa8
-#   plan.json a60b79e5
+#   plan.json 56349796
 #   training_args.yaml d35918c0

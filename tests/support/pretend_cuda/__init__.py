@@ -5,7 +5,11 @@ CPU. docs/architecture.md says what it can and cannot show. A gap in it can give
 always compares with one process.
 """
 
+import atexit
 import os
+import shutil
+import tempfile
+from functools import cache
 from pathlib import Path
 
 from .cards import CARD_VARIABLE, COUNT_VARIABLE
@@ -22,7 +26,16 @@ def pretend_cards(count=2, card="h100"):
         "PATH": _before(_HERE / "bin", "PATH"),
         "PYTHONPATH": _before(SITE, "PYTHONPATH"),
         "GLOO_SOCKET_IFNAME": "lo",
+        "CKPTLAUNCH_CACHE": os.environ.get("CKPTLAUNCH_CACHE") or _own_cache(),
     }
+
+
+@cache
+def _own_cache():
+    """Outside pytest too, what is measured of these cards stays out of the user's cache."""
+    folder = tempfile.mkdtemp(prefix="pretend-cards-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def _before(folder, variable):
