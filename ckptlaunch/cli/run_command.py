@@ -11,7 +11,7 @@ import click
 
 from ckptlaunch.check import run_findings
 from ckptlaunch.cli.check_command import show_findings
-from ckptlaunch.cli.job_request import plan_for, read_request
+from ckptlaunch.cli.job_request import plan_for, progress, read_request
 from ckptlaunch.cli.outcome import show_outcome
 from ckptlaunch.cli.report import show_plan
 from ckptlaunch.cli.screen import Screen
@@ -26,7 +26,7 @@ from ckptlaunch.job.strategies import Backend
 from ckptlaunch.launch.command import launch_variables, refuse_missing_variables, typed_command
 from ckptlaunch.launch.folder import edited_files, new_run_folder, write_folder
 from ckptlaunch.launch.nodes import JOIN_SECONDS, find_node
-from ckptlaunch.launch.preflight import check_machine
+from ckptlaunch.launch.preflight import preflight
 from ckptlaunch.launch.requirements import missing_libraries
 from ckptlaunch.launch.run import Run
 from ckptlaunch.launch.script_flags import script_words
@@ -154,13 +154,12 @@ def _launch(request: Request, screen: Screen, plan: Plan, script: Script, option
         plan.spec.machine.nodes,
         *(options[name] for name in ("node_rank", "main_address", "main_port", "join_timeout")),
     )
-    _present(
-        screen,
-        plan,
-        script,
-        [] if dry_run else check_machine(plan, script, node, options["ignore_fit"]),
-        options,
-    )
+    warnings: list[str] = []
+    if not dry_run:
+        plan, warnings = preflight(
+            plan, request, script, node, ignore_fit=options["ignore_fit"], say=progress
+        )
+    _present(screen, plan, script, warnings, options)
     launch = Run(
         request=request,
         plan=plan,

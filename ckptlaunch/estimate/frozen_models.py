@@ -34,5 +34,8 @@ def frozen_models(training: Training, trained: Workload, shapes: Shapes) -> list
 
 def _same_batch(training: Training, trained: Workload, recipe: Recipe) -> Workload:
     return trained._replace(
-        recipe=recipe, attention=attention_used(training, recipe.shape), keep_logits=False
+        recipe=recipe,
+        attention=attention_used(training, recipe.shape),
+        keep_logits=False,
+        fused_norms=False,  # it never changes to training mode, which is when a model on a card gets its kernels
     )

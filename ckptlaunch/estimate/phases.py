@@ -165,6 +165,7 @@ def _evaluation(rank: Holdings) -> Moment:
         batch=spec.eval_batch * spec.training.task.sequences_per_sample,
         padded=spec.padded or spec.eval_batch > spec.layout.micro_batch,
         keep_logits=False,
+        fused_norms=False,  # an evaluation before the first step has no kernels yet
     )
     working = inference_peak(evaluated)
     for frozen in rank.frozen:

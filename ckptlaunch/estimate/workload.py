@@ -32,6 +32,7 @@ class Workload(NamedTuple):
     has_flash_kernel: bool
     loss: LossCode
     keep_logits: bool
+    fused_norms: bool  # the hub's kernel runs in place of each Llama-style RMSNorm
     reentrant: bool
     linears_save_inputs: bool  # ZeRO-3's own linear function does, even for a frozen weight
     kernel_scratch: bool  # count what kernels allocate inside themselves, which no trace can see
@@ -68,6 +69,7 @@ def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) 
         has_flash_kernel=spec.machine.gpu.has_flash_attention,
         loss=_loss_code(training, shape),
         keep_logits=training.keep_logits,
+        fused_norms=spec.relies_on_hub_kernels and not shape.is_traced,
         reentrant=spec.layout.reentrant,
         linears_save_inputs=spec.layout.strategy.partitions_on_load,
         kernel_scratch=kernel_scratch,

@@ -10,6 +10,7 @@ Precision = Literal["bf16", "fp16", "no"]
 Attention = Literal["sdpa", "flash", "eager"]
 TrainerKind = Literal["transformers", "trl", "custom"]
 Loss = Literal["plain", "fused"]
+Kernels = Literal["none", "hub", "liger"]
 Quant = Literal["nf4", "fp4", "int8", "gptq", "awq"]
 Checkpointing = Literal["none", "full"] | int  # or a number of layers
 

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 from ckptlaunch.common.errors import InputError, nearest, shown
 from ckptlaunch.common.units import GIB
 from ckptlaunch.job import values
-from ckptlaunch.job.choices import Attention, Checkpointing, Dtype, Loss, Mode, Precision, Quant, TrainerKind
+from ckptlaunch.job.choices import (
+    Attention,
+    Checkpointing,
+    Dtype,
+    Kernels,
+    Loss,
+    Mode,
+    Precision,
+    Quant,
+    TrainerKind,
+)
 from ckptlaunch.job.strategies import STRATEGIES, Backend
 from ckptlaunch.job.tasks import TASKS
 from ckptlaunch.job.values import Parser, boolean, choice, count
@@ -82,6 +92,7 @@ class Job:
         boolean, "The script trains through an Accelerator or a Trainer. [true]"
     )
     loss: Loss | None = _key(_loss, "plain or fused. [the trainer's]")
+    kernels: Kernels | None = _key(choice(*get_args(Kernels)), "none, hub or liger. [what the run would use]")
     keep_logits: bool | None = _key(boolean, "The loop holds the model's output through backward.")
     lora_rank: int | None = _key(count(1, 2**16), "The adapters' rank. [16]", "lora_r")
     lora_alpha: float | None = _key(values.positive, "The adapters' scale. [32]")

@@ -35,6 +35,7 @@ class _Agent:
         self.folder = folder
         self.node = Node(**settings["node"])
         self.shared_settings = settings["shared"]
+        self.hub_kernels_off = settings["hub_kernels_off"]  # the variables for that, if the plan has them on
         self.peers: Peers | None = None
         self.ended_the_ranks = False
         self.explained_the_wait = False
@@ -51,11 +52,22 @@ class _Agent:
             more["master_listen_fd"] = listener.detach()
         store = TCPStore(host, port, size, is_main, timeout, wait_for_workers=False, **more)
         if self.node.total > 1:
-            peers = Peers(store, self.node)
-            if checkpoints := peers.agree(self.shared_settings, self.folder.checkpoints.read()):
-                self.folder.checkpoints.write(checkpoints)
-            self.peers = peers
+            self._agree_with(Peers(store, self.node))
         return store
+
+    def _agree_with(self, peers: Peers) -> None:
+        has_hub_kernels = bool(self.hub_kernels_off)
+        agreed = peers.agree(
+            self.shared_settings, self.folder.checkpoints.read(), has_hub_kernels=has_hub_kernels
+        )
+        if agreed.checkpoints:
+            self.folder.checkpoints.write(agreed.checkpoints)
+        if has_hub_kernels and not agreed.all_have_hub_kernels:
+            os.environ.update(self.hub_kernels_off)  # which the ranks inherit
+            print(
+                "ckptlaunch: another node has no hub kernels, so none uses them.", file=sys.stderr, flush=True
+            )
+        self.peers = peers
 
     def watch(self) -> None:
         """Ends the ranks when they would only wait: for a node that has failed, or a rank that hangs as it exits."""

@@ -8,12 +8,11 @@ from pathlib import Path
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.secrets.shell_references import shell_words
 from ckptlaunch.job.withholding import references_in
+from ckptlaunch.launch.interfaces import interface_for_gloo
 from ckptlaunch.launch.nodes import Node, is_loopback
+from ckptlaunch.libraries.variables import ALLOCATOR_VARIABLES
 from ckptlaunch.render.environment import GLOO_ON_LOOPBACK, Variable, assumed_variables
 from ckptlaunch.spec import Spec
-
-# torch reads either name.
-ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def launch_arguments(
@@ -73,9 +72,15 @@ def _for_this_node(spec: Spec, node: Node) -> dict[str, Variable]:
     if not machine.on_cpu:
         why = "CUDA numbers the cards as nvidia-smi does, so those checked are those used"
         variables["CUDA_DEVICE_ORDER"] = Variable("PCI_BUS_ID", why)
-    elif is_loopback(node.address):
-        variables |= GLOO_ON_LOOPBACK
-    return variables
+    return variables | _for_gloo(node) if spec.uses_gloo else variables
+
+
+def _for_gloo(node: Node) -> dict[str, Variable]:
+    if is_loopback(node.address):
+        return GLOO_ON_LOOPBACK
+    interface = interface_for_gloo(node)
+    why = "this machine's name has no address at which the other nodes can reach it"
+    return {"GLOO_SOCKET_IFNAME": Variable(interface, why)} if interface else {}
 
 
 def _cores() -> int:

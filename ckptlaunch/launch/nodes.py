@@ -133,6 +133,7 @@ def shared_settings(plan: Plan, script: Script) -> dict[str, Any]:
     settings = script.settings
     return (
         {key: value for key, value in job.items() if key not in _OWN_TO_A_NODE}
+        | {"kernels": "liger" if job["kernels"] == "liger" else "hub or none"}  # `Peers` settles which
         | {"the model's size": plan.shape and plan.shape.parameters}
         | dict(plan.spec.training.versions)
         | {f"--{name}": str(settings[name]) for name in _SHARED_ARGUMENTS if name in settings}

@@ -5,7 +5,7 @@ import json
 import socket
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.launch.nodes import Node
@@ -16,6 +16,11 @@ _PARTING_SECONDS = 10  # that the main node keeps the store up for the others to
 
 class NodesDisagreeError(Exception):
     """The nodes cannot train together. The message says why."""
+
+
+class Agreement(NamedTuple):
+    checkpoints: Any  # the main node's, so that all resume from the same one
+    all_have_hub_kernels: bool
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
@@ -67,12 +72,11 @@ class Peers:
         if self.node.rank == 0:
             _wait_until(lambda: self._count(key) >= nodes, _PARTING_SECONDS)
 
-    def agree(self, settings: Mapping[str, Any], checkpoints: Any) -> Any:
-        """Checks that every node has come with the same settings, or raises NodesDisagreeError.
-
-        Returns the main node's checkpoints, so that all resume from the same one.
-        """
+    def agree(self, settings: Mapping[str, Any], checkpoints: Any, *, has_hub_kernels: bool) -> Agreement:
+        """Checks that every node has come with the same settings, or raises NodesDisagreeError."""
         try:
+            if not has_hub_kernels:
+                self._count_up("without hub kernels")
             arrival = self._count_up("arrived")
             self._put(f"settings/{arrival}", [self.node.rank, settings])
             if self.node.rank == 0:
@@ -81,11 +85,12 @@ class Peers:
             if verdict and verdict["problem"]:
                 self._leave("refused", max(self.node.total, self._count("arrived")))
                 raise NodesDisagreeError(verdict["problem"])
+            all_have_hub_kernels = self._count("without hub kernels") == 0
         except RuntimeError:
             raise NodesDisagreeError("Node 0 left before the nodes had compared their plans.") from None
         if verdict is None or arrival > self.node.total:
             raise NodesDisagreeError(f"Port {self.node.port} of {self.node.address} belongs to another run.")
-        return verdict["checkpoints"]
+        return Agreement(verdict["checkpoints"], all_have_hub_kernels)
 
     def _find_problem(self, own: Mapping[str, Any]) -> str | None:
         """Compares each node's settings with this one's as they arrive, and says what is wrong, if anything."""

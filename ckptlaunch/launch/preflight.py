@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,13 +19,15 @@ from ckptlaunch.hardware.visible_gpus import (
     unlisted_gpus,
     visible_devices,
 )
-from ckptlaunch.launch.command import ALLOCATOR_VARIABLES
+from ckptlaunch.launch.gpu_trials import plan_for_these_gpus
 from ckptlaunch.launch.nodes import Node, port_is_taken
 from ckptlaunch.launch.requirements import missing_compilers, missing_libraries
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.libraries.trainer_table import never_saves
+from ckptlaunch.libraries.variables import allocator_variable
 from ckptlaunch.planning.plan import Plan
+from ckptlaunch.planning.request import Request
 from ckptlaunch.spec.widths import HALF, SINGLE
 
 _IDLE_BYTES = 256 * MIB  # what a driver or a display holds on a card that is not in use
@@ -35,6 +37,19 @@ _SHARED_MEMORY_A_RANK = 256 * MIB
 class Problem(NamedTuple):
     kind: Literal["error", "too small", "warning"]  # --ignore-fit makes a warning of "too small"
     message: str
+
+
+def preflight(
+    plan: Plan, request: Request, script: Script, node: Node, *, ignore_fit: bool, say: Callable[[str], None]
+) -> tuple[Plan, list[str]]:
+    """Returns the plan as this machine can carry it out, with the warnings. Raises InputError if it cannot."""
+    warnings = check_machine(plan, script, node, ignore_fit)
+    if plan.fits is False and not ignore_fit:
+        return plan, warnings
+    tried = plan_for_these_gpus(plan, request, node, say)
+    if tried.spec != plan.spec:
+        warnings = check_machine(tried, script, node, ignore_fit)
+    return tried, warnings
 
 
 def check_machine(plan: Plan, script: Script, node: Node, ignore_fit: bool = False) -> list[str]:
@@ -95,18 +110,11 @@ def _gpus(plan: Plan) -> Iterator[Problem]:
 
 
 def _allocator(variables: dict[str, str]) -> Iterator[Problem]:
-    own = next((name for name in ALLOCATOR_VARIABLES if name in variables), None)
-    options = variables[own].lower().replace(" ", "") if own else ""
-    if "expandable_segments:false" in options:
+    own = allocator_variable(variables)
+    if own and "expandable_segments" not in variables[own]:
         yield Problem(
             "warning",
-            f"Your {own} turns expandable segments off, which the plan's margin assumes. If the run is short of "
-            "memory, raise --headroom.",
-        )
-    elif own and "expandable_segments:true" not in options:
-        yield Problem(
-            "warning",
-            f"Your {own} is kept, but the plan's margin assumes expandable_segments:True. Add that to it.",
+            f"Your {own} is kept. Add expandable_segments:True to it, and the plan can fill more of the card.",
         )
 
 

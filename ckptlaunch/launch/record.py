@@ -14,6 +14,7 @@ _RANK_KEYS = (
     "device",
     "strategy",
     "mixed_precision",
+    "kernels",
     "local_parameters",
     "micro_batch",
     "grad_accum",

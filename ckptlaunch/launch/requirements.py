@@ -37,8 +37,8 @@ def missing_libraries(spec: Spec, script: Script) -> Iterator[str]:
         needs[library] = f"optimizer {training.optimizer}"
     if strategy.uses_deepspeed:
         needs["deepspeed"] = f"strategy {strategy.name}"
-    if training.uses_liger and not training.is_own_loop:
-        needs["liger_kernel"] = "A fused loss with this trainer"
+    if training.liger_arguments:
+        needs["liger_kernel"] = "A fused loss with this trainer" if training.uses_liger else "kernels liger"
     if training.attention == "flash" and installed().keys().isdisjoint(("kernels", "flash_attn_3")):
         needs["flash_attn"] = "attention flash"
     for library, purpose in needs.items():
@@ -90,8 +90,11 @@ def _compilers_needed(spec: Spec, script: Script, variables: dict[str, str]) -> 
 
 
 def _uses_triton(spec: Spec, script: Script) -> bool:
-    """Liger's loss, TRL's fused one and `torch.compile` all run Triton's kernels on a GPU."""
-    compiles = spec.training.loss == "fused" or is_on(script.settings, "torch_compile")
+    """Liger, TRL's fused loss and `torch.compile` all run Triton's kernels on a GPU."""
+    training = spec.training
+    compiles = (
+        training.loss == "fused" or training.kernels == "liger" or is_on(script.settings, "torch_compile")
+    )
     return compiles and not spec.machine.on_cpu
 
 

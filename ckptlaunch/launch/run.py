@@ -36,6 +36,7 @@ from ckptlaunch.planning.leaner import (
 from ckptlaunch.planning.plan import Plan, job_as_stored
 from ckptlaunch.planning.replanning import Findings, as_found, plan_again
 from ckptlaunch.planning.request import Request
+from ckptlaunch.render.environment import hub_kernels_off
 from ckptlaunch.render.plan_files import render_files
 from ckptlaunch.spec.job_keys import DERIVED_KEYS
 
@@ -216,7 +217,13 @@ class Run:
         folder = self.folder
         self._replace_plan()
         folder.clear_launch()
-        settings = {"node": self.node._asdict(), "shared": shared_settings(self.plan, self.script)}
+        spec = self.plan.spec
+        switches = hub_kernels_off(spec) if spec.training.kernels == "hub" else {}
+        settings = {
+            "node": self.node._asdict(),
+            "shared": shared_settings(self.plan, self.script),
+            "hub_kernels_off": {name: value for name, (value, _) in switches.items()},
+        }
         if not write_json(folder.node_settings, settings):
             raise InputError(f"Cannot write to {folder.path}. Make room, or choose another --out.")
         supervisor.log.write(self.command_line + "\n")

@@ -10,6 +10,7 @@ from ckptlaunch.libraries.trainer_table import (
     KEY_OF_ARGUMENT,
     LIGER,
     MODE_SWITCHES,
+    USE_KERNELS,
 )
 
 # The estimate counts these, or the plan takes their place.
@@ -21,6 +22,7 @@ COUNTED = frozenset(
         *(f"{name}_kwargs" for name in CHECKPOINTING_SWITCHES),
         EVAL_BATCH,
         LIGER,
+        USE_KERNELS,
         *name_list(
             """bf16 fp16 mixed_precision eval_strategy do_eval fsdp fsdp_config deepspeed accelerator_config
             batch_size max_completion_length max_prompt_length padding_free quantization_config

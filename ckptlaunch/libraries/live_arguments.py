@@ -8,6 +8,7 @@ from ckptlaunch.libraries.trainer_table import (
     DEFAULT_EVAL_BATCH,
     EVAL_BATCH,
     LIGER,
+    LIGER_OPTIONS,
     evaluates,
     readable_job_keys,
     trainer_defaults,
@@ -42,7 +43,7 @@ def _samples_per_rank(keys: dict[str, Any]) -> int:
 
 def read_live_arguments(args: Any) -> LiveArguments:
     names = [ARGUMENTS[key].name for key in _READ_KEYS]
-    names += ["bf16", "fp16", LIGER, EVAL_BATCH, "eval_strategy", "do_eval"]
+    names += ["bf16", "fp16", LIGER, LIGER_OPTIONS, EVAL_BATCH, "eval_strategy", "do_eval"]
     arguments = {name: _plain(getattr(args, name, None)) for name in names}
     values = {"mixed_precision": "no", "optimizer": arguments["optim"], **readable_job_keys(arguments)}
 

@@ -60,10 +60,13 @@ TAKES_ONE_VALUE = {name for name, key in KEY_OF_ARGUMENT.items() if not ARGUMENT
 # These keys are set by switches, or take effect only beside another argument. `job_keys` reads them.
 EVAL_BATCH = "per_device_eval_batch_size"
 LIGER = "use_liger_kernel"
+LIGER_OPTIONS = "liger_kernel_config"
+LIGER_LAYERS_ONLY = {"fused_linear_cross_entropy": False}
+USE_KERNELS = "use_kernels"  # of `from_pretrained`
 MODE_SWITCHES = ("use_peft", "load_in_4bit", "load_in_8bit")
 CHECKPOINTING_SWITCHES = ("activation_checkpointing", "gradient_checkpointing")  # the newer name first
 
-_SWITCHES = (*MODE_SWITCHES, *CHECKPOINTING_SWITCHES, LIGER, "bf16", "fp16")
+_SWITCHES = (*MODE_SWITCHES, *CHECKPOINTING_SWITCHES, LIGER, USE_KERNELS, "bf16", "fp16")
 _PARSED = {
     *KEY_OF_ARGUMENT,
     *_SWITCHES,
@@ -144,8 +147,7 @@ def job_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
             keys["mode"] = "lora" if has_adapters else "full"
     if precision := stated_precision(bf16=_switch(arguments, "bf16"), fp16=_switch(arguments, "fp16")):
         keys["mixed_precision"] = precision
-    if _switch(arguments, LIGER):
-        keys["loss"] = "fused"
+    keys |= _kernel_keys(arguments)
     if (checkpoints := _switch(arguments, *CHECKPOINTING_SWITCHES)) is not None:
         keys["activation_checkpointing"] = "full" if checkpoints else "none"
     if arguments.get(EVAL_BATCH) is not None:
@@ -178,6 +180,14 @@ def _plain_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
             value = "flash"
         keys[key] = parse_value(key, value)
     return keys
+
+
+def _kernel_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    from_hub = _switch(arguments, USE_KERNELS)
+    if _switch(arguments, LIGER):
+        keeps_its_loss = json_mapping(arguments.get(LIGER_OPTIONS)) == LIGER_LAYERS_ONLY
+        return {"kernels": "liger", "loss": "plain" if keeps_its_loss else "fused"}
+    return {} if from_hub is None else {"kernels": "hub" if from_hub else "none"}
 
 
 def stated_precision(*, bf16: bool | None, fp16: bool | None) -> Precision | None:
@@ -238,6 +248,10 @@ def precision_switches(precision: Precision) -> dict[str, bool]:
 
 def quant_switches(quant: Quant | None) -> dict[str, bool]:
     return {"load_in_4bit": quant in FOUR_BIT_QUANTS, "load_in_8bit": quant == "int8"}
+
+
+def liger_switches(*, with_its_loss: bool) -> dict[str, Any]:
+    return {LIGER: True} if with_its_loss else {LIGER: True, LIGER_OPTIONS: dict(LIGER_LAYERS_ONLY)}
 
 
 def adapter_switch(mode: Mode) -> dict[str, bool]:

@@ -9,7 +9,14 @@ from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER, UNMODELLED_TASK
 from ckptlaunch.job.values import word
 from ckptlaunch.libraries import argument_classes as classes
 from ckptlaunch.libraries.script_arguments import loose_words
-from ckptlaunch.libraries.trainer_table import CHECKPOINTING_SWITCHES, KEY_OF_ARGUMENT, evaluates, is_readable
+from ckptlaunch.libraries.trainer_table import (
+    CHECKPOINTING_SWITCHES,
+    KEY_OF_ARGUMENT,
+    LIGER_LAYERS_ONLY,
+    LIGER_OPTIONS,
+    evaluates,
+    is_readable,
+)
 
 if TYPE_CHECKING:
     from ckptlaunch.libraries.script import Script
@@ -23,6 +30,7 @@ _SETTLED_BY = {
     "bf16": ("mixed_precision",),
     "fp16": ("mixed_precision",),
     "quantization_config": ("mode",),
+    "use_kernels": ("kernels",),
 }
 
 
@@ -56,6 +64,8 @@ def _is_understood(name: str, value: Any) -> bool:
         return negated != name and negated in classes.CLASSED
     if name in classes.HARMLESS or word(value) in _OFF:
         return True
+    if name == LIGER_OPTIONS:
+        return json_mapping(value) == LIGER_LAYERS_ONLY
     if name in classes.UNDERSTOOD_VALUES:
         values = value if isinstance(value, list | tuple) else [value]
         return all(word(each) in classes.UNDERSTOOD_VALUES[name] for each in values)

@@ -38,6 +38,7 @@ _SINCE = {
     "checkpoint_offload": ("transformers", "5.17"),
     "softcap_needs_eager": ("transformers", "5.20"),
     "activation_checkpointing_argument": ("transformers", "5.23"),  # was gradient_checkpointing
+    "hub_kernels_by_default": ("transformers", "5.25"),  # on a GPU, from_pretrained fetches them unasked
     "other_ranks_load_on_meta": ("transformers", "5.27"),
     "eval_strategy_only": ("transformers", "4.56"),  # evaluation_strategy is gone
     "version_5_arguments": ("transformers", "5.0"),  # many old arguments are gone

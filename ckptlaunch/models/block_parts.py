@@ -7,7 +7,7 @@ A part says which weights it has, and how its code is written as far as that cha
 from typing import Literal, NamedTuple, TypeAlias
 
 NormKind = Literal[
-    "rms",  # casts back to the input's dtype, then scales
+    "rms",  # casts back to the input's dtype, then scales; only this kind has a hub kernel
     "rms_fp32",  # scales in fp32, then casts back
     "gemma",  # likewise, with the weight as the second operand
     "layer",  # nn.LayerNorm

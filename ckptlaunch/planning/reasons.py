@@ -9,6 +9,7 @@ from ckptlaunch.job.schema import spelled
 from ckptlaunch.job.strategies import Strategy, unsharded_strategy
 from ckptlaunch.planning.alternatives import with_next_micro_batch
 from ckptlaunch.planning.defeats import Defeat, defeat_of
+from ckptlaunch.planning.kernel_choice import kernels_reason
 from ckptlaunch.planning.layouts import with_micro_batch
 from ckptlaunch.planning.loop_sharding import is_asked_to_shard, why_loop_stays_whole
 from ckptlaunch.planning.resolution import Resolution
@@ -43,9 +44,12 @@ def reasons(resolution: Resolution, spec: Spec, search: Search | None) -> dict[s
         explanations["strategy"] = lambda: f"{spec.layout.strategy.summary}; not sharded, as {doubt}"
     if pins.grad_accum is not None:
         explanations["micro_batch"] = lambda: "the global batch and grad_accum leave no other"
-    return {
+    lines = {
         key: _set_by(resolution, key) if pins.has(key) else explain() for key, explain in explanations.items()
     }
+    if of_kernels := kernels_reason(spec, resolution.origins, _set_by(resolution, "kernels")):
+        lines["kernels"] = of_kernels
+    return lines
 
 
 def _set_by(resolution: Resolution, key: str) -> str:

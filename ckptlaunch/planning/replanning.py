@@ -1,6 +1,6 @@
-"""Plan a job again, with what its ranks found before step 1."""
+"""Plan a job again, with what was found on its machine, or by its ranks before step 1."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,10 +8,13 @@ from ckptlaunch.job.job_files import StoredJob
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.models.resolve import shape_from_config
+from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.kernel_choice import UNUSABLE_HERE
 from ckptlaunch.planning.leaner import with_values
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import plan_request
 from ckptlaunch.planning.request import Request
+from ckptlaunch.planning.stored_plans import planners_choices
 from ckptlaunch.spec.layout import SEARCHED_KEYS
 
 _SPLIT = ("micro_batch", "grad_accum")
@@ -65,11 +68,48 @@ def plan_again(plan: Plan, findings: Findings, asked: Request, kept: Collection[
     shape = found.shape
     if findings.model_config and known_shape("the model", findings.model_config):
         shape = shape_from_config("the model", findings.model_config, "the loaded model")
+    return _searched(StoredJob(values, origins), shape, asked, found.not_understood)
+
+
+def without_hub_kernels(plan: Plan, asked: Request) -> Plan:
+    """The plan for plain layers, which need more memory."""
+    plain = replace(
+        with_values(plan, {"kernels": "none"}),
+        origins={**plan.origins, "kernels": Origin.MACHINE},
+        reasons={**plan.reasons, "kernels": UNUSABLE_HERE},
+    )
+    # Other nodes may have the kernels and keep this layout, and a stored plan may have checkpoints in it.
+    is_shared = plan.spec.machine.nodes > 1 or planners_choices(asked.stored)
+    if is_shared and plain.memory and plain.memory.has_room:
+        return plain
+    return _searched_again(plain, asked)
+
+
+def with_allocator_variables(plan: Plan, variables: Mapping[str, str], asked: Request) -> Plan:
+    """Searches again with these in the job's `env`, and with the headroom that they call for."""
+    plan = with_values(plan, {"env": {**plan.spec.overrides.env, **variables}})
+    return _searched_again(plan, asked, ["headroom"] if plan.origins["headroom"].is_ours else [])
+
+
+def _searched_again(plan: Plan, asked: Request, also_reopened: Collection[str] = ()) -> Plan:
+    if plan.estimate is None:
+        return plan
+    reopened = set(also_reopened)
+    if plan.spec.training.uses_accelerate and not plan.not_understood:  # else the script's own setup stands
+        reopened |= {key for key in SEARCHED_KEYS if plan.origins[key] in _CHOSEN_AGAIN}
+    values = {key: value for key, value in plan.job.given().items() if key not in reopened}
+    again = _searched(StoredJob(values, dict(plan.origins)), plan.shape, asked, plan.not_understood)
+    return replace(again, notes=tuple(dict.fromkeys((*plan.notes, *again.notes))))
+
+
+def _searched(
+    job: StoredJob, shape: ModelShape | None, asked: Request, not_understood: tuple[str, ...]
+) -> Plan:
     request = Request(
-        stored=StoredJob(values, origins),
+        stored=job,
         stored_is_final=True,
         script=asked.script,
         shape=shape,
         excluded=asked.excluded,
     )
-    return replace(plan_request(request), not_understood=found.not_understood)
+    return replace(plan_request(request), not_understood=not_understood)

@@ -22,7 +22,9 @@ _WORKED_OUT_FROM = {
     "lora_dropout": ("model", "mode", "lora_targets", "versions"),
     "optimizer": ("versions", "deepspeed"),
     "fsdp_version": ("optimizer", "accelerate"),
-    "loss": ("trainer", "task", "teacher", "versions"),
+    "loss": ("trainer", "task", "teacher", "versions", "kernels"),
+    "kernels": ("loss", "trainer", "task", "teacher", "versions", "gpu_type", "env"),
+    "headroom": ("gpu_type", "env"),
     "mixed_precision": ("gpu_type", "dtype", *_OVERRIDES),
     "dtype": (
         "model",

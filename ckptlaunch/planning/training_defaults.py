@@ -1,19 +1,26 @@
 """Fill in what a job leaves out about its training."""
 
+import os
 from copy import deepcopy
 from typing import Any
 
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.estimate.margin import ALLOCATOR_SLACK
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.job.choices import ALL_LINEAR
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.job.tasks import DISTILLATION, SUPERVISED, task_named
+from ckptlaunch.job.tasks import DISTILLATION, SUPERVISED
 from ckptlaunch.libraries import versions
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.trainer_table import default_optimizer
+from ckptlaunch.libraries.variables import expandable_segments
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.draft import Draft
+from ckptlaunch.planning.kernel_choice import fill_kernels_and_loss
 
+_HEADROOM = 0.05
+# Fixed segments fragment as lengths vary, by an amount that nothing predicts. Their slack is allowed for twice.
+HEADROOM_WITH_FIXED_SEGMENTS = round(_HEADROOM + ALLOCATOR_SLACK, 2)
 _CONSTANTS: dict[str, Any] = {
     "revision": "main",
     "seq_len": 2048,
@@ -31,7 +38,6 @@ _CONSTANTS: dict[str, Any] = {
     "extra_resident": 0,
     "understood": (),
     "trust_remote_code": False,
-    "headroom": 0.05,
     "reentrant": False,
     "offload_overlap": True,
     "ddp_bucket_view": False,
@@ -64,8 +70,18 @@ def fill_training(draft: Draft, shape: ModelShape | None, gpu: Gpu) -> None:
     _fill_precision(draft, gpu)
     draft.default("optimizer", default_optimizer(draft["versions"]))
     draft.default("fsdp_version", usual_fsdp_version(draft))
-    trl_fuses = draft["trainer"] == "trl" and versions.has("trl_fused_head", draft["versions"])
-    draft.default("loss", "fused" if trl_fuses and task_named(draft["task"]).has_fused_loss else "plain")
+    fill_kernels_and_loss(draft, gpu)
+    _fill_headroom(draft, gpu)
+
+
+def _fill_headroom(draft: Draft, gpu: Gpu) -> None:
+    if draft["headroom"] is not None:
+        return
+    if gpu.is_cpu or expandable_segments({**os.environ, **draft["env"]}) is not False:
+        draft.default("headroom", _HEADROOM)
+        return
+    draft.default("headroom", HEADROOM_WITH_FIXED_SEGMENTS)
+    draft.notes.append(f"headroom: {draft['headroom']}, as the allocator has no expandable segments.")
 
 
 def _fill_mode(draft: Draft, shape: ModelShape | None) -> None:

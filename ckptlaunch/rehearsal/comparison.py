@@ -51,6 +51,8 @@ def traceable(plan: Plan) -> Plan:
     nearest: dict[str, Any] = {"strategy": strategy.rehearsal_stand_in or strategy.name, "offload": ()}
     if training.quant not in (None, *FOUR_BIT_QUANTS):
         nearest |= {"quant": "nf4", "double_quant": False}
+    if training.liger_arguments or training.kernels == "hub":
+        nearest["kernels"] = "none"
     if training.uses_liger:
         nearest["loss"] = "plain"
     if find_optimizer(training.optimizer).paged:
@@ -116,7 +118,8 @@ def compare(plan: Plan, rehearsed: Rehearsed, trace: Trace) -> Comparison:
         for phase, traced in trace["phases"].items()
     }
     stand_ins = _stand_ins(ran, spec)
-    memory = _with_traced_phases(spec, shape, phases, traced_parts=None if stand_ins else trace["parts"])
+    has_the_jobs_parts = stand_ins.keys() <= {"kernels"}  # which only make the activations smaller
+    memory = _with_traced_phases(spec, shape, phases, trace["parts"] if has_the_jobs_parts else None)
     traced_plan = replace(
         plan,
         spec=spec,
@@ -149,7 +152,9 @@ def _with_traced_phases(
     peak_phase = max(STEP_PHASES, key=phases.__getitem__)
     parts = dict(traced_parts or memory.parts)
     unexplained = phases[peak_phase] - sum(parts.values())
-    if unexplained < 0:
+    if spec.relies_on_hub_kernels and 0 < -unexplained <= parts.get("activations", 0):
+        part = "activations"
+    elif unexplained < 0:
         part = max(parts, key=parts.__getitem__)
     else:
         part = "workspace" if traced_parts else "extra"
@@ -204,6 +209,8 @@ def _stand_ins(ran: Spec, spec: Spec) -> dict[str, StandIn]:
     differing = {
         key: StandIn(traced[key], own[key]) for key in _MAY_HAVE_A_STAND_IN if traced[key] != own[key]
     }
+    if spec.relies_on_hub_kernels:
+        differing["kernels"] = StandIn(traced["kernels"], own["kernels"])
     if traced["seq_len"] + 1 < own["seq_len"]:  # a loop that shifts its batch drops one token
         differing["seq_len"] = StandIn(traced["seq_len"], own["seq_len"])
     for library in ("torch", "transformers"):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ckptlaunch.libraries.variables import HUB_KERNELS, KEEP_PLAIN_LAYERS
 from ckptlaunch.spec import Spec
 
 
@@ -11,6 +12,13 @@ class Variable(NamedTuple):
 
 
 GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": Variable("lo", "ranks on one machine talk over loopback")}
+_HUB_KERNELS_ON = {HUB_KERNELS: Variable("1", "the plan's kernels come from the hub; 0 goes without them")}
+
+
+def hub_kernels_off(spec: Spec) -> dict[str, Variable]:
+    if spec.training.attention == "flash":
+        return {KEEP_PLAIN_LAYERS: Variable("1", "only flash attention may come from the hub")}
+    return {HUB_KERNELS: Variable("0", "the plan has no hub kernels")}
 
 
 def assumed_variables(spec: Spec) -> dict[str, Variable]:
@@ -20,9 +28,11 @@ def assumed_variables(spec: Spec) -> dict[str, Variable]:
     if not machine.on_cpu:
         why = "keeps the allocator's slack within the margin"
         variables["PYTORCH_CUDA_ALLOC_CONF"] = Variable("expandable_segments:True", why)
+    if not machine.on_cpu and spec.training.has("hub_kernels_by_default"):
+        variables |= _HUB_KERNELS_ON if spec.training.kernels == "hub" else hub_kernels_off(spec)
     if machine.gpus > 1 and not machine.gpu.peer_to_peer:
         why = f"a {machine.gpu.name} has no working peer-to-peer, and NCCL would hang"
         variables["NCCL_P2P_DISABLE"] = Variable("1", why)
-    if machine.on_cpu and machine.nodes == 1:
+    if spec.uses_gloo and machine.nodes == 1:
         variables |= GLOO_ON_LOOPBACK
     return {name: variable for name, variable in variables.items() if name not in spec.overrides.env}

@@ -10,6 +10,7 @@ from ckptlaunch.common.mappings import merged, section
 from ckptlaunch.job.job_files import data_folder
 from ckptlaunch.job.withholding import lacking_in_the_file, without_references
 from ckptlaunch.libraries.script_arguments import as_flags
+from ckptlaunch.libraries.variables import ALLOCATOR_VARIABLES
 from ckptlaunch.libraries.zero_settings import zero_settings
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.checksums import with_checksums
@@ -41,6 +42,7 @@ def render_files(plan: Plan) -> dict[str, str]:
             plan,
             flags=[as_flags({argument.name: argument.value}) for argument in arguments],
             assumed=assumed_variables(spec),
+            newer_names=dict([ALLOCATOR_VARIABLES]),
             secret_settings=lacking_in_the_file(overrides.deepspeed) if spec.launches_deepspeed else [],
         ),
     }

@@ -10,6 +10,8 @@ from ckptlaunch.spec import Spec
 def script_must_set(spec: Spec) -> Iterator[str]:
     """The duties of a script that is launched without `ckptlaunch run`."""
     training = spec.training
+    if training.kernels == "hub" and not training.has("hub_kernels_by_default"):
+        yield "from_pretrained(use_kernels=True)"
     if training.uses_trl:
         return
     if training.is_own_loop:
@@ -35,6 +37,8 @@ def loop_must_set(spec: Spec) -> Iterator[str]:
     )
     if training.loss == "fused":
         yield "a fused loss, such as Liger's"
+    if training.kernels == "liger":
+        yield "Liger's layers"
     if not training.uses_accelerate:
         yield f"the strategy {layout.strategy.name}"
         return

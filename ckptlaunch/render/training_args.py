@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from ckptlaunch.job.choices import FOUR_BIT_QUANTS
 from ckptlaunch.libraries.trainer_table import (
     EVAL_BATCH,
-    LIGER,
     TORCH_DTYPES,
     adapter_switch,
     as_arguments,
@@ -95,8 +94,9 @@ def _trainer_options(plan: Plan) -> Arguments:
     elif layout.strategy.uses_fsdp and spec.grad_accum > 1:
         why = "gradients are reduced once a step; the plan counts them whole in between"
         yield RenderedArgument("accelerator_config", accumulation, why)
-    if spec.training.uses_liger:
-        yield RenderedArgument(LIGER, True, "the fused loss; needs the liger-kernel package")
+    yield from _because(
+        "the job's kernels; they need the liger-kernel package", spec.training.liger_arguments
+    )
 
 
 def _trl_model(spec: Spec) -> Arguments:

@@ -19,6 +19,7 @@ from ckptlaunch.libraries.understanding import unknown_in_live_objects
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.blocks import checkpoints_itself, find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
+from ckptlaunch.runtime.layer_kernels import confirm_kernels
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.recorder import Recorder
 
@@ -198,6 +199,7 @@ class _Watch:
             length = math.ceil(length / rows)
         samples = max(rows // rows_per_sample, 1)
         self.recorder.saw_batch(samples, batch)
+        confirm_kernels(rank, self.recorder)
         is_longer = not batch.is_floating_point() and length > spec.training.seq_len
         is_larger = rank.trainer is None and samples > spec.layout.micro_batch
         if is_longer:

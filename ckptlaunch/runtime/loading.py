@@ -15,6 +15,7 @@ from ckptlaunch.job.values import same_value
 from ckptlaunch.libraries.trainer_table import as_arguments, quant_switches
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.adapters import add_adapters, settle_own_adapters
+from ckptlaunch.runtime.layer_kernels import set_kernels
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.sdpa import group_queries_only_for_flash
 from ckptlaunch.spec import Spec
@@ -72,6 +73,7 @@ class Loader:
             self._set_dtype(kwargs)
             self._set_attention(kwargs)
             self._set_quantisation(kwargs)
+        set_kernels(self.rank, kwargs, trained=trained)
         if training.uses_accelerate:
             self._choose_own_gpu(kwargs)
         # Only the trained model is broadcast from rank 0, so every rank must read any other.

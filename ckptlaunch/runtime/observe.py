@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from ckptlaunch.job.choices import FOUR_BIT_QUANTS
+from ckptlaunch.job.choices import FOUR_BIT_QUANTS, Kernels
 from ckptlaunch.job.strategies import (
     Strategy,
     fsdp1_strategy,
@@ -75,6 +75,25 @@ def attention_kind(implementation: object) -> str:
     if "flash" in str(implementation):
         return "flash"
     return "eager" if implementation == "eager" else "sdpa"
+
+
+def kernels_in_use(model: nn.Module) -> Kernels:
+    """Whose code the model's layers run. Hub kernels are chosen anew as it changes between training and evaluation."""
+    modules = list(model.modules())
+    if any(str(getattr(module.forward, "__module__", "")).startswith("liger_kernel.") for module in modules):
+        return "liger"
+    functions = [function for module in modules for function in getattr(module, "_kernel_funcs", {}).values()]
+    deciding = replaceable_norms(model) or (*modules, *functions)  # a plan counts on the norms' kernel
+    return "hub" if any(map(_runs_a_hub_kernel, deciding)) else "none"
+
+
+def replaceable_norms(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if getattr(module, "kernel_layer_name", None) == "RMSNorm"]
+
+
+def _runs_a_hub_kernel(module: nn.Module) -> bool:
+    own = type(module).forward
+    return hasattr(module, "kernel_layer_name") and getattr(module.forward, "__func__", own) is not own
 
 
 def optimizer_name(optimizer: torch.optim.Optimizer) -> str | None:

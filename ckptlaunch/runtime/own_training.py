@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ckptlaunch.common import patching
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.accelerator import compare_model
+from ckptlaunch.runtime.layer_kernels import confirm_kernels
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.recorder import Recorder
 from ckptlaunch.runtime.user_script import place_in_script
@@ -73,6 +74,7 @@ class OwnTraining:
         self._passes += 1
         self._samples = max(self._samples, samples)
         self.recorder.saw_batch(samples, batch)
+        confirm_kernels(rank, self.recorder)
         if not batch.is_floating_point() and batch.shape[1] > spec.training.seq_len:
             rank.note("seq_len", batch.shape[1])
             rank.confirm_fit()

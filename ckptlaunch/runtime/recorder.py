@@ -107,6 +107,8 @@ class Recorder:
             self.steps.forward(tokens=0, length=0)
         else:
             self.steps.forward(tokens=batch.numel(), length=batch.shape[1])
+        if self.micro_batch is None and self.model is not None:
+            self.facts["kernels"] = observe.kernels_in_use(self.model)
         if samples > (self.micro_batch or 0):
             self.micro_batch = samples
             self.write()

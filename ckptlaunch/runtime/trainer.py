@@ -106,11 +106,16 @@ def _training(rank: Rank, own: LiveArguments) -> dict[str, Any]:
     arguments = as_arguments(optimizer=_settled(rank, own, "optimizer"))
     if "seq_len" in own.values:
         arguments |= as_arguments(seq_len=_settled(rank, own, "seq_len"))
-    if rank.spec.training.uses_liger:
-        arguments[LIGER] = True
-    elif "loss" in own.values:
-        rank.confirm("loss", own.values["loss"])
-    return arguments
+    return arguments | _liger(rank, own)
+
+
+def _liger(rank: Rank, own: LiveArguments) -> dict[str, Any]:
+    if "kernels" not in own.values:
+        return rank.spec.training.liger_arguments
+    if rank.settle("kernels", "liger", explicit=True) != "liger":
+        return {LIGER: False}
+    rank.confirm("loss", own.values["loss"])
+    return {}
 
 
 def _precision(rank: Rank, own: LiveArguments) -> dict[str, bool]:

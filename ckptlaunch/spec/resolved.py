@@ -85,6 +85,11 @@ class Spec:
         return self.launched_backend is Backend.DEEPSPEED
 
     @property
+    def uses_gloo(self) -> bool:
+        """On GPUs, accelerate opens a gloo group beside NCCL's for the tensors that FSDP gathers on the host."""
+        return self.machine.on_cpu or self.launched_backend is Backend.FSDP
+
+    @property
     def samples_per_rank(self) -> int:
         """The samples that pass through one rank in an optimizer step."""
         return self.training.global_batch // self.mesh.data_parallel
@@ -115,6 +120,27 @@ class Spec:
         if self.layout.eval_batch == FOLLOWS_MICRO_BATCH:
             return self.layout.micro_batch
         return self.layout.eval_batch
+
+    @property
+    def hub_kernels_in_doubt(self) -> str | None:
+        """Why the layers may stay plain although hub kernels are on.
+
+        transformers puts them in when a model changes to training mode, if its first weight is then on a card.
+        """
+        if self.layout.weights_on_host:
+            return "weights that rest on the host may get none"
+        if self.training.is_own_loop:
+            return "a hand-written loop may go without"
+        if self.training.trust_remote_code:
+            return "a checkpoint's own code has none"
+        if not self.training.has("hub_kernels_by_default"):
+            return "this transformers release has other ones"
+        return None
+
+    @property
+    def relies_on_hub_kernels(self) -> bool:
+        """Whether the estimate counts the memory that they save."""
+        return self.training.kernels == "hub" and self.hub_kernels_in_doubt is None
 
     @cached_property
     def widths(self) -> Widths:

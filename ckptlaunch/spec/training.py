@@ -3,10 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
-from ckptlaunch.job.choices import CALIBRATED_QUANTS, Attention, Loss, Mode, Precision, Quant, TrainerKind
+from ckptlaunch.job.choices import (
+    CALIBRATED_QUANTS,
+    Attention,
+    Kernels,
+    Loss,
+    Mode,
+    Precision,
+    Quant,
+    TrainerKind,
+)
 from ckptlaunch.job.tasks import Task
 from ckptlaunch.libraries import versions
+from ckptlaunch.libraries.trainer_table import liger_switches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +41,7 @@ class Training:
     optimizer: str
     attention: Attention
     loss: Loss
+    kernels: Kernels
     uses_accelerate: bool  # if not, the layout is the script's own, and is only described
     keep_logits: bool
 
@@ -81,6 +93,13 @@ class Training:
     def uses_liger(self) -> bool:
         """Whether the loss is liger-kernel's. That is what a fused loss means, unless TRL fuses it itself."""
         return self.loss == "fused" and not (self.uses_trl and self.has("trl_fused_head"))
+
+    @property
+    def liger_arguments(self) -> dict[str, Any]:
+        """Those by which a Trainer applies Liger as this job has it. TRL decides about Liger's loss by itself."""
+        if self.kernels != "liger" or self.is_own_loop:
+            return {}
+        return liger_switches(with_its_loss=self.loss == "fused" or self.uses_trl)
 
     @property
     def has_half_adapters(self) -> bool:

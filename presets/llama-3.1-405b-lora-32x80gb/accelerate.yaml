@@ -1,6 +1,6 @@
 # accelerate's config, written by ckptlaunch. launch.sh passes it with the training arguments that go with it.
 compute_environment: "LOCAL_MACHINE"  # not SageMaker
-distributed_type: "FSDP"  # fsdp: weights, gradients and optimizer state are sharded; ddp would need 849.3 GiB
+distributed_type: "FSDP"  # fsdp: weights, gradients and optimizer state are sharded; ddp would need 849.0 GiB
 num_processes: 32  # one for each GPU, over all nodes
 num_machines: 4  # nodes
 machine_rank: 0  # launch.sh passes each node's own, with the main node's address

@@ -7,7 +7,8 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 
 exec accelerate launch --config_file "$here/accelerate.yaml" \
   --machine_rank "${NODE_RANK:?set it to the number of this node, from 0}" \
@@ -31,7 +32,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml e2eee277
-#   launch.sh 434ddbc5
-#   plan.json 71549b9d
-#   training_args.yaml b0a92508
+#   accelerate.yaml de12a6d5
+#   launch.sh 6e79e1f2
+#   plan.json 9d4c6bae
+#   training_args.yaml 62da7237

@@ -7,7 +7,8 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 
 exec accelerate launch --config_file "$here/accelerate.yaml" \
   --machine_rank "${NODE_RANK:?set it to the number of this node, from 0}" \
@@ -27,6 +28,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 90f6e649
-#   launch.sh f39f66a3
-#   plan.json 500242b7
-#   training_args.yaml 82ccc12d
+#   launch.sh 67b25ca4
+#   plan.json 1ae1cd34
+#   training_args.yaml 263a5c61

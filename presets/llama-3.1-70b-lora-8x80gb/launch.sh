@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
-# Only `ckptlaunch run` applies checkpointing exactly 59 layers (launch.sh checkpoints at least as many).
+# Only `ckptlaunch run` applies checkpointing exactly 58 layers (launch.sh checkpoints at least as many).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -8,7 +8,9 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
+export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME-lo}"  # ranks on one machine talk over loopback
 
 exec accelerate launch --config_file "$here/accelerate.yaml" \
   "$@" \
@@ -30,7 +32,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 46901e71
-#   launch.sh 320ea996
-#   plan.json b7900b0b
-#   training_args.yaml a591ab95
+#   accelerate.yaml a2162cb9
+#   launch.sh 129cafc0
+#   plan.json db691255
+#   training_args.yaml 941ef892

@@ -1,10 +1,10 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 1  # at 2 this would need 130.2 GiB
+per_device_train_batch_size: 1  # at 2 this would need 128.6 GiB
 gradient_accumulation_steps: 4  # 8 × 1 × 4 makes the global batch of 32
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise
 optim: "adamw_torch_fused"  # the optimizer whose state the plan counts
-activation_checkpointing: true  # without it this would need 196.4 GiB
+activation_checkpointing: true  # without it this would need 185.5 GiB
 activation_checkpointing_kwargs: {"use_reentrant": false}  # left unsaid, use_reentrant turns true beside other options
 per_device_eval_batch_size: 1  # the default of 8 may not fit
 accelerator_config: {"gradient_accumulation_kwargs": {"sync_each_batch": true}}  # gradients are reduced on every pass, so no rank holds them whole

@@ -1,6 +1,6 @@
 # accelerate's config, written by ckptlaunch. launch.sh passes it with the training arguments that go with it.
 compute_environment: "LOCAL_MACHINE"  # not SageMaker
-distributed_type: "FSDP"  # fsdp: weights, gradients and optimizer state are sharded; ddp would need 45.6 GiB
+distributed_type: "FSDP"  # fsdp: weights, gradients and optimizer state are sharded; ddp would need 45.5 GiB
 num_processes: 2  # one for each GPU, over all nodes
 num_machines: 1  # nodes
 main_process_ip: "127.0.0.1"  # one node meets over loopback

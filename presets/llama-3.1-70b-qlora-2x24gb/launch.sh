@@ -9,8 +9,10 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 export NCCL_P2P_DISABLE="${NCCL_P2P_DISABLE-1}"  # a rtx-4090 has no working peer-to-peer, and NCCL would hang
+export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME-lo}"  # ranks on one machine talk over loopback
 
 exec accelerate launch --config_file "$here/accelerate.yaml" \
   "$@" \
@@ -36,7 +38,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --bnb_4bit_quant_storage bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml d34207ad
-#   launch.sh 39b05604
-#   plan.json 04702e12
+#   accelerate.yaml 4eec9362
+#   launch.sh 7ce42768
+#   plan.json 333d56bd
 #   training_args.yaml bb4ad924

@@ -7,7 +7,8 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 
 exec accelerate launch --config_file "$here/accelerate.yaml" \
   "$@" \
@@ -29,6 +30,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 34d180de
-#   launch.sh 5650a47a
-#   plan.json e97094a7
-#   training_args.yaml 91ba302f
+#   launch.sh 517417f7
+#   plan.json fe754800
+#   training_args.yaml 84b872d6

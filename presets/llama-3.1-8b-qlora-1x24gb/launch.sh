@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
-# Only `ckptlaunch run` applies checkpointing exactly 5 layers (launch.sh checkpoints at least as many).
+# Only `ckptlaunch run` applies checkpointing exactly 3 layers (launch.sh checkpoints at least as many).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -8,7 +8,8 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 visible=${CUDA_VISIBLE_DEVICES-0}
 export CUDA_VISIBLE_DEVICES="${visible%%,*}"  # a process that sees several GPUs turns on nn.DataParallel
 
@@ -20,7 +21,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --fp16 false \
   --optim adamw_torch_fused \
   --activation_checkpointing true \
-  --activation_checkpointing_kwargs '{"use_reentrant": false, "every_n_layers": 6}' \
+  --activation_checkpointing_kwargs '{"use_reentrant": false, "every_n_layers": 10}' \
   --per_device_eval_batch_size 1 \
   --max_length 2048 \
   --dtype bfloat16 \
@@ -36,6 +37,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
-#   launch.sh f1c0b545
-#   plan.json 97e67dfe
-#   training_args.yaml 875ce02b
+#   launch.sh e1b925d7
+#   plan.json 55f996c9
+#   training_args.yaml c7ae5fc4

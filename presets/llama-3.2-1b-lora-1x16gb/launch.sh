@@ -8,7 +8,8 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 visible=${CUDA_VISIBLE_DEVICES-0}
 export CUDA_VISIBLE_DEVICES="${visible%%,*}"  # a process that sees several GPUs turns on nn.DataParallel
 
@@ -31,6 +32,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml a35ca225
-#   launch.sh e78117ef
-#   plan.json 2dddd121
-#   training_args.yaml cdff8532
+#   launch.sh 86b168cd
+#   plan.json 1ab3adff
+#   training_args.yaml 7e8c7d90

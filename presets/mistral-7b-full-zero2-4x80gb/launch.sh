@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
-# Only `ckptlaunch run` applies checkpointing exactly 1 layers (launch.sh checkpoints at least as many).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -8,7 +7,8 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 
 exec accelerate launch --config_file "$here/accelerate.yaml" \
   --deepspeed_config_file "$here/deepspeed.json" \
@@ -18,8 +18,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --bf16 true \
   --fp16 false \
   --optim adamw_torch_fused \
-  --activation_checkpointing true \
-  --activation_checkpointing_kwargs '{"use_reentrant": false, "every_n_layers": 32}' \
+  --activation_checkpointing false \
   --per_device_eval_batch_size 2 \
   --max_length 2048 \
   --dtype bfloat16
@@ -27,6 +26,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 06fe3253
 #   deepspeed.json fe13f5a2
-#   launch.sh 6e68e97d
-#   plan.json 600b79e8
-#   training_args.yaml a3483cc6
+#   launch.sh 6d339c34
+#   plan.json 89828c40
+#   training_args.yaml 2520c3fe

@@ -1,11 +1,10 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 2  # at 4 this would need 103.1 GiB
+per_device_train_batch_size: 2  # at 4 this would need 96.0 GiB
 gradient_accumulation_steps: 4  # 4 × 2 × 4 makes the global batch of 32
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise
 optim: "adamw_torch_fused"  # the optimizer whose state the plan counts
-activation_checkpointing: true  # without it this would need 75.4 GiB, leaving under 5% free
-activation_checkpointing_kwargs: {"use_reentrant": false, "every_n_layers": 32}  # left unsaid, use_reentrant turns true beside other options
+activation_checkpointing: false  # there is room, so nothing is recomputed
 per_device_eval_batch_size: 2  # the default of 8 may not fit
 max_length: 2048  # the longest sample that the plan counts
 dtype: "bfloat16"  # TRL loads float32 unless told

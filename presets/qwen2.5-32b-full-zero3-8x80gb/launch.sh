@@ -7,7 +7,8 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 
 exec accelerate launch --config_file "$here/accelerate.yaml" \
   --deepspeed_config_file "$here/deepspeed.json" \
@@ -26,6 +27,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml cbc54831
 #   deepspeed.json b6b75a86
-#   launch.sh 77feb102
-#   plan.json 75a6730e
-#   training_args.yaml a4c31757
+#   launch.sh 80494127
+#   plan.json 9989c523
+#   training_args.yaml 4f76e26b

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
-# Only `ckptlaunch run` applies checkpointing exactly 36 layers (launch.sh checkpoints at least as many).
+# Only `ckptlaunch run` applies checkpointing exactly 34 layers (launch.sh checkpoints at least as many).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -8,7 +8,8 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 
 exec accelerate launch --config_file "$here/accelerate.yaml" \
   "$@" \
@@ -31,6 +32,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 4781f4c8
-#   launch.sh fb6cb04e
-#   plan.json f97ec51a
-#   training_args.yaml 3b4951e7
+#   launch.sh a6b8235e
+#   plan.json d286f2d6
+#   training_args.yaml 1e69096e

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
-# Only `ckptlaunch run` applies checkpointing exactly 16 layers (launch.sh checkpoints at least as many).
+# Only `ckptlaunch run` applies checkpointing exactly 14 layers (launch.sh checkpoints at least as many).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -8,7 +8,8 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
-export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}"  # keeps the allocator's slack within the margin
+export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-expandable_segments:True}}"  # keeps the allocator's slack within the margin
+export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 visible=${CUDA_VISIBLE_DEVICES-0}
 export CUDA_VISIBLE_DEVICES="${visible%%,*}"  # a process that sees several GPUs turns on nn.DataParallel
 
@@ -32,6 +33,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
-#   launch.sh 0def1aa8
-#   plan.json 56349796
-#   training_args.yaml d35918c0
+#   launch.sh 1abff6eb
+#   plan.json 5ff87687
+#   training_args.yaml 3bb159ef

@@ -95,8 +95,9 @@ def test_the_words_that_a_key_takes_mean_the_same():
 @pytest.mark.parametrize("command", SURFACE["answers"])
 def test_a_command_keeps_its_exit_code_and_json_keys(tiny, here, command):
     write_inputs(here, tiny)
-    # The release kept no headroom. With some, the search chooses another setup, whose values have other types.
-    same_choices = re.sub(r"^plan ", "plan --headroom 0 ", command)
+    # The release kept no headroom, and counted no kernels. With either, the search chooses another setup, whose
+    # values have other types.
+    same_choices = re.sub(r"^plan ", "plan --headroom 0 --kernels none ", command)
     released, today = SURFACE["answers"][command], answer_to(same_choices)
     assert today["exit_code"] == released["exit_code"]
     assert lost_keys(released["keys"], today["keys"]) == []

@@ -32,7 +32,7 @@ def test_most_completed_runs_are_said_to_fit(rows):
 def test_the_verdicts_hold_their_bands():
     rows, left_out = accuracy.score_each([accuracy.MEASURED, accuracy.RECENT])
     assert len(rows) + len(left_out) == 300
-    assert len(left_out) <= 44  # they need job keys, models or precisions that a job cannot yet have
+    assert len(left_out) <= 39  # they need job keys, models or precisions that a job cannot yet have
     failed, completed = accuracy.verdict_counts(rows, "oom"), accuracy.verdict_counts(rows, "ok")
     assert failed["fits"] == 0 < failed.total()
     assert completed["no"] <= 0.05 * completed.total()

@@ -118,9 +118,8 @@ def test_the_assumed_variables_are_shown_and_never_replace_the_users(gpus, here,
 def test_a_user_who_turns_expandable_segments_off_is_not_told_to_turn_them_on(gpus, monkeypatch):
     gpus(IDLE)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
-    said = warnings(model="1b")
-    assert "raise --headroom" in said
-    assert "expandable_segments:True" not in said
+    assert "expandable_segments:True" not in warnings(model="1b")
+    assert plan_json("--model", "1b")["job"]["headroom"] == 0.15
 
 
 def test_quantising_on_the_host_gets_threads_and_a_warning(gpus, here, monkeypatch):

@@ -87,6 +87,7 @@ def draw_job(rng, folder, family, strategy, real, **pins):
         "model": str(path),
         "mode": rng.choice(["full", "lora"]),
         "gpu_type": "a100-80gb",
+        "kernels": "none",  # the hub's need a GPU
         "gpus": 1 if strategy == "single" else ranks,
         "strategy": strategy,
         "seq_len": rng.choice([64, 128] if real else [64, 512, 1024]),

@@ -142,6 +142,10 @@ def check_statement(key, why, job, plan):
         assert any("FSDP2" in warning for warning in same_setup(job, plan, fsdp_version=2).warnings)
     elif key == "sync_each_batch":
         assert ("every pass" in why) == chosen.sync_each_batch
+    elif key == "kernels":
+        assert chosen.kernels == "hub" and why.startswith("transformers' default")
+        if "counted as plain layers" in why:
+            assert plan.memory.required_bytes == same_setup(job, plan, kernels="none").memory.required_bytes
     elif key == "dtype":
         assert why.startswith("16-bit") == (chosen.dtype != "fp32")
     else:

@@ -21,7 +21,8 @@ def rehearse_the_run(folder, run_id, *script):
     run = RUNS[run_id]
     write_config(folder / "model", run["job"]["model"])
     # With the run's own library versions, the estimator would have a part in the figure.
-    job = {key: value for key, value in run["job"].items() if key != "versions"} | {"model": "model"}
+    job = {key: value for key, value in run["job"].items() if key != "versions"}
+    job |= {"model": "model", "kernels": "none"}  # its transformers had none by default
     (folder / "ckptlaunch.yaml").write_text(json.dumps(job))
     return rehearsed(*script)
 
@@ -86,7 +87,8 @@ def test_a_trl_trainer_is_discovered_and_traced_at_its_longest(small_models, tas
     job = report["job"]
     assert (job["task"], job["mode"], job["seq_len"], job["global_batch"]) == (task, mode, 512, 4)
     assert job["teacher"] == ("teacher" if task == "distill" else None)
-    assert report["rehearsal"]["stand_ins"] == {}  # its samples have 6 tokens, so they were stretched
+    # Its samples have 6 tokens, and seq_len has no stand-in, so they were stretched.
+    assert report["rehearsal"]["stand_ins"] == {"kernels": {"traced": "none", "job": "hub"}}
     assert peak(report) == pytest.approx(report["rehearsal"]["formula_bytes"], rel=0.03)
 
 
@@ -98,7 +100,7 @@ def test_the_estimator_supplies_what_cannot_be_traced(small_models):
     assert trace["stand_ins"]["strategy"] == {"traced": "fsdp", "job": "zero3"}
     assert trace["stand_ins"]["offload"] == {"traced": [], "job": ["optimizer"]}
     # The peak is the formula's, corrected by the trace. That is sound if the two agree on the job that was traced.
-    traced_job = report["job"] | {"strategy": "fsdp", "backend": "fsdp", "offload": []}
+    traced_job = report["job"] | {"strategy": "fsdp", "backend": "fsdp", "offload": [], "kernels": "none"}
     formula = make_plan(Job(**traced_job | {"extra_memory": 0, "extra_resident": 0})).to_dict()
     assert trace["traced_bytes"] == pytest.approx(peak(formula), rel=0.03)
     assert peak(report) != pytest.approx(trace["traced_bytes"], rel=0.03)

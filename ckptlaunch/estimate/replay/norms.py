@@ -1,4 +1,4 @@
-"""RMSNorm, which transformers writes out in Python, and LayerNorm, which is one kernel."""
+"""RMSNorm, written out in Python or as the hub's kernel, and LayerNorm, which is one kernel."""
 
 from ckptlaunch.estimate.replay.ops import Ops
 from ckptlaunch.estimate.replay.tape import Tensor
@@ -18,6 +18,9 @@ def norm(ops: Ops, x: Tensor, layer: Norm) -> Tensor:
         output.node = ops.node((x, weight), ops.fresh, saved=(x, means_and_deviations))
         return ops.cast(output, input_width) if layer.kind == "bare" else output
 
+    if layer.kind == "rms" and ops.workload.fused_norms:
+        return _fused_rms(ops, x, weight, rows)
+
     x = ops.cast(x, SINGLE)
     x = ops.mul(x, ops.saving_output(ops.mean(ops.power(x), rows)))  # x * rsqrt(mean(x ** 2))
     if layer.kind == "rms":
@@ -26,3 +29,13 @@ def norm(ops: Ops, x: Tensor, layer: Norm) -> Tensor:
         x = ops.mul(x, weight)
         return ops.cast(x, input_width)
     return ops.cast(ops.mul(weight, x), input_width)
+
+
+def _fused_rms(ops: Ops, x: Tensor, weight: Tensor, rows: int) -> Tensor:
+    """Liger's kernel, which saves its input as it is, and one fp32 scale for each row."""
+    if x.storage and x.storage.size > x.numel * x.width * ops.copies:  # a slice is made contiguous
+        x = ops.copy(x)
+    output = ops.new(x.numel, max(x.width, weight.width))  # no narrower than the plain layer's
+    scales = ops.new(rows, SINGLE)
+    output.node = ops.node((x, weight), ops.fresh, saved=(x, scales))
+    return output

@@ -12,6 +12,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ckptlaunch.common import patching
+from ckptlaunch.libraries.trainer_table import USE_KERNELS, readable_job_keys
 from ckptlaunch.libraries.versions import installed_has
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.rehearsal.child.hollow import hollow
@@ -72,10 +73,12 @@ class Models:
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
         name = str(args[0] if args else kwargs.pop("pretrained_model_name_or_path"))
         self._say(f"building {name} without its weights")
-        result = load(cls, name, *args[1:], **kwargs | {"device_map": None})
+        # Hub kernels need a GPU, so the plain layers stand in for them.
+        result = load(cls, name, *args[1:], **kwargs | {"device_map": None, USE_KERNELS: False})
         model = result[0] if isinstance(result, tuple) else result
         keys = {"model": name} | self._quantisation
         keys |= {key: kwargs[key] for key in ("revision", "trust_remote_code") if kwargs.get(key)}
+        keys |= readable_job_keys({USE_KERNELS: kwargs.get(USE_KERNELS)})
         if kwargs.get("dtype", kwargs.get("torch_dtype")) not in (None, "auto"):
             keys["dtype"] = observe.DTYPE_NAMES.get(model.config.dtype)
         self.loaded.append(

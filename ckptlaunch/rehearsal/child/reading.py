@@ -57,6 +57,8 @@ class Reading:
             keys.pop("dtype", None)
         if keys.get("attention") == "eager" and not getattr(inner, "_supports_sdpa", True):
             del keys["attention"]  # the estimator knows that it falls back
+        if self.stated.get("kernels") == "liger":  # the Trainer's, which take the place of the loaded ones
+            keys["kernels"] = "liger"
         self.stated |= (own.keys if own else {}) | keys
         if own and "quant" in own.keys:
             self.stated["quant"] = own.keys["quant"]  # not the kind that stood in for it
@@ -96,7 +98,7 @@ class Reading:
         self.ran["optimizer"] = self.stated.get("optimizer") or live.values["optimizer"]
         if live.evaluates and live.is_explicit("eval_batch"):
             self.stated["eval_batch"] = live.values["eval_batch"]
-        self.stated |= {key: live.values[key] for key in ("loss", "seq_len") if key in live.values}
+        self.stated |= {key: live.values[key] for key in ("loss", "kernels", "seq_len") if key in live.values}
 
     def objects(self, model: nn.Module, trainer: Any) -> None:
         """Reads what the model and its trainer, if it has one, show together."""

@@ -17,6 +17,7 @@ _FORKED_PACKAGES = ("ckptlaunch", "tests", "torch")
 _READ_ON_IMPORT = (
     "ACCELERATE_LOG_LEVEL",
     "DATASETS_",
+    "DISABLE_KERNEL_MAPPING",
     "DS_",
     "HF_",
     "HOME",
