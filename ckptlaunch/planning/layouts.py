@@ -22,7 +22,9 @@ def placements(
 
     Those that cannot work, or that give other master weights than are wanted, are left out unless no other remains.
     """
-    allowed = [each for each in _all_placements(spec, pins) if each.layout.strategy.backend not in excluded]
+    allowed = [
+        each for each in _all_placements(spec, pins, shape) if each.layout.strategy.backend not in excluded
+    ]
     if not allowed:
         strategy = pins.strategy.name if pins.strategy else pins.backend
         why = next(iter(excluded.values()), "no strategy offers it")
@@ -56,16 +58,24 @@ def _least_obstructed(allowed: list[Spec], shape: ModelShape | None) -> list[Spe
     return clear or doubtful
 
 
-def _all_placements(spec: Spec, pins: Pins) -> Iterator[Spec]:
+def _all_placements(spec: Spec, pins: Pins, shape: ModelShape | None) -> Iterator[Spec]:
     may_load_in_fp32 = (
         pins.dtype is None and pins.master_weights is not False and not spec.training.has_adapters
     )
     for strategy in _strategies(spec, pins):
         for offload in _offloads(spec, pins, strategy):
             placed = spec.with_layout(strategy=strategy, offload=offload)
-            if may_load_in_fp32 and not placed.master_weights:
+            if may_load_in_fp32 and _needs_fp32_weights(placed, shape):
                 placed = placed.with_layout(dtype="fp32")
             yield placed
+
+
+def _needs_fp32_weights(placed: Spec, shape: ModelShape | None) -> bool:
+    """Whether a full fine-tune would lose precision if its weights were loaded in 16 bits."""
+    if placed.layout.strategy.uses_deepspeed:
+        return not placed.training.is_mixed  # with mixed precision, the engine casts them in any case
+    would_round_the_checkpoint = shape is not None and shape.stored_dtype == "fp32"
+    return would_round_the_checkpoint or not placed.master_weights
 
 
 def _strategies(spec: Spec, pins: Pins) -> list[Strategy]:

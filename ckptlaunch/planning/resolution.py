@@ -73,7 +73,7 @@ def resolve(
     mesh = Mesh.over(draft["gpus"])
     fill_global_batch(draft, mesh, request.script_batch)
 
-    spec = spec_from_keys(_plainest_layout(draft, mesh, gpu) | draft.values)
+    spec = spec_from_keys(_plainest_layout(draft, mesh, gpu, shape) | draft.values)
     if shape and draft.origins["lora_dropout"] is Origin.DEFAULT and _adapts_fused_experts(spec, shape):
         spec = replace(spec, training=replace(spec.training, lora_dropout=0.0))
         draft.notes.append("lora_dropout: 0, as PEFT has no dropout for adapters on fused experts.")
@@ -106,7 +106,7 @@ def _pins(draft: Draft, request: Request) -> Pins:
     )
 
 
-def _plainest_layout(draft: Draft, mesh: Mesh, gpu: Gpu) -> dict[str, Any]:
+def _plainest_layout(draft: Draft, mesh: Mesh, gpu: Gpu, shape: ModelShape | None) -> dict[str, Any]:
     """Values for the keys that the search will choose, with nothing switched on that the pins do not need."""
     samples_per_rank = draft["global_batch"] // mesh.data_parallel
     offloads_activations = "activations" in (draft["offload"] or ())
@@ -116,14 +116,19 @@ def _plainest_layout(draft: Draft, mesh: Mesh, gpu: Gpu) -> dict[str, Any]:
         "activation_checkpointing": "full" if offloads_activations else "none",
         "offload": (),
         "sync_each_batch": False,
-        "dtype": _usual_dtype(draft, gpu),
+        "dtype": _usual_dtype(draft, gpu, shape),
     }
 
 
-def _usual_dtype(draft: Draft, gpu: Gpu) -> Dtype:
+def _usual_dtype(draft: Draft, gpu: Gpu, shape: ModelShape | None) -> Dtype:
     """What the weights are loaded in, unless master weights need more."""
     if draft["mixed_precision"] != "no":
         return "fp16" if draft["mixed_precision"] == "fp16" else "bf16"
-    if gpu.is_cpu and draft["master_weights"] is not False:
+    half: Dtype = "bf16" if gpu.has_bf16 else "fp16"
+    if draft["master_weights"] is False:
+        return half
+    if gpu.is_cpu:
         return "fp32"
-    return "bf16" if gpu.has_bf16 else "fp16"
+    # Without mixed precision, the checkpoint's dtype is the precision of the whole run.
+    stored = shape.stored_dtype if shape else None
+    return half if stored in (None, "bf16") else stored
