@@ -53,6 +53,7 @@ _SINCE = {
     "deepspeed_removed_features": ("deepspeed", "0.20.3"),
     "fsdp2_splits_root": ("accelerate", "1.14"),  # embeddings and head are units of their own
     "lora_reaches_fused_experts": ("peft", "0.19"),
+    "peft_misnames_fsdp1_adapters": ("peft", "0.20"),  # so that loading them does nothing
     "trl_fused_head": ("trl", "1.15"),
     "trl_fused_head_on_cpu": ("trl", "1.16"),  # before, it had only Triton's kernels
     "zero3_non_reentrant_lora": ("deepspeed", "0.19.3"),

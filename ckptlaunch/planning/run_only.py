@@ -29,6 +29,8 @@ def run_only(spec: Spec, shape: ModelShape, memory: Memory) -> Iterator[str]:
         yield "activation offload that overlaps with compute (launch.sh uses the blocking copy)"
     if memory.loads_on_host:
         yield "loading the quantised model on the host (for launch.sh, pass device_map='cpu' to from_pretrained)"
+    if layout.uses_fsdp1 and spec.training.has_adapters and spec.training.has("peft_misnames_fsdp1_adapters"):
+        yield "resuming adapters under FSDP1 (with launch.sh, PEFT loads none of them and gives no error)"
     if layout.ddp_bucket_view and layout.strategy.uses_ddp:
         yield "gradients as views into DDP's buckets (launch.sh keeps a second copy)"
     if layout.reduce_dtype and layout.strategy.uses_fsdp:

@@ -70,3 +70,29 @@ def test_a_four_bit_checkpoint_is_not_sharded_against_its_storage(here, storage,
 def test_one_that_is_stored_in_the_precision_of_the_run_is_sharded(here):
     plan = plan_json(*quantised_70b(here, bnb_4bit_quant_storage="bfloat16"))
     assert (plan["fits"], plan["job"]["strategy"]) == (True, "fsdp")
+
+
+@pytest.mark.parametrize(
+    ("stored", "mode", "strategy", "precision", "loaded"),
+    [
+        ("float32", "lora", "ddp", "no", "fp32"),
+        ("float16", "lora", "ddp", "no", "fp16"),
+        ("bfloat16", "lora", "ddp", "no", "bf16"),
+        ("float32", "full", "zero2", "no", "fp32"),
+        ("float32", "full", "fsdp", "bf16", "fp32"),
+        ("bfloat16", "full", "fsdp", "bf16", "bf16"),
+    ],
+)
+def test_the_planners_dtype_loses_no_precision(here, stored, mode, strategy, precision, loaded):
+    config = CATALOGUE[catalogue_name("Qwen/Qwen3-8B")] | {"dtype": stored, "torch_dtype": stored}
+    (here / "config.json").write_text(json.dumps(config))
+    job = Job(
+        model=str(here), mode=mode, gpus=8, gpu_type="h100", strategy=strategy, mixed_precision=precision
+    )
+    assert make_plan(job).job.dtype == loaded
+
+
+@pytest.mark.parametrize(("peft", "is_listed"), [("0.19.1", False), ("0.20.0", True)])
+def test_only_run_resumes_adapters_under_fsdp1(peft, is_listed):
+    job = Job(model="1b", mode="lora", gpus=2, strategy="fsdp", fsdp_version=1, versions={"peft": peft})
+    assert any("resuming adapters" in part for part in make_plan(job).to_dict()["run_only"]) is is_listed

@@ -266,6 +266,15 @@ def lora_fsdp1_orig_params(launch: Launch) -> Faults:
         yield Fault(setting, message, "Set it to true, or use FSDP2.")
 
 
+@rule("warning", repaired_by_run=True)
+def fsdp1_resume_drops_adapters(launch: Launch) -> Faults:
+    """From PEFT 0.20 on, a Trainer that resumes under FSDP1 loads none of its adapters, and gives no error."""
+    is_affected = launch.fsdp is not None and launch.fsdp.version == 1 and launch.has_adapters
+    if is_affected and launch.trainer != "custom" and launch.has("peft_misnames_fsdp1_adapters"):
+        message = "Under FSDP1 this PEFT release resumes from untrained adapters, and gives no error."
+        yield Fault(launch.strategy_setting, message, "Set fsdp_version: 2.")
+
+
 @rule("error", repaired_by_run=True)
 def trainer_fsdp_flag(launch: Launch) -> Faults:
     """The script's own `fsdp` argument is invalid, meets DeepSpeed, or replaces the accelerate config's."""
