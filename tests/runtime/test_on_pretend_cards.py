@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from ckptlaunch.job.strategies import STRATEGIES
 from ckptlaunch.runtime.checkpoint_files import stamp
-from tests.support.launching import Launch, launch_environment, on_pretend_cards
+from tests.support.launching import Launch, Run, launch_environment, logged_losses, on_pretend_cards
 from tests.support.paths import SCRIPTS
 
 MODES = ("full", "lora", "qlora")
@@ -86,19 +86,21 @@ class Trained:
         return float((ours - theirs).norm() / theirs.norm())
 
 
+def run_plainly(folder, *command, card="h100", variables=None):
+    """Runs a script in one Python process on one card, without ckptlaunch."""
+    folder.mkdir()
+    with on_pretend_cards(1, card):
+        environment = launch_environment() | {"USE_HUB_KERNELS": "0"} | (variables or {})
+        words = [sys.executable, *map(str, command)]
+        done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
 @cache
 def one_plain_process(tiny, mode, precision):
     folder = tiny / f"plain-{mode}-{precision}"
-    folder.mkdir()
-    with on_pretend_cards(1, CARD_FOR[precision]):
-        done = subprocess.run(
-            [sys.executable, *script(tiny, precision), "--per_device_train_batch_size", "8"],
-            cwd=folder,
-            env=launch_environment() | {"MODE": mode, "USE_HUB_KERNELS": "0"},
-            capture_output=True,
-            text=True,
-        )
-    assert done.returncode == 0, done.stderr[-6000:]
+    command = [*script(tiny, precision), "--per_device_train_batch_size", 8]
+    run_plainly(folder, *command, card=CARD_FOR[precision], variables={"MODE": mode})
     return Trained(folder, tiny)
 
 
@@ -178,3 +180,43 @@ def test_the_comparison_notices_a_resume_that_lost_the_optimizers_momentum(tiny,
     train_in_two_launches(tiny, tmp_path, "ddp", "full", "none", "bf16", between=forget_momentum)
     with pytest.raises(AssertionError, match="the weights differ"):
         assert_matches_one_process(tiny, tmp_path, "full", "bf16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_sharded_qlora_matches_one_process_under_trls_defaults(tiny, tmp_path, strategy):
+    """TRL loads in fp32 and computes in bf16, so sharding casts whatever it takes for an fp32 weight."""
+    command = [
+        "-m",
+        "trl.scripts.sft",
+        "--model_name_or_path",
+        tiny / "model",
+        "--dataset_name",
+        tiny / "data",
+    ]
+    command += [
+        "--use_peft",
+        "--load_in_4bit",
+        "--lora_dropout",
+        0,
+        "--max_length",
+        64,
+        "--output_dir",
+        "out",
+    ]
+    command += ["--max_steps", 4, "--learning_rate", "1e-2", "--adam_epsilon", "1e-2", "--logging_steps", 1]
+    run_plainly(tmp_path / "plain", *command, "--per_device_train_batch_size", 8)
+    with on_pretend_cards():
+        run = Run(tmp_path / "sharded", "--strategy", strategy, *command, "--per_device_train_batch_size", 4)
+    assert run.each_rank("mixed_precision") == ["bf16", "bf16"]
+    assert run.losses == pytest.approx(logged_losses(tmp_path / "plain" / "out"), abs=1e-2)
+
+
+@pytest.mark.slow
+def test_a_sharded_loop_matches_one_process(tiny, tmp_path):
+    command = [SCRIPTS / "loop.py", "--model_name_or_path", tiny / "model"]
+    run_plainly(tmp_path / "plain", *command, "--batch_size", 8)
+    with on_pretend_cards():
+        run = Run(tmp_path / "sharded", "--strategy", "fsdp", "--mixed-precision", "no", *command)
+    assert run.each_rank("device") == ["cuda", "cuda"]
+    assert run.losses == pytest.approx(logged_losses(tmp_path / "plain" / "out"), abs=1e-4)

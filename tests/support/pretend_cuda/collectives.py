@@ -35,6 +35,8 @@ def _over_gloo(make_group):
     def make(*args, **kwargs):
         call = inspect.signature(make_group).bind(*args, **kwargs)
         asked = call.arguments["backend"]
+        if asked == "fake":  # a rehearsal's
+            return make_group(*args, **kwargs)
         call.arguments |= {"backend": c10d.Backend("gloo"), "device_id": None, "backend_options": None}
         group, store = make_group(*call.args, **call.kwargs)
         if group in c10d._world.pg_map:

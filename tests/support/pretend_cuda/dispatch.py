@@ -41,6 +41,8 @@ class _Device(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags and is_card(place):
             with drawing_on(place):
                 result = op(*args, **kwargs)
+        elif op is aten.addmm.dtype_out and is_card(place):
+            result = _accumulate_product(*args, **kwargs)
         else:
             result = op(*args, **kwargs)
         given = {id(storage) for _, storage in inputs}
@@ -50,6 +52,11 @@ class _Device(TorchDispatchMode):
             else:
                 places.put(storage, place)
         return result
+
+
+def _accumulate_product(total, left, right, dtype, *, out, **factors):
+    """Only CUDA has a kernel that adds a product of 16-bit matrices to a wider one."""
+    return torch.addmm(total, left.to(dtype), right.to(dtype), out=out, **factors)
 
 
 def _with_storages(values):
