@@ -2,12 +2,14 @@
 
     python benchmarks/accuracy.py [FILE...] [--rows] [--plot docs/accuracy.png]
 
-A FILE holds one run a line, as `measured.jsonl` and the output of `gpu_memory.py` do, or is a run's record.json.
-With no FILE, the errors are over `measured.jsonl`, and the verdicts over `recent.jsonl` too.
+A FILE holds one run a line, as `measured.jsonl` and the file of `ckptlaunch selftest --rows` do, or is a run's
+record.json. With no FILE, the errors are over `measured.jsonl`, and the verdicts over `recent.jsonl` too.
 """
 
 import argparse
 import json
+import os
+import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import combinations
@@ -15,6 +17,7 @@ from pathlib import Path
 from statistics import median
 
 from ckptlaunch import InputError, Job, make_plan
+from ckptlaunch.common.cache import CACHE_VARIABLE
 from ckptlaunch.job.schema import KEYS
 
 MEASURED = Path(__file__).with_name("measured.jsonl")
@@ -57,6 +60,15 @@ def read_runs(paths):
     return runs
 
 
+def plan_of(run):
+    """A run whose model is gone carries its config."""
+    if "model_config" not in run:
+        return make_plan(Job(**run["job"])).to_dict()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(run["model_config"]))
+        return make_plan(Job(**run["job"] | {"model": folder})).to_dict()
+
+
 def score_each(paths):
     """The runs that can be planned, each with its plan, and the others, each with what stands in the way."""
     rows, left_out = [], []
@@ -65,7 +77,7 @@ def score_each(paths):
             left_out.append((run, f"no job key {', '.join(unknown)}"))
             continue
         try:
-            rows.append(Scored(run, make_plan(Job(**run["job"])).to_dict()))
+            rows.append(Scored(run, plan_of(run)))
         except InputError as error:
             left_out.append((run, str(error)))
     return rows, left_out
@@ -73,7 +85,7 @@ def score_each(paths):
 
 def score(paths=(MEASURED,)):
     """Scores runs of which every one must be planned."""
-    return [Scored(run, make_plan(Job(**run["job"])).to_dict()) for run in read_runs(paths)]
+    return [Scored(run, plan_of(run)) for run in read_runs(paths)]
 
 
 def verdict_counts(rows, outcome):
@@ -191,4 +203,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    # What has been measured of this machine's cards says nothing of the cards in a row.
+    with tempfile.TemporaryDirectory() as empty_cache:
+        os.environ[CACHE_VARIABLE] = empty_cache
+        main()

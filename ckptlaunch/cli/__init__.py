@@ -12,7 +12,7 @@ from ckptlaunch.cli.system_errors import closed_streams_replaced, report_system_
 from ckptlaunch.common.secrets.hiding_streams import hiding_secrets
 from ckptlaunch.job import InputError
 
-_COMMANDS = ("plan", "run", "rehearse", "check", "compare", "presets", "models", "gpus")
+_COMMANDS = ("plan", "run", "rehearse", "check", "compare", "selftest", "presets", "models", "gpus")
 _EXIT_BAD_INPUT = 2
 _EXIT_INTERRUPTED = 130  # as a shell reports Ctrl-C
 

@@ -51,6 +51,10 @@ def _number(*names: str) -> int | None:
     return next((int(match[1]) for match in found if match), None)
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def host_memory(root: Path = Path("/")) -> int:
     """This machine's RAM, or the limit of its container or job if that is lower."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

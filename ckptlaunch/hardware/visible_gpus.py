@@ -30,6 +30,7 @@ _AMPERE = 8  # the compute capability that brought bf16
 _ROCM_DEVICE = Path("/dev/kfd")
 _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 _LONGEST_QUOTED = 200
+_IDLE_PERCENT = 20  # a desktop keeps its card a little busy
 
 
 class DetectionError(InputError):
@@ -160,6 +161,20 @@ def _devices(listing: str) -> list[Device]:
             continue  # a warning line
         devices.append(device)
     return devices
+
+
+def can_be_shared() -> bool:
+    """Whether every card is known to let several processes use it at once."""
+    modes = output_of(["nvidia-smi", "--query-gpu=compute_mode", "--format=csv,noheader"]).split()
+    return set(modes) == {"Default"}
+
+
+def busy_devices(devices: list[Device]) -> list[Device]:
+    """Those on which another program is computing."""
+    listing = output_of(["nvidia-smi", "--query-gpu=uuid,utilization.gpu", "--format=csv,noheader,nounits"])
+    rows = (line.partition(", ") for line in listing.splitlines())
+    busy = {uuid for uuid, _, percent in rows if percent.isdecimal() and int(percent) > _IDLE_PERCENT}
+    return [device for device in devices if device.uuid in busy]
 
 
 def pairs_without_peer_access(devices: list[Device]) -> list[tuple[str, str]]:

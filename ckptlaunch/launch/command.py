@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.secrets.shell_references import shell_words
+from ckptlaunch.hardware.detect import cores
 from ckptlaunch.job.withholding import references_in
 from ckptlaunch.launch.interfaces import interface_for_gloo
 from ckptlaunch.launch.nodes import Node, is_loopback
@@ -65,7 +66,7 @@ def _for_this_node(spec: Spec, node: Node) -> dict[str, Variable]:
     variables = {"PYTHONUNBUFFERED": Variable("1", "output shows as it is written")}
     may_quantise_on_host = spec.training.is_quantised and spec.layout.strategy.shards_weights
     if machine.on_cpu or spec.layout.offload.moves_state or may_quantise_on_host:
-        threads = max(_cores() // machine.gpus_per_node, 1)
+        threads = max(cores() // machine.gpus_per_node, 1)
         why = "each rank's share of the cores; accelerate would give it one"
         variables["OMP_NUM_THREADS"] = Variable(str(threads), why)
         variables["OMP_WAIT_POLICY"] = Variable("PASSIVE", "spinning threads crawl on a busy machine")
@@ -81,10 +82,6 @@ def _for_gloo(node: Node) -> dict[str, Variable]:
     interface = interface_for_gloo(node)
     why = "this machine's name has no address at which the other nodes can reach it"
     return {"GLOO_SOCKET_IFNAME": Variable(interface, why)} if interface else {}
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def typed_command(arguments: Sequence[str]) -> list[str]:

@@ -35,6 +35,7 @@ SAFE = {
     "runtime/collator_trial.py:*": "a fork's answer, to a pipe",
     "runtime/host_copies.py:*": "weights",
     "runtime/whole_weights.py:*": "weights",
+    "selftest/tiny_weights.py:write_model": "random weights",
 }
 
 WRITES = re.compile(

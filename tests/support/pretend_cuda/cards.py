@@ -47,6 +47,7 @@ def _fields(number):
         "memory.free": card().usable_mib,
         "compute_cap": "{}.{}".format(*card().capability),
         "mig.mode.current": "Disabled",
+        "compute_mode": "Default",
         "driver_version": "580.65.06",
     }
 

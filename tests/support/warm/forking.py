@@ -1,6 +1,7 @@
 """Fork, and make the copy look like a Python that has just been started with a command."""
 
 import atexit
+import concurrent.futures.thread
 import contextlib
 import gc
 import importlib
@@ -100,6 +101,7 @@ def _disown_parents_objects():
     gc.enable()
     for finalizer in list(weakref.finalize._registry):
         finalizer.detach()
+    concurrent.futures.thread._threads_queues.clear()  # a pool's threads, which the exit would wait for
 
 
 def _reset_signals(mask):
