@@ -1,18 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_VENV ?= .venv-oldest
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+OLDEST_READY := $(OLDEST_VENV)/.ready
 WORKERS ?= 2
 # A file's tests share their launches, so each file stays with one worker.
-PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lint presets
+.PHONY: demo test test-all test-oldest lint presets
 
-$(READY): pyproject.toml constraints.txt requirements-dev.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --requirement requirements-dev.txt --editable ".[train,deepspeed]"
-	$(BIN)/python -m compileall -q ckptlaunch
+$(READY): constraints.txt
+$(READY): CONSTRAINTS := constraints.txt
+$(OLDEST_READY): constraints-oldest.txt
+$(OLDEST_READY): CONSTRAINTS := constraints-oldest.txt
+
+$(READY) $(OLDEST_READY): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint $(CONSTRAINTS) torch
+	$(@D)/bin/pip install --quiet --constraint $(CONSTRAINTS) --requirement requirements-dev.txt --editable ".[train,deepspeed]"
+	$(@D)/bin/python -m compileall -q ckptlaunch
 	touch $@
 
 demo: $(READY)
@@ -25,10 +32,15 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST) -m "not slow"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not slow"
 
 test-all: lint
-	$(PYTEST)
+	$(BIN)/pytest $(IN_PARALLEL)
+	$(MAKE) test-oldest
+
+# Launches and rehearsals with the oldest supported release of each library.
+test-oldest: $(OLDEST_READY)
+	$(OLDEST_VENV)/bin/pytest $(IN_PARALLEL) -m "not slow" tests/launch tests/runtime tests/rehearsal tests/project/test_patches.py
 
 # Renders each preset's files again, after a change to the planner or the templates.
 presets: $(READY)

@@ -11,9 +11,9 @@ from ckptlaunch.common.tested import TESTED
 
 # The oldest that `run` launches with. Older ones can still be planned for.
 OLDEST = {
-    "torch": "2.7",
-    "transformers": "5.0",
-    "accelerate": "1.10",
+    "torch": "2.8",
+    "transformers": "5.5.4",
+    "accelerate": "1.15",
     "peft": "0.18",
     "trl": "1.0",
     "deepspeed": "0.19.3",
@@ -24,16 +24,13 @@ OLDEST = {
 # is not known, the side of the gap that needs more memory is taken.
 _SINCE = {
     "fused_adamw_by_default": ("torch", "2.8"),
-    "torch_grouped_mm": ("torch", "2.9"),  # which transformers then uses for a model's experts
     "shared_loss_function": ("transformers", "4.46"),  # 16-bit logits outlive their fp32 copy
     "loss_shifts_labels": ("transformers", "4.49"),  # before, it shifted a copy of the logits
     "sdpa_groups_queries": ("transformers", "4.54"),  # before, K and V were always expanded
     "bigcode_drops_cache": ("transformers", "4.56"),  # before, it kept its KV cache while training
     "fused_experts": ("transformers", "5.0"),  # one 3-D tensor, which bitsandbytes leaves alone
     "non_reentrant_by_default": ("transformers", "5.0"),
-    "loading_report": ("transformers", "5.1"),  # from_pretrained's last steps took their present form
-    "grouped_mm_helper": ("transformers", "5.2"),  # the experts' product has a function of its own
-    "batch_fixed_at_init": ("transformers", "5.5"),  # before, `train` read the argument again
+    "auto_classes_pass_dtype_on": ("transformers", "5.12"),
     "checkpoint_every_n_layers": ("transformers", "5.16"),
     "checkpoint_offload": ("transformers", "5.17"),
     "softcap_needs_eager": ("transformers", "5.20"),
@@ -54,6 +51,8 @@ _SINCE = {
     "fsdp2_splits_root": ("accelerate", "1.14"),  # embeddings and head are units of their own
     "lora_reaches_fused_experts": ("peft", "0.19"),
     "peft_misnames_fsdp1_adapters": ("peft", "0.20"),  # so that loading them does nothing
+    "trl_casts_adapters": ("trl", "0.26"),  # to bf16, over a quantised model
+    "trl_casts_only_under_bf16": ("trl", "1.20"),
     "trl_fused_head": ("trl", "1.15"),
     "trl_fused_head_on_cpu": ("trl", "1.16"),  # before, it had only Triton's kernels
     "zero3_non_reentrant_lora": ("deepspeed", "0.19.3"),

@@ -123,6 +123,8 @@ def _rehearse(
     try:
         for library in ("torch", "accelerate", "transformers"):
             require(library, "A rehearsal")
+        if spec.training.uses_trl:
+            require("trl", "A rehearsal")
     except InputError as error:
         return Rehearsed(failure="library", detail=str(error))
     environment = {**_inherited(), **spec.overrides.env, **_QUIET, **variables}

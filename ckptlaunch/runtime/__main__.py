@@ -38,8 +38,9 @@ def apply_plan(rank: Rank, recorder: Recorder) -> None:
     """Patches the libraries so that the script loads and trains as the plan says."""
     accelerator.install(rank, recorder)
     if _uses_transformers(rank):
-        from ckptlaunch.runtime import loading, trainer
+        from ckptlaunch.runtime import auto_classes, loading, trainer
 
+        auto_classes.pass_dtype_on()
         loading.Loader(rank).install()
         trainer.install(rank)
 

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from ckptlaunch.common.units import gib
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.trainer_table import TRAINER_DEFAULTS
-from ckptlaunch.libraries.versions import installed_has
 from ckptlaunch.runtime import split_obstacles
 from ckptlaunch.runtime.collator_trial import Trial, try_collator
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
@@ -106,8 +105,6 @@ class _Training:
     def __init__(self, rank: Rank, trainer: Any) -> None:
         self.rank = rank
         self.trainer = trainer
-        if not installed_has("batch_fixed_at_init"):
-            trainer._train_batch_size = trainer.args.train_batch_size
         self.scripts_settings = _Settings.read(trainer)
         accelerator = trainer.accelerator
         self.ranks_per_batch = accelerator.num_processes if accelerator.split_batches else 1

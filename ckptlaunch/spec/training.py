@@ -104,7 +104,8 @@ class Training:
     @property
     def has_half_adapters(self) -> bool:
         """Whether the adapters are 16-bit. PEFT makes them fp32, and TRL casts them back over a quantised model."""
-        return self.is_quantised and self.uses_trl and self.mixed_precision == "bf16"
+        casts_always = self.has("trl_casts_adapters") and not self.has("trl_casts_only_under_bf16")
+        return self.is_quantised and self.uses_trl and (self.mixed_precision == "bf16" or casts_always)
 
     @property
     def upcasts_frozen_weights(self) -> bool:

@@ -168,10 +168,7 @@ def _patch_transformers(padded: bool, has_flash: bool, real_batches: bool) -> It
     yield patching.replace("transformers.integrations.sdpa_attention:use_gqa_in_sdpa", by=groups_queries)
     if not real_batches:
         yield patching.replace("transformers.masking_utils:find_packed_sequence_indices", by=lambda _: None)
-    if installed_has("grouped_mm_helper"):
-        yield patching.replace("transformers.integrations.moe:_grouped_mm", by=_grouped_product)
-    elif installed_has("torch_grouped_mm"):
-        yield patching.replace("torch:_grouped_mm", by=_grouped_product)
+    yield patching.replace("transformers.integrations.moe:_grouped_mm", by=_grouped_product)
 
 
 def trl_kernels() -> contextlib.ExitStack:

@@ -234,6 +234,8 @@ CASES = [
     Case("needs-newer-gpu", "error", ("--gpu-type t4 -- --attn_implementation flash_attention_2",), "t4", "l4"),
     Case("fp16-overflow", "warning", (DDP, f"{LLAMA} --mode lora -- --fp16"), "--fp16", "--bf16"),
     Case("fp16-trainable-weights", "error", (DDP, "-- --fp16 --dtype float16"), "float16", "float32"),
+    Case("fp16-qlora-in-old-trl", "error",
+         (DDP, "--trainer trl --versions trl=1.17.1 -- --use_peft --load_in_4bit --fp16"), "1.17.1", "1.20.0"),
     Case("hidden-fp32-weights", "warning", ("-- --use_peft",), "--use_peft", "--use_peft --dtype bfloat16"),
     Case("device-map-under-launcher", "error", (DDP, "-- --device_map auto"), ": 2", ": 1"),
     Case("reentrant-checkpoint-ddp", "error", (DDP, f"-- --use_peft {REENTRANT}"), "true", "false"),

@@ -6,6 +6,7 @@ import pytest
 
 from ckptlaunch import Job, make_plan
 from ckptlaunch.job.origin import Origin
+from ckptlaunch.libraries.versions import installed_has
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.planner import plan_request
 from ckptlaunch.planning.replanning import without_hub_kernels
@@ -23,6 +24,7 @@ from tests.support.launching import (
 )
 from tests.support.paths import EXAMPLE
 
+pytestmark = pytest.mark.skipif(not installed_has("hub_kernels_by_default"), reason="transformers is too old")
 slow = pytest.mark.slow
 IN_FP32 = ("--mixed-precision", "no", "--dtype", "fp32")
 SCRIPT = (EXAMPLE, *TRAINING, "--save_strategy", "no")

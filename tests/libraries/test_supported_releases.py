@@ -6,23 +6,29 @@ import tomllib
 
 import pytest
 
-from ckptlaunch.libraries.versions import OLDEST, installed
+from ckptlaunch.libraries.versions import OLDEST, installed, release
 from tests.support.commands import refusal
 from tests.support.launching import Run
 from tests.support.paths import ROOT, SCRIPTS
 
 JOB = ("--model", "1b", "--mode", "lora", "--seq-len", 64)
 SCRIPT = SCRIPTS / "hard_coded_lora.py"
+LOOKS_FOR_A_MOVED_NAME = """\
+from accelerate import Accelerator
+from ckptlaunch.common import patching
+patching.look_up('accelerate:Accelerator.gone')
+Accelerator()
+"""
 
 
 @pytest.fixture
-def claim_transformers(here, monkeypatch):
-    """Makes the installed transformers pass for another release, here and in child processes."""
+def claim(here, monkeypatch):
+    """Makes an installed library pass for another release, here and in child processes."""
 
-    def claim(version):
-        record = here / "site" / f"transformers-{version}.dist-info"
+    def claim(library, version):
+        record = here / "site" / f"{library}-{version}.dist-info"
         record.mkdir(parents=True)
-        (record / "METADATA").write_text(f"Name: transformers\nVersion: {version}\n")
+        (record / "METADATA").write_text(f"Name: {library}\nVersion: {version}\n")
         monkeypatch.syspath_prepend(record.parent)
         monkeypatch.setenv("PYTHONPATH", str(record.parent), prepend=os.pathsep)
         installed.cache_clear()
@@ -40,26 +46,33 @@ def test_the_package_declares_the_oldest_releases_that_it_accepts():
     assert {library: declared[library] for library in OLDEST} == OLDEST
 
 
+def test_the_second_environment_has_exactly_the_oldest_releases():
+    pinned = re.findall(r"(?m)^(\w+)==(.+)$", (ROOT / "constraints-oldest.txt").read_text())
+    assert {library: release(version) for library, version in pinned} == {
+        library: release(version) for library, version in OLDEST.items()
+    }
+
+
 @pytest.mark.parametrize("command", ["run", "rehearse"])
-def test_a_release_below_the_range_is_refused(claim_transformers, command):
-    claim_transformers("4.57.6")
+@pytest.mark.parametrize(
+    ("library", "version", "oldest"),
+    [("transformers", "5.5.3", "5.5.4"), ("accelerate", "1.14.0", "1.15"), ("torch", "2.7.1", "2.8")],
+)
+def test_a_release_below_the_range_is_refused(claim, command, library, version, oldest):
+    claim(library, version)
     message = refusal(command, "--gpu-type", "cpu", *JOB, SCRIPT)
-    assert "needs transformers 5.0 or later, and 4.57.6 is installed" in message
+    assert f"needs {library} {oldest} or later, and {version} is installed" in message
     assert "needs no rehearsal" not in message
 
 
-def test_a_rehearsal_stops_with_a_message_when_a_name_has_moved(claim_transformers):
-    claim_transformers("5.0.0")  # so the rehearsal looks for a name that only this release had
-    message = refusal("rehearse", *JOB, SCRIPT)
-    assert "transformers 5.0.0 has no transformers.PreTrainedModel._finalize_load_state_dict" in message
+def test_a_rehearsal_stops_with_a_message_when_a_name_has_moved(here):
+    (here / "train.py").write_text(LOOKS_FOR_A_MOVED_NAME)
+    message = refusal("rehearse", *JOB, "train.py")
+    assert f"accelerate {installed()['accelerate']} has no accelerate.Accelerator.gone" in message
     assert "Traceback" not in message
 
 
 def test_a_run_stops_with_a_message_when_a_name_has_moved(tiny, here):
-    (here / "train.py").write_text(
-        "from accelerate import Accelerator\n"
-        "from ckptlaunch.common import patching\n"
-        "patching.look_up('accelerate:Accelerator.gone')\n"
-    )
+    (here / "train.py").write_text(LOOKS_FOR_A_MOVED_NAME)
     run = Run(here, "--model", tiny / "model", "--mode", "full", "--seq-len", 16, "train.py", exit_code=2)
     assert "has no accelerate.Accelerator.gone" in run.record["diagnosis"]["error"]

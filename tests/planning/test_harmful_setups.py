@@ -96,3 +96,10 @@ def test_the_planners_dtype_loses_no_precision(here, stored, mode, strategy, pre
 def test_only_run_resumes_adapters_under_fsdp1(peft, is_listed):
     job = Job(model="1b", mode="lora", gpus=2, strategy="fsdp", fsdp_version=1, versions={"peft": peft})
     assert any("resuming adapters" in part for part in make_plan(job).to_dict()["run_only"]) is is_listed
+
+
+def test_fp16_qlora_is_not_planned_where_an_old_trl_would_fail_at_step_1():
+    job = ("--model", "1b", "--mode", "qlora", "--trainer", "trl", "--gpu-type", "t4", "--versions")
+    assert "pip install -U trl" in refusal("plan", *job, "trl=1.17.1", "--strategy", "single")
+    assert plan_json(*job, "trl=1.17.1")["job"]["backend"] == "deepspeed"
+    assert plan_json(*job, "trl=1.20.0")["job"]["strategy"] == "single"

@@ -50,6 +50,8 @@ def test_data_is_computed_beside_a_terabyte_of_weights():
 
 def test_a_result_that_shares_an_inputs_storage_is_counted_once():
     importlib.import_module("torch.distributed.fsdp")  # which defines the operation
+    if "Tensor all_gather_output" not in str(torch.ops.fsdp.all_gather_copy_in.default._schema):
+        pytest.skip("in this torch the operation makes its own buffer")
     with HollowMode(), Meter().running() as meter:
         shard, whole = torch.empty(2**20), torch.empty(2**22)
         own, _ = torch.ops.fsdp.all_gather_copy_in([shard], whole, [2**20], 2**20, 1)

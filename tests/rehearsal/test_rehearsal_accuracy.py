@@ -7,6 +7,7 @@ import pytest
 from accuracy import MEASURED
 
 from ckptlaunch import Job, make_plan
+from ckptlaunch.libraries.versions import installed_has
 from tests.support.paths import SCRIPTS
 from tests.support.rehearsing import peak, rehearsed, write_config
 
@@ -87,8 +88,12 @@ def test_a_trl_trainer_is_discovered_and_traced_at_its_longest(small_models, tas
     job = report["job"]
     assert (job["task"], job["mode"], job["seq_len"], job["global_batch"]) == (task, mode, 512, 4)
     assert job["teacher"] == ("teacher" if task == "distill" else None)
-    # Its samples have 6 tokens, and seq_len has no stand-in, so they were stretched.
-    assert report["rehearsal"]["stand_ins"] == {"kernels": {"traced": "none", "job": "hub"}}
+    for_kernels = (
+        {"kernels": {"traced": "none", "job": "hub"}} if installed_has("hub_kernels_by_default") else {}
+    )
+    assert (
+        report["rehearsal"]["stand_ins"] == for_kernels
+    )  # its samples have 6 tokens, so they were stretched
     assert peak(report) == pytest.approx(report["rehearsal"]["formula_bytes"], rel=0.03)
 
 

@@ -34,6 +34,7 @@ def test_an_upcast_is_seen_under_plain_adapters(upcast):
     config = transformers.LlamaConfig(
         vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
     )
+    config.dtype = torch.bfloat16  # as from_pretrained leaves it
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if upcast:
         model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)

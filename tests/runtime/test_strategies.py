@@ -1,5 +1,6 @@
 """Each strategy really trains on two CPU ranks, holds its shard, matches one process, and saves."""
 
+import os
 import subprocess
 import sys
 
@@ -8,9 +9,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from ckptlaunch.libraries.versions import installed_has
 from tests.support.commands import cli
 from tests.support.launching import Run, launch_environment, logged_losses, torchrun_environment
-from tests.support.paths import EXAMPLE, SCRIPTS
+from tests.support.paths import EXAMPLE, SCRIPTS, SUPPORT
 from tests.support.tiny_model import TINY_PARAMETERS
 
 TRAINING = (
@@ -131,6 +133,7 @@ def test_one_rank_can_offload(tiny, reference, tmp_path, strategy):
 def qlora_through_trl(tiny, folder, strategy, *, options=(), arguments=()):
     """Trains with TRL's own script twice: in one process, and on two ranks."""
     job = ("--mode", "qlora", "--lora-targets", "all-linear", *options)
+    job += ("--understood", "from_pretrained")  # older TRL's script computes its arguments
     script = (
         "-m",
         "trl.scripts.sft",
@@ -141,8 +144,10 @@ def qlora_through_trl(tiny, folder, strategy, *, options=(), arguments=()):
     )
     script += (*arguments, "--max_length", 64, "--lora_dropout", 0, *TRAINING[:-1], "epoch")
     sharded = ("--gpus", 2, "--strategy", strategy)
-    one = Run(folder / "one", *job, *script, "--per_device_train_batch_size", 8)
-    two = Run(folder / "two", *job, *sharded, *script, "--per_device_train_batch_size", 4)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(SUPPORT / "seeded_site"), prepend=os.pathsep)
+        one = Run(folder / "one", *job, *script, "--per_device_train_batch_size", 8)
+        two = Run(folder / "two", *job, *sharded, *script, "--per_device_train_batch_size", 4)
     return one, two
 
 
@@ -229,8 +234,9 @@ def test_a_moved_folder_trains_through_its_launch_script(tiny, reference, tmp_pa
     ]
     done = subprocess.run(command, cwd=tmp_path, env=torchrun_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-6000:]
+    blocks = 2 if installed_has("checkpoint_every_n_layers") else 4
     assert [path.read_text() for path in sorted(tmp_path.glob("shard-*"))] == [
-        f"{HALF} parameters, 2 checkpointed"
+        f"{HALF} parameters, {blocks} checkpointed"
     ] * 2
     assert logged_losses(tmp_path / "out") == pytest.approx(logged_losses(reference), abs=2e-3)
     assert_same_weights(tmp_path / "out", reference)

@@ -284,6 +284,7 @@ def balances_experts():
         num_hidden_layers=1,
         num_local_experts=2,
         output_router_logits=True,
+        experts_implementation="eager",  # torch 2.8 has no grouped product for the CPU
         **sizes,
     )
     return trainer(model=AutoModelForCausalLM.from_config(config))

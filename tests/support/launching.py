@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -43,6 +44,8 @@ def run_command(folder, *arguments):
 @contextlib.contextmanager
 def on_pretend_cards(count=2, card="h100"):
     """Meanwhile every process that is started finds these cards, and a `Run` or a `Launch` uses them."""
+    if torch.__version__ < "2.9":
+        pytest.skip("with the pretend device, this torch crashes as Python exits")
     with mock.patch.dict(os.environ, pretend_cards(count, card)):
         yield
 

@@ -74,6 +74,8 @@ def fp16_trainable_weights(case: Case) -> Problems:
     training, widths = case.spec.training, case.spec.widths
     if training.mixed_precision != "fp16" or case.spec.layout.strategy.is_sharded:
         return
+    if training.has_half_adapters:  # the next rule names the cause
+        return
     # PEFT's trainable copy of a module keeps the model's dtype.
     trains_copies = training.has_adapters and bool(training.lora_modules_to_save)
     if widths.trained == HALF or (trains_copies and widths.frozen == HALF):
@@ -81,6 +83,21 @@ def fp16_trainable_weights(case: Case) -> Problems:
             "fp16 mixed precision cannot unscale the gradients of 16-bit weights",
             keys=("dtype", "mixed_precision", "strategy"),
             fix="Load the weights as float32.",
+        )
+
+
+@job_rule("error")
+def fp16_qlora_in_old_trl(case: Case) -> Problems:
+    """Before TRL 1.20, QLoRA's adapters are made bf16 even under fp16, which then fails outside DeepSpeed."""
+    training = case.spec.training
+    is_scaled_by_torch = training.mixed_precision == "fp16" and not case.spec.layout.strategy.uses_deepspeed
+    if is_scaled_by_torch and training.has_half_adapters:
+        yield Problem(
+            f"TRL {training.versions['trl']} makes QLoRA's adapters bf16, whose gradients fp16 cannot unscale",
+            keys=("mixed_precision", "mode"),
+            fix="Upgrade to TRL 1.20 or later.",
+            flag_fix="Run `pip install -U trl`, for release 1.20 or later.",
+            is_refused=True,
         )
 
 

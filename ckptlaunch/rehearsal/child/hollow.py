@@ -107,7 +107,7 @@ class HollowMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or func.namespace == "profiler":
             return func(*args, **kwargs)  # DTensor works out shapes on fake tensors
-        if types:
+        if any(kind is not torch.Tensor for kind in types):  # torch 2.8 lists the plain class for `detach`
             return NotImplemented  # a wrapper, which comes back as operations on what it holds
         if torch.is_inference_mode_enabled():  # where composite operations arrive whole
             with self:

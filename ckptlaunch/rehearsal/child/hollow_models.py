@@ -13,10 +13,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ckptlaunch.common import patching
 from ckptlaunch.libraries.trainer_table import USE_KERNELS, readable_job_keys
-from ckptlaunch.libraries.versions import installed_has
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.rehearsal.child.hollow import hollow
 from ckptlaunch.runtime import observe
+from ckptlaunch.runtime.auto_classes import pass_dtype_on
 from ckptlaunch.weightless.cuda_paths import FLASH_STAND_IN
 
 _MODEL = "transformers:PreTrainedModel"
@@ -59,6 +59,7 @@ class Models:
         self._stored: dict[str, Any] | None = None
 
     def install(self) -> None:
+        pass_dtype_on()
         # The Auto classes call this too.
         patching.around(f"{_MODEL}.from_pretrained")(self._from_pretrained)
         patching.around("transformers:PreTrainedConfig.get_config_dict")(_config_or_the_catalogue)
@@ -126,24 +127,14 @@ def _read_no_checkpoint() -> None:
         "transformers.modeling_utils:_get_resolved_checkpoint_files",
         by=lambda *_, **__: (["model.safetensors"], None),
     )
-    if installed_has("loading_report"):
-        report_class = patching.look_up("transformers.utils.loading_report:LoadStateDictInfo")
+    report_class = patching.look_up("transformers.utils.loading_report:LoadStateDictInfo")
 
-        def load(model: Any, state: Any, files: Any, config: Any, *_: Any, **__: Any) -> Any:
-            _give_hollow_weights(model, config.dtype_plan)
-            return _empty_report(report_class), None
+    def load(model: Any, state: Any, files: Any, config: Any, *_: Any, **__: Any) -> Any:
+        _give_hollow_weights(model, config.dtype_plan)
+        return _empty_report(report_class), None
 
-        patching.replace(f"{_MODEL}._load_pretrained_model", by=load)
-        patching.replace(f"{_MODEL}._finalize_model_loading", by=lambda model, config, report: report)
-    else:
-        report_class = patching.look_up("transformers.modeling_utils:LoadStateDictInfo")
-
-        def load_as_a_classmethod(cls: Any, model: Any, *_: Any) -> Any:
-            _give_hollow_weights(model, model.dtype_plan)
-            return _empty_report(report_class)
-
-        patching.replace(f"{_MODEL}._load_pretrained_model", by=load_as_a_classmethod)
-        patching.replace(f"{_MODEL}._finalize_load_state_dict", by=lambda model, config, report: report)
+    patching.replace(f"{_MODEL}._load_pretrained_model", by=load)
+    patching.replace(f"{_MODEL}._finalize_model_loading", by=lambda model, config, report: report)
 
 
 def _empty_report(report_class: Any) -> Any:
