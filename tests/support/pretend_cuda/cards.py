@@ -14,11 +14,13 @@ class Card(NamedTuple):
     usable_mib: int  # without what the driver keeps
     capability: tuple[int, int]
     multiprocessors: int
+    memory_clock_khz: int
+    memory_bus_bits: int
 
 
 CARDS = {
-    "h100": Card("NVIDIA H100 80GB HBM3", 81_559, 81_090, (9, 0), 132),
-    "t4": Card("Tesla T4", 15_360, 14_913, (7, 5), 40),
+    "h100": Card("NVIDIA H100 80GB HBM3", 81_559, 81_090, (9, 0), 132, 2_619_000, 5120),
+    "t4": Card("Tesla T4", 15_360, 14_913, (7, 5), 40, 5_001_000, 256),
 }
 
 

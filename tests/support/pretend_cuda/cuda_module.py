@@ -69,6 +69,8 @@ def _properties(device=None):
         minor=minor,
         total_memory=card.usable_mib * _MIB,
         multi_processor_count=card.multiprocessors,
+        memory_clock_rate=card.memory_clock_khz,
+        memory_bus_width=card.memory_bus_bits,
     )
 
 

@@ -178,6 +178,18 @@ def _install_grouping():
     torch._C._group_tensors_by_device_and_dtype = group_by_place
 
 
+def _install_histogram():
+    """CUDA's counts integers too, which the experts' router relies on."""
+    count = torch.histc
+
+    def count_integers_too(tensor, *args, **kwargs):
+        if tensor.is_cuda and not tensor.is_floating_point():
+            return count(tensor.double(), *args, **kwargs).to(tensor.dtype)
+        return count(tensor, *args, **kwargs)
+
+    torch.histc = count_integers_too
+
+
 def install():
     tensor = torch.Tensor
     tensor.device = property(_device)
@@ -195,3 +207,4 @@ def install():
     _install_factories()
     _install_storages()
     _install_grouping()
+    _install_histogram()
