@@ -69,9 +69,11 @@ def verdict_word(plan: Plan) -> Piece:
 
 def need_text(memory: Memory) -> str:
     """What is needed of what there is: of a GPU's memory, or of the host's if that is the shorter of the two."""
-    if _host_is_the_limit(memory):
-        return f"{gib(memory.host_bytes)} of {gib(memory.host_capacity_bytes or 0)} of host memory"
-    return f"{gib(memory.required_bytes)} of {gib(memory.capacity_bytes)}"
+    if not _host_is_the_limit(memory):
+        return f"{gib(memory.required_bytes)} of {gib(memory.capacity_bytes)}"
+    if memory.host_capacity_bytes is None:
+        return f"{gib(memory.host_bytes)} of host memory"
+    return f"{gib(memory.host_bytes)} of {gib(memory.host_capacity_bytes)} of host memory"
 
 
 def _host_is_the_limit(memory: Memory) -> bool:
@@ -91,7 +93,9 @@ def show_verdict(screen: Screen, plan: Plan, need: str) -> None:
         screen.line(verdict_word(plan), f": {need}", hang=2)
     if memory.verdict is not Verdict.TIGHT:
         return
-    if memory.fits:
+    if memory.has_room_on_gpu and memory.needs_unusual_host:
+        screen.line(f"Such a node may have no more than {gib(memory.usual_host_bytes)}.", hang=2)
+    elif memory.fits:
         screen.line(
             f"That leaves under {percent(memory.headroom)} free, so it may run out of memory.", hang=2
         )

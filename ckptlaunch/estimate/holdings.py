@@ -36,12 +36,12 @@ class Holdings(NamedTuple):
     resident: int  # all that stays from one step to the next: weights, optimizer state and workspaces
 
 
-def holdings_of(spec: Spec, shapes: Shapes, *, kernel_scratch: bool) -> Holdings:
+def holdings_of(spec: Spec, shapes: Shapes, *, kernel_scratch: bool, under_run: bool = True) -> Holdings:
     layout = spec.layout
     workload = workload_for(spec, shapes.trained, kernel_scratch=kernel_scratch)
     checkpointed = layout.checkpointed_layers(shapes.trained.layers)
     offloaded = offloaded_checkpoints(workload, checkpointed) if layout.offload.activations else 0
-    settings = settings_for(spec, workload.recipe)
+    settings = settings_for(spec, workload.recipe, under_run=under_run)
     footprint = footprint_of(settings)
     frozen = [
         _frozen_holdings(model, settings, workload)

@@ -7,6 +7,14 @@ from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.spec.widths import HALF, SINGLE
 
 ALLOCATOR_SLACK = 0.10  # blocks that the caching allocator holds and cannot reuse
+HOST_SLACK = 0.05  # page tables, and freed blocks that malloc has not given back
+
+GPU_RANK_PROCESS = 2 * GIB  # CUDA and NCCL load their kernels, and pin buffers of their own
+_GPU_LAUNCHER = GIB
+_CPU_RANK_PROCESS = GIB // 2
+_CPU_LAUNCHER = GIB // 4
+_LEAST_USUAL_HOST_PER_GPU = 64 * GIB
+_USUAL_HOST_PER_GPU_BYTE = 1.5
 
 
 def required(allocated: int, machine: Machine) -> int:
@@ -58,9 +66,22 @@ def output_upcast(workload: Workload) -> int:
 
 def pinned_size(size: int) -> int:
     """The host memory that a pinned allocation takes: torch rounds it up to a power of two."""
-    return 1 << (size - 1).bit_length()
+    return 1 << (size - 1).bit_length() if size else 0
 
 
-def process_memory(gpu: Gpu) -> int:
-    """An allowance for one rank's Python, libraries and data loader in host memory."""
-    return GIB if gpu.is_cpu else 2 * GIB
+def required_on_host(tensors: int, machine: Machine) -> int:
+    """The memory that a node must have for its ranks to hold this much in it."""
+    return int(tensors * (1 + HOST_SLACK)) + processes(machine)
+
+
+def processes(machine: Machine) -> int:
+    """An allowance for the Python, libraries and data loader of a node's ranks, and of their launcher."""
+    if machine.on_cpu:
+        return machine.gpus_per_node * _CPU_RANK_PROCESS + _CPU_LAUNCHER
+    return machine.gpus_per_node * GPU_RANK_PROCESS + _GPU_LAUNCHER
+
+
+def usual_host_memory(machine: Machine) -> int:
+    """What a node with these cards is assumed to have, where its size is not known."""
+    per_gpu = max(int(machine.gpu_memory * _USUAL_HOST_PER_GPU_BYTE), _LEAST_USUAL_HOST_PER_GPU)
+    return machine.gpus_per_node * per_gpu

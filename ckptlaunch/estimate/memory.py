@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ckptlaunch.estimate import margin
 from ckptlaunch.estimate.holdings import Holdings, holdings_of
+from ckptlaunch.estimate.host import host_phases
 from ckptlaunch.estimate.phases import PHASES, Moment, phases_of
 from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.models.resolve import Shapes
@@ -24,6 +25,7 @@ class Memory(NamedTuple):
     host_bytes: int
     host_phases: dict[str, int]
     host_capacity_bytes: int | None
+    usual_host_bytes: int  # of such a node, which stands in where the capacity is not known
     headroom: float
     loads_on_host: bool  # a quantised model that one card cannot hold whole
     checkpointing_helps: bool  # the worst moment holds tensors of a block that is not checkpointed
@@ -50,9 +52,14 @@ class Memory(NamedTuple):
         return self.required_bytes <= margin.less_headroom(self.capacity_bytes, self.headroom)
 
     @property
+    def needs_unusual_host(self) -> bool:
+        """Whether the host's size is not known, and the job needs more than such a node usually has."""
+        return self.host_capacity_bytes is None and self.host_bytes > self.usual_host_bytes
+
+    @property
     def has_room_on_host(self) -> bool:
         if self.host_capacity_bytes is None:
-            return True
+            return not self.needs_unusual_host
         return self.host_bytes <= margin.less_headroom(self.host_capacity_bytes, self.headroom)
 
     @property
@@ -67,13 +74,16 @@ class Memory(NamedTuple):
         return Verdict.TIGHT if self.tensors_fit and self.fits_host else Verdict.NO
 
 
-def estimate_memory(spec: Spec, shapes: Shapes, *, kernel_scratch: bool = True) -> Memory:
+def estimate_memory(
+    spec: Spec, shapes: Shapes, *, kernel_scratch: bool = True, under_run: bool = True
+) -> Memory:
     """Estimates a job's memory.
 
     `kernel_scratch=False` leaves out what kernels allocate inside themselves, to compare with a trace.
+    `under_run=False` counts the host as any other launcher would leave it.
     """
     machine = spec.machine
-    rank = holdings_of(spec, shapes, kernel_scratch=kernel_scratch)
+    rank = holdings_of(spec, shapes, kernel_scratch=kernel_scratch, under_run=under_run)
     phases = phases_of(spec.training.task)
     moments = {phase.name: phase.fullest(rank) for phase in phases}
     totals = {name: moment.total for name, moment in moments.items()}
@@ -82,7 +92,7 @@ def estimate_memory(spec: Spec, shapes: Shapes, *, kernel_scratch: bool = True) 
     peak = moments[peak_phase]
     worst = max(totals.values())
     required = margin.required(max(worst, totals["loss"] + margin.output_upcast(rank.workload)), machine)
-    host_phases = _host_phases(rank, required)
+    on_host = host_phases(rank, totals, required)
     return Memory(
         peak_allocated_bytes=peak.total,
         peak_phase=peak_phase,
@@ -91,9 +101,10 @@ def estimate_memory(spec: Spec, shapes: Shapes, *, kernel_scratch: bool = True) 
         required_bytes=required,
         context_bytes=margin.context(machine),
         capacity_bytes=machine.gpu_memory,
-        host_bytes=max(host_phases.values()),
-        host_phases=host_phases,
+        host_bytes=max(on_host.values()),
+        host_phases=on_host,
         host_capacity_bytes=machine.host_memory,
+        usual_host_bytes=margin.usual_host_memory(machine),
         headroom=machine.headroom,
         loads_on_host=rank.settings.loads_on_host,
         checkpointing_helps=peak.total == worst and peak.unit > rank.checkpointed,
@@ -116,20 +127,3 @@ def _parts(rank: Holdings, peak: Moment, *, working_name: str) -> dict[str, int]
         "extra": rank.spec.training.extra_resident + peak.extra,
     }
     return {name: size for name, size in parts.items() if size}
-
-
-def _host_phases(rank: Holdings, required: int) -> dict[str, int]:
-    """The host memory of one node, by phase."""
-    machine = rank.spec.machine
-    per_process = margin.process_memory(machine.gpu)
-    if machine.on_cpu or machine.gpu.shares_host_memory:
-        per_process += required  # the ranks' tensors are in host memory too
-    processes = machine.gpus_per_node * per_process
-    checkpoints = machine.gpus_per_node * rank.offloaded * margin.pinned_size(rank.workload.hidden_bytes)
-
-    load = processes + rank.footprint.host_load
-    training = processes + rank.footprint.host_resident + checkpoints
-    for frozen in rank.frozen:
-        load += frozen.footprint.host_load
-        training += frozen.footprint.host_resident
-    return {"load": load, "training": training, "save": training + rank.footprint.host_save}

@@ -7,6 +7,6 @@ class Verdict(StrEnum):
     """The values are what plan.json's `verdict` holds."""
 
     FITS = "fits"  # with the margin, and with headroom left on the GPU and on the host
-    TIGHT = "tight"  # inside the headroom, or short of only the allocator's slack
+    TIGHT = "tight"  # inside the headroom, short of only the allocator's slack, or needing an unusual host
     NO = "no"
     UNKNOWN = "unknown"  # something that may move memory is not understood

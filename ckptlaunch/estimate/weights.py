@@ -19,7 +19,7 @@ _DOUBLE_QUANT_BLOCK = 256  # 8-bit scales that share one scale of their own
 
 
 class UnitWeights(NamedTuple):
-    """Counts of elements, but for `packed` and `scales`."""
+    """Counts of elements, but for `packed`, `packed_tensors` and `scales`."""
 
     trainable: tuple[int, ...]  # each trainable tensor, in the order of use
     trained: int  # their sum
@@ -29,6 +29,9 @@ class UnitWeights(NamedTuple):
     scales: int  # bytes of their scales, which no strategy shards
     largest: int  # tensor of any kind
     largest_trained: int
+    frozen_tensors: tuple[int, ...]
+    packed_tensors: tuple[int, ...]
+    fused: int  # experts that the checkpoint holds one by one, and that loading joins
 
 
 class Weights(NamedTuple):
@@ -43,6 +46,9 @@ class Weights(NamedTuple):
     largest: int
     largest_trained: int
     trainable_tensors: int
+    fused: int
+    largest_in_a_block: int
+    largest_packed: int  # bytes
 
     def stored_bytes(self, frozen_width: int, trained_width: int) -> int:
         """Everything that sharding divides, which is all but the scales."""
@@ -75,6 +81,9 @@ def weights_of(recipe: Recipe) -> Weights:
         largest=max(unit.largest for unit in units),
         largest_trained=max(unit.largest_trained for unit in units),
         trainable_tensors=sum(len(unit.trainable) for unit in units),
+        fused=sum(unit.fused for unit in units),
+        largest_in_a_block=max((unit.largest for unit in of_kind), default=0),
+        largest_packed=max((size for unit in of_kind for size in unit.packed_tensors), default=0),
     )
 
 
@@ -116,18 +125,23 @@ class _Tally:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.trainable: list[int] = []
-        self.factored = self.frozen = self.packed = self.scales = self.largest = 0
+        self.frozen: list[int] = []
+        self.packed: list[int] = []
+        self.factored = self.scales = self.largest = self.fused = 0
 
     def total(self) -> UnitWeights:
         return UnitWeights(
             trainable=tuple(self.trainable),
             trained=sum(self.trainable),
             factored=self.factored,
-            frozen=self.frozen,
-            packed=self.packed,
+            frozen=sum(self.frozen),
+            packed=sum(self.packed),
             scales=self.scales,
             largest=self.largest,
             largest_trained=max(self.trainable, default=0),
+            frozen_tensors=tuple(self.frozen),
+            packed_tensors=tuple(self.packed),
+            fused=self.fused,
         )
 
     def add_block(self, block: Block | OpaqueBlock) -> None:
@@ -149,6 +163,8 @@ class _Tally:
         for part in (experts.gate_up, experts.down):
             self.add_tensor(part.outputs, part.columns, trained=recipe.full, stacked=experts.total)
             self.add_adapter(part, experts.total * recipe.rank_on_fused(experts, part))
+            if not experts.always_fused:
+                self.fused += experts.total * part.outputs * part.columns
 
     def _add_separate_experts(self, experts: Experts) -> None:
         """In transformers 4 they were ordinary linear layers."""
@@ -166,7 +182,7 @@ class _Tally:
         if quant and not trained:
             size = linear.inputs * linear.outputs
             self.largest = max(self.largest, size)
-            self.packed += size * quant.bits // 8
+            self.packed.append(size * quant.bits // 8)
             self.scales += _scale_bytes(linear, quant)
         else:
             self.add_tensor(linear.outputs, linear.inputs, trained=trained)
@@ -189,7 +205,7 @@ class _Tally:
             self.trainable.append(size)
             self.factored += (rows + columns) * stacked
         if not self.recipe.full:  # where PEFT trains a tensor whole, it keeps the original beside its copy
-            self.frozen += size
+            self.frozen.append(size)
 
 
 def _scale_bytes(linear: Linear, quant: Quantization) -> int:

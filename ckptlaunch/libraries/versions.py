@@ -36,7 +36,9 @@ _SINCE = {
     "softcap_needs_eager": ("transformers", "5.20"),
     "activation_checkpointing_argument": ("transformers", "5.23"),  # was gradient_checkpointing
     "hub_kernels_by_default": ("transformers", "5.25"),  # on a GPU, from_pretrained fetches them unasked
-    "other_ranks_load_on_meta": ("transformers", "5.27"),
+    "weight_converters": ("transformers", "5.0"),  # from_pretrained makes one weight at a time
+    "fsdp_keeps_loaded_weights": ("transformers", "5.27"),  # before, other ranks replaced theirs with zeros
+    "zero3_reads_on_one_rank": ("transformers", "5.27"),
     "eval_strategy_only": ("transformers", "4.56"),  # evaluation_strategy is gone
     "version_5_arguments": ("transformers", "5.0"),  # many old arguments are gone
     "zero3_saves_adapters": ("transformers", "5.0"),
@@ -48,6 +50,7 @@ _SINCE = {
     "fsdp_checkpoint_offload": ("accelerate", "1.15"),
     "deepspeed_needs_warmup": ("deepspeed", "0.19.6"),
     "deepspeed_removed_features": ("deepspeed", "0.20.3"),
+    "fsdp2_upcasts_on_one_rank": ("accelerate", "1.16"),
     "fsdp2_splits_root": ("accelerate", "1.14"),  # embeddings and head are units of their own
     "lora_reaches_fused_experts": ("peft", "0.19"),
     "peft_misnames_fsdp1_adapters": ("peft", "0.20"),  # so that loading them does nothing

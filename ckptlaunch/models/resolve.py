@@ -99,6 +99,11 @@ def shape_from_config(
     return replace(shape, origin=origin, quantization=quantization, stored_dtype=stored_dtype)
 
 
+def as_stored(loaded: ModelShape, named: ModelShape | None) -> ModelShape:
+    """Corrects a shape that was read from a live model, whose config states the dtype that it was loaded in."""
+    return replace(loaded, stored_dtype=named.stored_dtype if named else None)
+
+
 def _refuse_misspelt_type(name: str, config: Mapping[str, Any]) -> None:
     """transformers matches the type letter for letter. A model with its own code may spell it as it likes."""
     written = config["model_type"]

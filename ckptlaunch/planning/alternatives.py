@@ -72,11 +72,15 @@ def _other_strategies(search: Search, chosen: Spec) -> Iterator[Candidate]:
 def _why_it_lost(other: Candidate, chosen: Candidate, layers: int) -> str:
     extra = {part: seconds - chosen.speed.parts[part] for part, seconds in other.speed.parts.items()}
     headroom = percent(other.memory.headroom)
+    host_need = f"needs {gib(other.memory.host_bytes)} of host memory"
+    fills_the_host = (
+        host_need if other.memory.needs_unusual_host else f"under {headroom} headroom on the host"
+    )
     return {
         Defeat.GPU: "does not fit",
-        Defeat.HOST: f"needs {gib(other.memory.host_bytes)} of host memory",
+        Defeat.HOST: host_need,
         Defeat.GPU_HEADROOM: f"under {headroom} headroom",
-        Defeat.HOST_HEADROOM: f"under {headroom} headroom on the host",
+        Defeat.HOST_HEADROOM: fills_the_host,
         Defeat.SPEED: f"more {max(extra, key=extra.__getitem__)} time",
         Defeat.SIMPLICITY: "as fast, but less simple",
         Defeat.MEMORY: "as fast, but less headroom",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import CannotEstimateError
 from ckptlaunch.common.secrets import hide_within
-from ckptlaunch.estimate.memory import Memory
+from ckptlaunch.estimate.memory import Memory, estimate_memory
 from ckptlaunch.estimate.speed import Speed
 from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.estimate.weights import trainable_parameters
@@ -106,7 +106,15 @@ class Plan:
         """What the rendered files cannot do without `ckptlaunch run`."""
         if self.estimate is None:
             return ()
-        return tuple(run_only(self.spec, self.estimate.shapes.trained, self.estimate.memory))
+        shape, memory = self.estimate.shapes.trained, self.estimate.memory
+        return tuple(run_only(self.spec, shape, memory, self.memory_without_run or memory))
+
+    @cached_property
+    def memory_without_run(self) -> Memory | None:
+        """The memory under `launch.sh`, where each rank keeps its own copy of what it loads."""
+        if self.estimate is None:
+            return None
+        return estimate_memory(self.spec, self.estimate.shapes, under_run=False)
 
     @property
     def trainable_parameters(self) -> int | None:
@@ -124,6 +132,8 @@ class Plan:
         reasons = [f"{key} {spelled(job[key])}: {why}" for key, why in self.reasons.items()]
         speed = {key: getattr(self.speed, key, None) for key in Speed._fields}
         shape = self.shape
+        memory = {key: getattr(self.memory, key, None) for key in _MEMORY_KEYS}
+        memory["host_bytes_without_run"] = getattr(self.memory_without_run, "host_bytes", None)
         return {
             "format": PLAN_FORMAT,
             "fits": self.fits,
@@ -137,7 +147,7 @@ class Plan:
                 "layers": shape and shape.layers,
                 "origin": shape and shape.origin,
             },
-            "memory": json_values({key: getattr(self.memory, key, None) for key in _MEMORY_KEYS}),
+            "memory": json_values(memory),
             "speed": json_values(speed | {"training_seconds": self.training_seconds}),
             "sources": self.sources,
             "reasons": hide_within([*reasons, *self.notes]),

@@ -191,13 +191,14 @@ class _Compared(_Uncompared):
         need = f"need {gib(memory.required_bytes)}"
         host_need = f"need {gib(memory.host_bytes)} of host memory"
         too_little = f"leaving under {percent(memory.headroom)} free"
+        fills_the_host = "more than such a node usually has" if memory.needs_unusual_host else too_little
         own_seconds, seconds = self.chosen.speed.step_seconds, other.speed.step_seconds
         as_fast = _as_fast(gain=own_seconds / seconds - 1)
         return {
             Defeat.GPU: f"would {need}",
             Defeat.HOST: f"would {host_need}",
             Defeat.GPU_HEADROOM: f"would {need}, {too_little}",
-            Defeat.HOST_HEADROOM: f"would {host_need}, {too_little}",
+            Defeat.HOST_HEADROOM: f"would {host_need}, {fills_the_host}",
             Defeat.SPEED: f"would take {percent(seconds / own_seconds - 1)} longer",
             Defeat.SIMPLICITY: f"would {as_fast}, and less simple",
             Defeat.MEMORY: f"would {as_fast}, and {need}",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ckptlaunch.job.job_files import StoredJob
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.models.families import known_shape
-from ckptlaunch.models.resolve import shape_from_config
+from ckptlaunch.models.resolve import as_stored, shape_from_config
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.kernel_choice import UNUSABLE_HERE
 from ckptlaunch.planning.leaner import with_values
@@ -67,7 +67,8 @@ def plan_again(plan: Plan, findings: Findings, asked: Request, kept: Collection[
     values = {key: value for key, value in values.items() if key in kept or key not in reopened}
     shape = found.shape
     if findings.model_config and known_shape("the model", findings.model_config):
-        shape = shape_from_config("the model", findings.model_config, "the loaded model")
+        loaded = shape_from_config("the model", findings.model_config, "the loaded model")
+        shape = as_stored(loaded, found.shape)
     return _searched(StoredJob(values, origins), shape, asked, found.not_understood)
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
+from ckptlaunch.common.units import gib
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.job.withholding import lacking_in_the_file
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec
 
 
-def run_only(spec: Spec, shape: ModelShape, memory: Memory) -> Iterator[str]:
+def run_only(spec: Spec, shape: ModelShape, memory: Memory, without_run: Memory) -> Iterator[str]:
     """Names each such part, with what `launch.sh` does in its place."""
     layout = spec.layout
     if spec.launches_deepspeed and lacking_in_the_file(spec.overrides.public.deepspeed):
@@ -28,7 +29,15 @@ def run_only(spec: Spec, shape: ModelShape, memory: Memory) -> Iterator[str]:
     elif layout.offload.activations and layout.offload_overlap:
         yield "activation offload that overlaps with compute (launch.sh uses the blocking copy)"
     if memory.loads_on_host:
-        yield "loading the quantised model on the host (for launch.sh, pass device_map='cpu' to from_pretrained)"
+        yield (
+            "loading the quantised model through the host (for launch.sh, pass device_map='cpu' to "
+            "from_pretrained, and allow time for the host's cores to quantise it)"
+        )
+    if without_run.host_bytes > memory.host_bytes:
+        yield (
+            "one copy of the loaded weights on each node (with launch.sh each rank has its own, and a node "
+            f"needs {gib(without_run.host_bytes)} of host memory)"
+        )
     if layout.uses_fsdp1 and spec.training.has_adapters and spec.training.has("peft_misnames_fsdp1_adapters"):
         yield "resuming adapters under FSDP1 (with launch.sh, PEFT loads none of them and gives no error)"
     if layout.ddp_bucket_view and layout.strategy.uses_ddp:

@@ -105,8 +105,7 @@ def _leaner_kernels(spec: Spec) -> Iterator[Idea]:
 
 
 def _more_hardware(spec: Spec, pins: Pins, given: Collection[str], attempt: Attempt) -> Iterator[Idea]:
-    can_add_memory = spec.machine.host_memory is not None and not spec.machine.gpu.shares_host_memory
-    if can_add_memory and (roomy := attempt({"host_memory": _UNLIMITED})):
+    if not spec.machine.gpu.shares_host_memory and (roomy := attempt({"host_memory": _UNLIMITED})):
         needed = roomy.memory.host_bytes / (1 - spec.machine.headroom)
         if needed > (spec.machine.host_memory or 0):
             yield {"host_memory": math.ceil(needed / GIB) * GIB}, "more host memory"

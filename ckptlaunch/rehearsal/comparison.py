@@ -14,7 +14,7 @@ from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import parse_values, spelled
 from ckptlaunch.libraries import versions
 from ckptlaunch.libraries.optimizers import find_optimizer
-from ckptlaunch.models.resolve import find_model, find_shapes, shape_from_config
+from ckptlaunch.models.resolve import as_stored, find_model, find_shapes, shape_from_config
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.plan import Estimate, Plan
 from ckptlaunch.rehearsal.child_process import Rehearsed, Trace
@@ -67,8 +67,8 @@ def loaded_shape(name: str, config: Mapping[str, Any], training: Training) -> Mo
     try:
         named = find_model(name, training.revision, training.trust_remote_code)
     except InputError:
-        return loaded
-    return named if named.parameters == loaded.parameters else loaded
+        return as_stored(loaded, None)
+    return named if named.parameters == loaded.parameters else as_stored(loaded, named)
 
 
 def spec_as_traced(spec: Spec, rehearsed: Rehearsed) -> Spec:

@@ -11,6 +11,7 @@ class Variable(NamedTuple):
     reason: str
 
 
+_SMALLEST_GIVEN_BACK = 128 * 1024  # glibc's own first threshold, which it would raise to 32 MiB
 GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": Variable("lo", "ranks on one machine talk over loopback")}
 _HUB_KERNELS_ON = {HUB_KERNELS: Variable("1", "the plan's kernels come from the hub; 0 goes without them")}
 
@@ -25,7 +26,10 @@ def assumed_variables(spec: Spec) -> dict[str, Variable]:
     """The variables by name. They are defaults: the user's own environment and the job's `env` win."""
     machine = spec.machine
     variables = {}
-    if not machine.on_cpu:
+    if machine.on_cpu:
+        why = "malloc gives a freed tensor back, which keeps its slack within the margin"
+        variables["MALLOC_MMAP_THRESHOLD_"] = Variable(str(_SMALLEST_GIVEN_BACK), why)
+    else:
         why = "keeps the allocator's slack within the margin"
         variables["PYTORCH_CUDA_ALLOC_CONF"] = Variable("expandable_segments:True", why)
     if not machine.on_cpu and spec.training.has("hub_kernels_by_default"):

@@ -8,6 +8,7 @@ from typing import Any
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.ports import SLURM_PORT_IN_BASH
 from ckptlaunch.common.units import GIB, MIB
+from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.job.withholding import exported
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.checksums import with_checksums, without_checksums
@@ -17,8 +18,7 @@ from ckptlaunch.spec.resolved import Overrides
 
 _CPUS_PER_GPU = 4
 _CPUS_PER_GPU_WITH_OFFLOAD = 8  # the optimizer then steps on them
-_HOST_MARGIN = 1.2
-_LAUNCHER_BYTES = GIB
+_SPARE_HOST_MEMORY = 0.2  # for the data set and the file cache, which SLURM counts and the estimate does not
 _LEAST_MINUTES_TO_SAVE = 2
 _MOST_MINUTES_TO_SAVE = 60
 _PARAMETERS_SAVED_PER_MINUTE = 60 * 20_000_000  # about 300 MB/s, with optimizer state
@@ -37,7 +37,12 @@ def render_slurm_files(plan: Plan, for_a_script: bool) -> dict[str, str]:
     _refuse_secrets(plan.spec.overrides)
     _refuse_lost_variables(plan.spec.overrides.public)
     sbatch = render_template(
-        "job.sbatch", plan, directives=_directives(plan), for_a_script=for_a_script, port=SLURM_PORT_IN_BASH
+        "job.sbatch",
+        plan,
+        directives=_directives(plan),
+        for_a_script=for_a_script,
+        port=SLURM_PORT_IN_BASH,
+        fallback_mib=_more_that_launch_sh_needs(plan),
     )
     files = render_files(plan)
     return with_checksums({**files, "launch.sh": without_checksums(files["launch.sh"]), "job.sbatch": sbatch})
@@ -88,15 +93,36 @@ def _resources(plan: Plan) -> dict[str, str]:
     if not machine.on_cpu:
         resources["gpus-per-node"] = machine.gpus_per_node
     resources["cpus-per-task"] = machine.gpus_per_node * _cpus_per_rank(plan.spec)
-    if plan.memory:
-        wanted = math.ceil((plan.memory.host_bytes * _HOST_MARGIN + _LAUNCHER_BYTES) / GIB) * GIB
-        resources["mem"] = f"{min(wanted, machine.host_memory or wanted) // MIB}M"
+    if plan.memory and plan.memory_without_run:
+        resources["mem"] = f"{_host_memory(plan.memory, plan.memory_without_run) // MIB}M"
     minutes_to_save = (
         _LEAST_MINUTES_TO_SAVE + (plan.trainable_parameters or 0) // _PARAMETERS_SAVED_PER_MINUTE
     )
     warning_seconds = 60 * min(minutes_to_save, _MOST_MINUTES_TO_SAVE)
     resources |= {"requeue": "", "signal": f"B:USR1@{warning_seconds}", "open-mode": "append"}
     return {name: str(value) for name, value in resources.items()}
+
+
+def _host_memory(under_run: Memory, without_run: Memory) -> int:
+    """Enough for launch.sh too, which the job falls back on, unless no node could be expected to grant that."""
+    most = under_run.host_capacity_bytes or under_run.usual_host_bytes
+    wanted = _with_room(without_run)
+    if wanted > most:
+        wanted = _with_room(under_run)
+    return min(wanted, under_run.host_capacity_bytes or wanted)
+
+
+def _with_room(memory: Memory) -> int:
+    factor = max(1 + _SPARE_HOST_MEMORY, 1 / (1 - memory.headroom))
+    return math.ceil(memory.host_bytes * factor / GIB) * GIB
+
+
+def _more_that_launch_sh_needs(plan: Plan) -> int | None:
+    """The MiB of host memory that launch.sh needs, where that is more than `run` does."""
+    under_run, without_run = plan.memory, plan.memory_without_run
+    if under_run and without_run and without_run.host_bytes > under_run.host_bytes:
+        return math.ceil(without_run.host_bytes / MIB)
+    return None
 
 
 def _cpus_per_rank(spec: Spec) -> int:

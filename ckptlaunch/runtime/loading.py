@@ -13,7 +13,7 @@ from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.job.schema import parse_value
 from ckptlaunch.job.values import same_value
 from ckptlaunch.libraries.trainer_table import as_arguments, quant_switches
-from ckptlaunch.runtime import observe
+from ckptlaunch.runtime import lean_loading, observe
 from ckptlaunch.runtime.adapters import add_adapters, settle_own_adapters
 from ckptlaunch.runtime.layer_kernels import set_kernels
 from ckptlaunch.runtime.rank import Rank
@@ -49,11 +49,7 @@ class Loader:
         if self.rank.spec.training.has_adapters and self.rank.script.mentions_peft:
             settle_own_adapters(self.rank)
         if self.rank.loads_on_host and self.rank.spec.training.uses_accelerate:
-            # transformers would put the whole quantised model on the card before it is sharded.
-            patching.replace(
-                "transformers.quantizers.quantizer_bnb_4bit:Bnb4BitHfQuantizer.update_device_map",
-                by=lambda *_: {"": "cpu"},
-            )
+            lean_loading.keep_quantised_weights_on_host()
         group_queries_only_for_flash()
 
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +76,7 @@ class Loader:
         variables = {} if trained else {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
         self._loading = True
         try:
-            with patch_environment(**variables):
+            with patch_environment(**variables), lean_loading.sharing_weights(self.rank):
                 model = load(cls, *args, **kwargs)
         finally:
             self._loading = False

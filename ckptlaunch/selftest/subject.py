@@ -6,7 +6,7 @@ from typing import Any
 import psutil
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.estimate.margin import process_memory
+from ckptlaunch.estimate.margin import GPU_RANK_PROCESS
 from ckptlaunch.hardware import detect
 from ckptlaunch.hardware.gpus import CPU
 from ckptlaunch.hardware.visible_gpus import (
@@ -21,7 +21,7 @@ from ckptlaunch.libraries.versions import require
 
 _USUAL_CPU_RANKS = 2
 _MOST_AT_ONCE = 4
-_ROOM_FOR_A_RANK = 2 * process_memory(CPU)  # on a card or on the host; nearly all of it is the libraries
+_ROOM_FOR_A_RANK = GPU_RANK_PROCESS  # on a card or on the host; nearly all of it is the libraries
 
 
 @dataclass(frozen=True)

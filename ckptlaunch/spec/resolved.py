@@ -158,6 +158,16 @@ class Spec:
         return precision if casts and precision != "no" else self.layout.dtype
 
     @property
+    def shares_loaded_weights(self) -> bool:
+        """Whether `run` has the ranks of a node keep one copy of the weights that loading makes."""
+        strategy = self.layout.strategy
+        if self.machine.gpus_per_node == 1 or strategy.partitions_on_load:
+            return False
+        if self.machine.on_cpu and not strategy.shards_weights:  # each rank goes on to train that very copy
+            return False
+        return self.training.uses_accelerate and self.training.has("weight_converters")
+
+    @property
     def master_weights(self) -> bool:
         """Whether the optimizer steps fp32 weights: the trained ones themselves, or DeepSpeed's copy."""
         return self.layout.strategy.uses_deepspeed or self.widths.trained == SINGLE

@@ -32,7 +32,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml de12a6d5
+#   accelerate.yaml b51886ae
 #   launch.sh 6e79e1f2
-#   plan.json 9d4c6bae
+#   plan.json 62921f5d
 #   training_args.yaml 62da7237

@@ -10,7 +10,7 @@ fsdp_config:
   fsdp_auto_wrap_policy: "TRANSFORMER_BASED_WRAP"  # gather one block at a time, not the whole model
   fsdp_reshard_after_forward: true  # free each block's weights between forward and backward
   fsdp_offload_params: false  # the shards stay on the GPU
-  fsdp_cpu_ram_efficient_loading: true  # only rank 0 reads the weights
+  fsdp_cpu_ram_efficient_loading: true  # every rank loads the weights, but rank 0's are the ones that are sharded
   fsdp_sync_module_states: true  # goes with the line above
   fsdp_state_dict_type: "FULL_STATE_DICT"  # with a sharded one, save_model() writes no weights
   fsdp_activation_checkpointing: false  # the Trainer's is used; FSDP2's own gets dropout's gradients wrong

@@ -27,7 +27,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --dtype bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 90f6e649
+#   accelerate.yaml 72f30a60
 #   launch.sh 67b25ca4
-#   plan.json 1ae1cd34
+#   plan.json 7a0fc556
 #   training_args.yaml 263a5c61

@@ -32,7 +32,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml a2162cb9
+#   accelerate.yaml 7bdd0b6b
 #   launch.sh 129cafc0
-#   plan.json db691255
+#   plan.json f469a84c
 #   training_args.yaml 941ef892

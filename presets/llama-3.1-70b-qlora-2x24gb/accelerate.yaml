@@ -11,7 +11,7 @@ fsdp_config:
   fsdp_auto_wrap_policy: "TRANSFORMER_BASED_WRAP"  # gather one block at a time, not the whole model
   fsdp_reshard_after_forward: true  # free each block's weights between forward and backward
   fsdp_offload_params: true  # shards, gradients and optimizer state live on the host
-  fsdp_cpu_ram_efficient_loading: false  # these weights cannot be broadcast, so each rank reads them
+  fsdp_cpu_ram_efficient_loading: false  # these weights cannot be broadcast, so each rank shards its own
   fsdp_sync_module_states: false  # goes with the line above
   fsdp_state_dict_type: "FULL_STATE_DICT"  # with a sharded one, save_model() writes no weights
   fsdp_activation_checkpointing: false  # the Trainer's is used; FSDP2's own gets dropout's gradients wrong

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
-# Only `ckptlaunch run` applies activation offload that overlaps with compute (launch.sh uses the blocking copy).
-# Only `ckptlaunch run` applies loading the quantised model on the host (for launch.sh, pass device_map='cpu' to from_pretrained).
+# Only `ckptlaunch run` applies loading the quantised model through the host (for launch.sh, pass device_map='cpu' to from_pretrained, and allow time for the host's cores to quantise it).
+# Only `ckptlaunch run` applies one copy of the loaded weights on each node (with launch.sh each rank has its own, and a node needs 123.5 GiB of host memory).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -16,14 +16,14 @@ export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME-lo}"  # ranks on one machine tal
 
 exec accelerate launch --config_file "$here/accelerate.yaml" \
   "$@" \
-  --per_device_train_batch_size 8 \
-  --gradient_accumulation_steps 2 \
+  --per_device_train_batch_size 4 \
+  --gradient_accumulation_steps 4 \
   --bf16 true \
   --fp16 false \
   --optim adamw_torch_fused \
   --activation_checkpointing true \
-  --activation_checkpointing_kwargs '{"use_reentrant": false, "offload": true}' \
-  --per_device_eval_batch_size 8 \
+  --activation_checkpointing_kwargs '{"use_reentrant": false}' \
+  --per_device_eval_batch_size 4 \
   --accelerator_config '{"gradient_accumulation_kwargs": {"sync_each_batch": true}}' \
   --max_length 2048 \
   --dtype bfloat16 \
@@ -38,7 +38,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --bnb_4bit_quant_storage bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 4eec9362
-#   launch.sh 7ce42768
-#   plan.json 333d56bd
-#   training_args.yaml bb4ad924
+#   accelerate.yaml d3018fa3
+#   launch.sh da2574c1
+#   plan.json 02887a75
+#   training_args.yaml 60aed481

@@ -1,12 +1,12 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 8  # at 16 this would need 29.5 GiB
-gradient_accumulation_steps: 2  # 2 × 8 × 2 makes the global batch of 32
+per_device_train_batch_size: 4  # at 8 this would need 36.7 GiB
+gradient_accumulation_steps: 4  # 2 × 4 × 4 makes the global batch of 32
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise
 optim: "adamw_torch_fused"  # the optimizer whose state the plan counts
-activation_checkpointing: true  # without it this would need 734.6 GiB
-activation_checkpointing_kwargs: {"use_reentrant": false, "offload": true}  # left unsaid, use_reentrant turns true beside other options
-per_device_eval_batch_size: 8  # the default of 8 may not fit
+activation_checkpointing: true  # without it this would need 370.6 GiB
+activation_checkpointing_kwargs: {"use_reentrant": false}  # left unsaid, use_reentrant turns true beside other options
+per_device_eval_batch_size: 4  # the default of 8 may not fit
 accelerator_config: {"gradient_accumulation_kwargs": {"sync_each_batch": true}}  # gradients are reduced on every pass, so no rank holds them whole
 max_length: 2048  # the longest sample that the plan counts
 dtype: "bfloat16"  # TRL loads float32 unless told

@@ -25,7 +25,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --dtype bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 52b761b9
+#   accelerate.yaml f8e62aae
 #   launch.sh 65c11450
-#   plan.json ececf926
+#   plan.json a11bd3a5
 #   training_args.yaml 011a1ac3

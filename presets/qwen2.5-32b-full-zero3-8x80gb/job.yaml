@@ -5,6 +5,7 @@ mode: full
 seq_len: 4096
 gpus: 8
 gpu_type: a100-80gb
+host_memory: 1100GiB
 dtype: bf16
 strategy: zero3
 offload: [optimizer]

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
 # Only `ckptlaunch run` applies checkpointing exactly 34 layers (launch.sh checkpoints at least as many).
+# Only `ckptlaunch run` applies one copy of the loaded weights on each node (with launch.sh each rank has its own, and a node needs 238.9 GiB of host memory).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -32,6 +33,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 4781f4c8
-#   launch.sh a6b8235e
-#   plan.json d286f2d6
+#   launch.sh 8dc38bcb
+#   plan.json feaa0638
 #   training_args.yaml 1e69096e

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptlaunch import Job, make_plan
+from ckptlaunch.estimate.margin import HOST_SLACK
 from tests.support.commands import GIB
 from tests.support.drawn_jobs import pinned_jobs
 
@@ -41,7 +42,8 @@ def test_activation_offload_leaves_two_checkpoints_and_the_last_input():
     kept, moved = memory(seq_len=8192), memory(seq_len=8192, offload=["activations"])
     checkpoint = 8192 * 4096 * 2
     assert kept.phases["loss"] - moved.phases["loss"] == pytest.approx((32 - 3) * checkpoint, abs=checkpoint)
-    assert moved.host_phases["training"] - kept.host_phases["training"] == 31 * checkpoint
+    on_host = moved.host_phases["training"] - kept.host_phases["training"]
+    assert on_host == pytest.approx((1 + HOST_SLACK) * 31 * checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_a_quantised_model_larger_than_one_card_loads_on_the_host():
     small, large = memory(**job, gpu_type="rtx-4090"), memory(**job)
     assert (small.loads_on_host, large.loads_on_host) == (True, False)
     assert small.phases["load"] < 20 * GIB < 35 * GIB < large.phases["load"]
-    assert small.host_phases["load"] > 4 * 35 * GIB
+    assert small.host_phases["load"] > 35 * GIB > large.host_phases["load"]
 
 
 def test_a_large_evaluation_batch_can_be_what_does_not_fit():

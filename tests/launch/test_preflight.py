@@ -122,12 +122,12 @@ def test_a_user_who_turns_expandable_segments_off_is_not_told_to_turn_them_on(gp
     assert plan_json("--model", "1b")["job"]["headroom"] == 0.15
 
 
-def test_quantising_on_the_host_gets_threads_and_a_warning(gpus, here, monkeypatch):
+def test_loading_through_the_host_gets_threads_and_a_note(gpus, here, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     job = ("--model", "meta-llama/Llama-3.1-70B", "--mode", "qlora", "--gpus", 4, "--gpu-type", "rtx-4090")
     said = cli("run", *job, "--seq-len", 512, "--dry-run", EXAMPLE).output
     assert "OMP_NUM_THREADS=" in said
-    assert "quantises it on the host" in " ".join(said.split())
+    assert "loading the quantised model through the host" in " ".join(said.split())
 
 
 def test_trls_fused_loss_needs_a_compiler_and_pythons_headers(gpus, monkeypatch, tmp_path):

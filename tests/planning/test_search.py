@@ -96,6 +96,7 @@ def test_a_global_batch_with_hundreds_of_divisors_takes_few_estimates():
 
 def test_a_deep_model_checkpoints_the_fewest_layers_that_leave_room():
     job = {"model": "1t", "gpus": 256, "strategy": "fsdp", "micro_batch": 1, "offload": (), "seq_len": 512}
+    job["host_memory"] = "16TiB"
     layers = make_plan(Job(**job)).job.activation_checkpointing
     assert make_plan(Job(**job, activation_checkpointing=layers)).verdict == "fits"
     assert make_plan(Job(**job, activation_checkpointing=layers - 1)).verdict == "tight"

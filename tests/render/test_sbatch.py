@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -69,3 +70,37 @@ def test_the_tensors_of_cpu_ranks_are_asked_for_once(here):
     assert memory["host_bytes"] > 2 * memory["required_bytes"]  # it holds both ranks' tensors already
     (asked,) = (int(line[6:-1]) * 2**20 for line in directives(here / "plan") if line.startswith("--mem="))
     assert 1.2 * memory["host_bytes"] < asked < 1.2 * memory["host_bytes"] + 2 * 2**30
+
+
+def slurm_plan(here, *job):
+    """The MiB that job.sbatch asks for, and the plan's memory."""
+    cli("plan", *job, "--gpus", 8, "--gpu-type", "h100-80gb", "--slurm", "--out", "plan")
+    (asked,) = (int(line[6:-1]) for line in directives(here / "plan") if line.startswith("--mem="))
+    return asked, json.loads((here / "plan" / "plan.json").read_text())["memory"]
+
+
+def test_the_memory_covers_launch_sh_where_a_node_can_grant_it(here):
+    asked, _ = slurm_plan(here, "--model", "Qwen/Qwen3-30B-A3B", "--mode", "lora")
+    assert asked > 8 * 54 * 1024  # each rank's fused experts
+
+
+def test_a_job_does_not_fall_back_on_launch_sh_with_too_little_memory(here):
+    asked, memory = slurm_plan(here, "--model", "70b", "--mode", "lora", "--dtype", "fp32")
+    assert memory["host_bytes"] < asked * 2**20 < memory["host_bytes_without_run"]
+    (here / "bin").mkdir()
+    for name in ("sed", "dirname", "bash"):
+        (here / "bin" / name).symlink_to(shutil.which(name))
+    for name, line in {"scontrol": ":", "srun": "echo started"}.items():
+        (here / "bin" / name).write_text(f"#!/bin/sh\n{line}\n")
+        (here / "bin" / name).chmod(0o755)
+
+    def job_with(mib):
+        variables = {"SLURM_JOB_ID": "1", "SLURM_MEM_PER_NODE": str(mib), "CKPTLAUNCH_PLAN": "plan"}
+        command = [here / "bin" / "bash", "plan/job.sbatch", "train.py"]
+        return subprocess.run(command, env=variables | {"PATH": "bin"}, capture_output=True, text=True)
+
+    refused = job_with(asked)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    needed = int(re.search(r"--mem=(\d+)M", refused.stderr)[1])
+    assert needed == pytest.approx(memory["host_bytes_without_run"] / 2**20, abs=1)
+    assert job_with(needed).stdout == "started\n"

@@ -5,7 +5,6 @@ from ckptlaunch.check.rules.definition import Fault, Faults, rule
 from ckptlaunch.common.units import gib
 from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.libraries.configs.uncovered import uncovered
-from ckptlaunch.planning.rules.cautions import needs_unusual_host_memory
 from ckptlaunch.planning.rules.job_rule import Severity
 from ckptlaunch.spec.job_keys import with_keys
 
@@ -43,25 +42,25 @@ def does_not_fit(launch: Launch) -> Faults:
 def host_memory_exhausted(launch: Launch) -> Faults:
     """Offload, loading or a full save needs more RAM than a node has, or than is usual."""
     plan = launch.plan
-    if plan is None or (memory := plan.memory) is None:
+    if plan is None or (memory := plan.memory_without_run) is None:
         return
     phase = max(memory.host_phases, key=memory.host_phases.__getitem__)
     setting = launch.offloads("optimizer") or launch.strategy_setting
     fix = "Offload less, or use more nodes."
-    if launch.fsdp and phase == "save" and not plan.spec.layout.offload:
+    if launch.fsdp and phase in ("save", "resume") and not plan.spec.layout.offload:
         if launch.fsdp.state_dict.value != "FULL_STATE_DICT":
             return
         setting = launch.fsdp.state_dict
         fix = "Save sharded checkpoints, and merge one afterwards."
     elif phase == "load":
-        fix = "Shard the weights as they load, with FSDP or ZeRO-3."
+        fix = "Load the checkpoint in its own dtype, or use `ckptlaunch run`, whose ranks share one copy."
     need = f"A node needs {gib(memory.host_bytes)} of RAM ({phase})"
     if not memory.fits_host:
         message = (
             f"{need} and has {gib(memory.host_capacity_bytes or 0)}, so the run is killed with no traceback."
         )
         yield Fault(setting, message, fix, _milder_if_uncovered(launch))
-    elif needs_unusual_host_memory(memory, plan.spec.machine):
+    elif memory.needs_unusual_host:
         message = f"{need}, which is more than many have."
         yield Fault(setting, message, "Give --host-memory to check it.", "warning")
 
@@ -92,7 +91,7 @@ def every_rank_loads_full_model(launch: Launch) -> Faults:
 
 @rule("error", repaired_by_run=True, weighed_by_plan=True)
 def quantised_load_not_sharded(launch: Launch) -> Faults:
-    """A 4-bit model is loaded whole before ZeRO-3 or FSDP2 shards it, and one GPU cannot hold it."""
+    """A 4-bit model is loaded whole before FSDP2 shards it, and one GPU cannot hold it."""
     plan = launch.plan
     if plan is None or plan.estimate is None or plan.spec.layout.uses_fsdp1:
         return

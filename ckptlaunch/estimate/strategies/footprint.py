@@ -38,6 +38,16 @@ class PassFootprint(NamedTuple):
     before_backward: HeldPerUnit | None = None
 
 
+class HostFootprint(NamedTuple):
+    """The tensors of the trained model that are in one node's host memory."""
+
+    load: int  # the whole peak until training starts
+    resident: int  # from the first step on
+    step: int  # beside `resident`
+    save: int  # likewise
+    resume: int  # the whole peak while a checkpoint is read
+
+
 class Footprint(NamedTuple):
     """What one rank holds of the model that is trained."""
 
@@ -56,10 +66,7 @@ class Footprint(NamedTuple):
 
     load: int  # the GPU's whole peak while the model loads
 
-    # Host memory of one node.
-    host_resident: int
-    host_load: int
-    host_save: int  # beside `host_resident`
+    host: HostFootprint
 
 
 class FrozenFootprint(NamedTuple):

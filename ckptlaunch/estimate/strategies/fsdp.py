@@ -1,7 +1,7 @@
 """What FSDP2 and FSDP1 have in common. Each rank holds a shard of every unit, and gathers one unit at a time.
 
 This file has the resident shards, the gradients, loading, saving and traffic. The buffers that come and go
-during a pass differ between the two versions, and are in `fsdp2.py` and `fsdp1.py`.
+during a pass differ between the two versions, and are in `fsdp2.py` and `fsdp1.py`. The host is in `fsdp_host.py`.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from itertools import accumulate
 from operator import add, sub
 from typing import Literal, NamedTuple
 
-from ckptlaunch.estimate.strategies import replicated
+from ckptlaunch.estimate.strategies import fsdp_host, host_loading, replicated
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
@@ -163,11 +163,9 @@ def footprint(
 
     if settings.weights_on_host:  # the gradients and the optimizer's step are there too
         resident = weights.scales
-        on_host = state.on_host + weight_shard + gradient_shard
         step_gradients = temporaries = 0
     else:
         resident = weights.scales + weight_shard
-        on_host = state.on_host
         step_gradients = gradient_shard
         temporaries = step_temporaries(settings, weights)
 
@@ -175,9 +173,9 @@ def footprint(
     width_at_rest = max(widths.frozen, widths.trained) if recipe.full else widths.frozen
     whole_unit_twice = 2 * (max(wrapping.root, *wrapping.gathered) * width_at_rest // widths.weights)
     load = resident + whole_unit_twice
-    if (
-        recipe.quant and not settings.loads_on_host
-    ):  # it is quantised on the GPU, whole, and only then sharded
+    if settings.loads_on_host:  # each weight visits the GPU to be quantised
+        load = max(load, weights.largest_in_a_block * settings.loaded_width + weights.largest_packed)
+    elif recipe.quant:  # it is quantised on the GPU, whole, and only then sharded
         load = max(load, whole_load_peak(recipe, weights, settings.loaded_width))
 
     gathering = passes[0].before_forward
@@ -193,24 +191,8 @@ def footprint(
         inference_buffers=max(gathering.buffers),
         save_buffers=whole_unit_twice,
         load=load,
-        host_resident=settings.local_ranks * on_host,
-        host_load=_host_load(settings, weights),
-        # A full state dict is gathered on rank 0: first the weights, then for a checkpoint the moments.
-        host_save=max(stored, weights.optimizer_bytes(settings.optimizer, widths.trained)),
+        host=fsdp_host.footprint(settings, weights),
     )
-
-
-def _host_load(settings: StrategySettings, weights: Weights) -> int:
-    recipe = settings.recipe
-    first_rank = stored_bytes(recipe, weights)
-    if settings.loads_on_host:
-        return settings.local_ranks * whole_load_peak(recipe, weights, settings.loaded_width)
-    if recipe.quant:
-        return first_rank
-    as_loaded = weights.stored_bytes(settings.loaded_width, settings.loaded_width)
-    other_ranks = 0 if settings.loads_on_one_rank else (settings.local_ranks - 1) * as_loaded
-    offloaded_shards = settings.local_ranks * first_rank // settings.shards if settings.weights_on_host else 0
-    return first_rank + other_ranks + offloaded_shards
 
 
 def reference_footprint(settings: StrategySettings, weights: Weights, *, gathered: int) -> FrozenFootprint:
@@ -221,7 +203,7 @@ def reference_footprint(settings: StrategySettings, weights: Weights, *, gathere
     return FrozenFootprint(
         weights=model // settings.shards + stays_gathered,
         gathered=max(gathered - stays_gathered, 0),
-        host_load=settings.local_ranks * model,
+        host_load=host_loading.loading_peak(settings, weights),
     )
 
 

@@ -3,10 +3,12 @@
 from operator import add
 
 from ckptlaunch.common.units import MIB
+from ckptlaunch.estimate.strategies import host_loading
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
     HeldPerUnit,
+    HostFootprint,
     PassFootprint,
     Traffic,
     sums_of_later_units,
@@ -19,6 +21,7 @@ from ckptlaunch.estimate.strategies.strategy_settings import (
     whole_load_peak,
 )
 from ckptlaunch.estimate.weights import Weights
+from ckptlaunch.spec.widths import SINGLE
 
 _BROADCAST_BUFFERS = 2 * 250 * MIB  # DDP copies rank 0's weights out through two buckets
 _BUCKET = 25 * MIB
@@ -48,9 +51,23 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         inference_buffers=0,
         save_buffers=0,
         load=max(whole_load_peak(recipe, weights, settings.loaded_width), model + wrapping),
-        host_resident=settings.local_ranks * state.on_host,
-        host_load=settings.local_ranks * model,
-        host_save=gradients,  # rank 0 copies the trained weights, which are as large, to write them
+        host=_host(settings, weights),
+    )
+
+
+def _host(settings: StrategySettings, weights: Weights) -> HostFootprint:
+    width = settings.recipe.widths.trained
+    resident = settings.local_ranks * optimizer_state(settings, weights, width).on_host
+    if settings.replicas == 1:  # the optimizer's file is read whole, and then moved
+        read = weights.optimizer_bytes(settings.optimizer, width)
+    else:  # tensor by tensor, straight to the card
+        read = settings.local_ranks * weights.largest_trained * SINGLE
+    return HostFootprint(
+        load=host_loading.loading_peak(settings, weights),
+        resident=resident,
+        step=0,
+        save=0 if settings.on_cpu else weights.trained * width,  # rank 0's copy, to write it
+        resume=resident + read,
     )
 
 
@@ -78,7 +95,7 @@ def _fullest_pass(settings: StrategySettings, weights: Weights, buckets: int) ->
 def frozen_footprint(settings: StrategySettings, weights: Weights, *, is_reference: bool) -> FrozenFootprint:
     """Every rank loads and holds the whole model."""
     model = frozen_bytes(settings, weights)
-    return FrozenFootprint(weights=model, host_load=settings.local_ranks * model)
+    return FrozenFootprint(weights=model, host_load=host_loading.loading_peak(settings, weights))
 
 
 def frozen_bytes(settings: StrategySettings, weights: Weights) -> int:

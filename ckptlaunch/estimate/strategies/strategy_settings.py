@@ -1,10 +1,13 @@
 """The part of a Spec that a strategy's formula reads, and the sizes that all formulas work out from it."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptlaunch.estimate import margin
 from ckptlaunch.estimate.recipe import Recipe
 from ckptlaunch.estimate.weights import Weights, weights_of
+from ckptlaunch.job.choices import Dtype
 from ckptlaunch.job.strategies import Strategy
 from ckptlaunch.libraries.optimizers import Optimizer, find_optimizer
 from ckptlaunch.libraries.zero_settings import ZeroSettings, zero_settings
@@ -30,22 +33,38 @@ class StrategySettings(NamedTuple):
     optimizer_on_host: bool
     weights_on_host: bool
 
-    loaded_width: int
-    loads_on_one_rank: bool  # and the others get their weights from it
+    on_cpu: bool
+    loaded_dtype: Dtype
     loads_on_host: bool  # a quantised model that one card cannot hold whole
+    shares_loaded_weights: bool  # among the ranks of a node, which only `run` can arrange
+    quantises_on_card: bool  # though it loads on the host; likewise
+    cast_by_engine: bool  # DeepSpeed turns the loaded weights into the mixed precision
+    fsdp_zeroes_other_ranks: bool  # transformers replaces what they loaded
+    fsdp2_upcasts_on_one_rank: bool
+    zero3_reads_on_one_rank: bool
 
     ddp_bucket_view: bool
     fsdp_version: int
     fsdp2_splits_root: bool  # accelerate makes the embeddings and the head units of their own
     zero: ZeroSettings | None
 
+    @property
+    def loaded_width(self) -> int:
+        return WIDTHS[self.loaded_dtype]
 
-def settings_for(spec: Spec, recipe: Recipe) -> StrategySettings:
+    def pinned(self, size: int) -> int:
+        """The host memory that an offloaded tensor takes. Without a GPU nothing is pinned."""
+        return size if self.on_cpu else margin.pinned_size(size)
+
+
+def settings_for(spec: Spec, recipe: Recipe, *, under_run: bool = True) -> StrategySettings:
     training = spec.training
     layout = spec.layout
     zero = None
     if layout.strategy.uses_deepspeed:
         zero = zero_settings(spec.overrides.deepspeed, recipe.shape.hidden)
+    shares = under_run and spec.shares_loaded_weights
+    asks_one_rank_to_load = training.uses_accelerate and not training.is_quantised and not shares
     return StrategySettings(
         recipe=recipe,
         strategy=layout.strategy,
@@ -58,9 +77,15 @@ def settings_for(spec: Spec, recipe: Recipe) -> StrategySettings:
         reduce_width=_reduce_width(spec, recipe),
         optimizer_on_host=layout.optimizer_on_host,
         weights_on_host=layout.weights_on_host,
-        loaded_width=WIDTHS[layout.dtype],
-        loads_on_one_rank=training.uses_accelerate and training.has("other_ranks_load_on_meta"),
+        on_cpu=spec.machine.on_cpu,
+        loaded_dtype=layout.dtype,
         loads_on_host=_loads_on_host(spec, recipe),
+        shares_loaded_weights=shares,
+        quantises_on_card=under_run and training.uses_accelerate and not spec.machine.on_cpu,
+        cast_by_engine=zero is not None and training.mixed_precision not in ("no", layout.dtype),
+        fsdp_zeroes_other_ranks=asks_one_rank_to_load and not training.has("fsdp_keeps_loaded_weights"),
+        fsdp2_upcasts_on_one_rank=training.uses_accelerate and training.has("fsdp2_upcasts_on_one_rank"),
+        zero3_reads_on_one_rank=training.has("zero3_reads_on_one_rank"),
         ddp_bucket_view=layout.ddp_bucket_view,
         fsdp_version=layout.fsdp_version,
         fsdp2_splits_root=training.has("fsdp2_splits_root"),
@@ -78,8 +103,11 @@ def _reduce_width(spec: Spec, recipe: Recipe) -> int:
 
 
 def _loads_on_host(spec: Spec, recipe: Recipe) -> bool:
-    """Whether a quantised model is too large for one card, where it would be whole before it is sharded."""
-    if recipe.quant is None or not spec.layout.strategy.shards_weights:
+    """Whether a quantised model is too large for one card, where it would be whole before it is sharded.
+
+    Only FSDP can take it from the host unit by unit. DeepSpeed's engine moves all of it to the card first.
+    """
+    if recipe.quant is None or not spec.layout.strategy.uses_fsdp:
         return False
     whole = whole_load_peak(recipe, weights_of(recipe), WIDTHS[spec.layout.dtype])
     machine = spec.machine
@@ -95,6 +123,23 @@ def whole_load_peak(recipe: Recipe, weights: Weights, loaded_width: int) -> int:
     """The most that an unsharded model holds as it loads. A weight that is to be packed arrives unquantised."""
     arriving = weights.largest * loaded_width if recipe.quant else 0
     return stored_bytes(recipe, weights) + weights.scales + arriving
+
+
+def pinned_tensors(settings: StrategySettings, sizes: Iterable[int], width: int) -> int:
+    """One rank's shards of tensors of these sizes, each pinned by itself."""
+    return sum(settings.pinned(-(-size // settings.shards) * width) for size in sizes)
+
+
+def pinned_shards(settings: StrategySettings, weights: Weights) -> int:
+    """One rank's shards of all the weights, each pinned by itself."""
+    widths = settings.recipe.widths
+    total = 0
+    for unit, count in Counter(weights.units).items():
+        trained = pinned_tensors(settings, unit.trainable, widths.trained)
+        frozen = pinned_tensors(settings, unit.frozen_tensors, widths.frozen)
+        packed = pinned_tensors(settings, unit.packed_tensors, 1)
+        total += count * (trained + frozen + packed)
+    return total
 
 
 class OptimizerState(NamedTuple):
@@ -120,3 +165,13 @@ def step_temporaries(settings: StrategySettings, weights: Weights) -> int:
         copies_of_one += 2  # Adafactor makes fp32 copies of a 16-bit weight and of its gradient
     of_one_tensor = copies_of_one * weights.largest_trained * SINGLE
     return (of_all_tensors + of_one_tensor) // settings.shards
+
+
+def host_step_width(settings: StrategySettings) -> int:
+    """The temporary bytes for each element of the tensor that an offloaded optimizer is stepping.
+
+    On the CPU torch steps one tensor at a time. Unless it is fused, it makes a root and then a quotient of it.
+    """
+    optimizer = settings.optimizer
+    is_fused = not optimizer.foreach_temporaries and not optimizer.tensor_temporaries
+    return 0 if is_fused else 2 * SINGLE

@@ -51,19 +51,16 @@ def partition(settings: StrategySettings, weights: Weights) -> int:
     return -(-weights.trained // settings.shards)
 
 
+def largest_sub_group(settings: StrategySettings, weights: Weights) -> int:
+    """The most elements that stage 3 steps at once. It closes a sub-group with the weight that fills it."""
+    overfilled = options(settings).sub_group_size + weights.largest_trained // settings.shards
+    return min(partition(settings, weights), overfilled)
+
+
 def step_temporary_width(settings: StrategySettings) -> int:
     """The optimizer's temporary bytes for each element that it steps. It sees a partition as one fp32 tensor."""
     optimizer = settings.optimizer
     return SINGLE * max(optimizer.foreach_temporaries, optimizer.tensor_temporaries)
-
-
-def offloaded_partition_bytes(settings: StrategySettings, weights: Weights) -> int:
-    """What an offloaded optimizer keeps on the host for one rank, beside its moments."""
-    if not settings.optimizer_on_host:
-        return 0
-    master_weights_and_gradients = 2 * SINGLE
-    copies_in_the_models_width = 2 * settings.recipe.widths.trained
-    return partition(settings, weights) * (master_weights_and_gradients + copies_in_the_models_width)
 
 
 def buckets_per_pass(settings: StrategySettings, weights: Weights) -> float:

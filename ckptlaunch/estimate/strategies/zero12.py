@@ -7,7 +7,7 @@ every pass. Stage 1 accumulates whole gradients, and reduces them in the step's 
 from functools import lru_cache
 
 from ckptlaunch.estimate.recipe import Recipe
-from ckptlaunch.estimate.strategies import replicated, zero
+from ckptlaunch.estimate.strategies import replicated, zero, zero_host
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
@@ -28,8 +28,7 @@ from ckptlaunch.spec.widths import SINGLE
 def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
     recipe = settings.recipe
     width = recipe.widths.trained
-    stored = stored_bytes(recipe, weights)
-    model = stored + weights.scales
+    model = stored_bytes(recipe, weights) + weights.scales
     state = optimizer_state(settings, weights, SINGLE)
     stepped_on_gpu = 0 if settings.optimizer_on_host else zero.partition(settings, weights)  # elements
 
@@ -50,10 +49,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         inference_buffers=0,
         save_buffers=0,
         load=max(whole_load_peak(recipe, weights, settings.loaded_width), making_master_weights),
-        host_resident=settings.local_ranks
-        * (state.on_host + zero.offloaded_partition_bytes(settings, weights)),
-        host_load=settings.local_ranks * stored,
-        host_save=stored,  # rank 0 copies the weights to write them
+        host=zero_host.whole_model_footprint(settings, weights),
     )
 
 

@@ -5,7 +5,7 @@ from itertools import accumulate, repeat
 from operator import add
 
 from ckptlaunch.estimate.recipe import Recipe
-from ckptlaunch.estimate.strategies import replicated, zero
+from ckptlaunch.estimate.strategies import replicated, zero, zero_host
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
@@ -16,13 +16,13 @@ from ckptlaunch.estimate.strategies.footprint import (
 from ckptlaunch.estimate.strategies.strategy_settings import (
     StrategySettings,
     optimizer_state,
+    pinned_shards,
     stored_bytes,
     whole_load_peak,
 )
 from ckptlaunch.estimate.weights import Weights
 from ckptlaunch.spec.widths import SINGLE
 
-_CHECKPOINT_FILE = 5 * 10**9  # what each rank reads at a time under zero.Init
 _OTHER_MODULES_PER_BLOCK = 4  # beside its linear layers
 _HOOKS_PER_MODULE = 4  # before and after its forward and its backward
 
@@ -43,18 +43,14 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
     bucket_buffer = options.reduce_bucket_size * settings.reduce_width if options.contiguous_gradients else 0
 
     # The step takes one sub-group at a time: its fp32 gradient, beside a copy of it or the optimizer's temporaries.
-    sub_group = min(stepped_on_gpu, options.sub_group_size + weights.largest_trained // settings.shards)
+    sub_group = min(stepped_on_gpu, zero.largest_sub_group(settings, weights))
     step_temporaries = sub_group * (SINGLE + max(zero.step_temporary_width(settings), width))
 
     load = resident + 2 * weights.largest * settings.loaded_width  # one weight is whole while it is cut up
-    host_load = min(stored, _CHECKPOINT_FILE) + shard_on_host
-    if recipe.quant:  # zero.Init does not apply, so the model is whole until the engine starts
-        host_load = whole_load_peak(recipe, weights, settings.loaded_width)
-        if not settings.loads_on_host:
-            load = host_load
+    if recipe.quant:  # zero.Init does not apply, so the model is whole on the GPU until the engine shards it
+        load = whole_load_peak(recipe, weights, settings.loaded_width)
 
     one_pass = _pass(settings, weights, gradient_partition, bucket_buffer)
-    on_host = state.on_host + zero.offloaded_partition_bytes(settings, weights) + shard_on_host
     return Footprint(
         weights=resident,
         optimizer=state.on_gpu + master_weights,
@@ -66,9 +62,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         inference_buffers=max(one_pass.forward.buffers) - bucket_buffer,
         save_buffers=weights.largest * recipe.widths.weights,
         load=load,
-        host_resident=settings.local_ranks * on_host,
-        host_load=settings.local_ranks * host_load,
-        host_save=stored,  # rank 0 collects the 16-bit weights
+        host=zero_host.sharded_model_footprint(settings, weights),
     )
 
 
@@ -146,11 +140,12 @@ def frozen_footprint(settings: StrategySettings, weights: Weights, *, is_referen
     model = replicated.frozen_bytes(settings, weights)
     shard = model // settings.shards
     running_and_prefetched = 2 * weights.largest * settings.recipe.widths.weights
+    on_host = settings.local_ranks * pinned_shards(settings, weights) if settings.weights_on_host else 0
     return FrozenFootprint(
         weights=0 if settings.weights_on_host else shard,
         gathered=running_and_prefetched,
-        host_resident=settings.local_ranks * shard if settings.weights_on_host else 0,
-        host_load=model,
+        host_resident=on_host,
+        host_load=on_host + zero_host.partitioned_loading_peak(settings, weights),
     )
 
 

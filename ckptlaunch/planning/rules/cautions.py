@@ -1,16 +1,12 @@
 """What the user should hear about a job whatever its layout: faults in it, and caveats of its estimate."""
 
-from ckptlaunch.common.units import GIB, gib
-from ckptlaunch.estimate.memory import Memory
+from ckptlaunch.common.units import gib
 from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.estimate.workload import attention_used
-from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.optimizers import UNMODELLED
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule, rules_in
-
-_USUAL_HOST_MEMORY_PER_GPU = 64 * GIB
 
 
 @job_rule("error")
@@ -170,30 +166,15 @@ def overrides_not_covered(case: Case) -> Problems:
 
 
 @caveat
-def quantised_on_host(case: Case) -> Problems:
-    """A 4-bit model that one card cannot hold whole."""
-    if case.memory and case.memory.loads_on_host:
-        yield Problem(
-            "The 4-bit model is larger than one card, so each rank quantises it on the host's cores. For a large "
-            "model that can take most of an hour"
-        )
-
-
-@caveat
 def unusual_host_memory(case: Case) -> Problems:
     """A job that needs more RAM than such a node usually has."""
     memory = case.memory
-    if memory and needs_unusual_host_memory(memory, case.spec.machine):
+    if memory and memory.needs_unusual_host:
         phase = max(memory.host_phases, key=memory.host_phases.__getitem__)
         yield Problem(
             f"A node needs {gib(memory.host_bytes)} of host memory ({phase})",
             flag_fix="Give --host-memory to plan within yours.",
         )
-
-
-def needs_unusual_host_memory(memory: Memory, machine: Machine) -> bool:
-    usual = _USUAL_HOST_MEMORY_PER_GPU * machine.gpus_per_node
-    return machine.host_memory is None and memory.host_bytes > usual
 
 
 CAUTIONS = rules_in(globals())
