@@ -159,6 +159,7 @@ def _launch(request: Request, screen: Screen, plan: Plan, script: Script, option
         plan, warnings = preflight(
             plan, request, script, node, ignore_fit=options["ignore_fit"], say=progress
         )
+        words = script_words(script, plan.spec, plan.origins, plan.shape)  # the plan may be a new one
     _present(screen, plan, script, warnings, options)
     launch = Run(
         request=request,

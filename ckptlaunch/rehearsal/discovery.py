@@ -9,9 +9,10 @@ from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job.job_files import StoredJob
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import parse_values
+from ckptlaunch.job.values import same_value
 from ckptlaunch.launch.script_flags import script_words
-from ckptlaunch.libraries.script import Script
-from ckptlaunch.libraries.trainer_table import TRAINER_DEFAULTS
+from ckptlaunch.libraries.script import Script, read_script
+from ckptlaunch.libraries.trainer_table import TRAINER_DEFAULTS, readable_job_keys
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.request import Request
@@ -87,6 +88,7 @@ def discovered(
         notes.append(f"The script's steps could not be traced, so the plan rests on the formula alone. {why}")
 
     keys = {key: value for key, value in keys.items() if not _is_left_to_the_user(key, value, request)}
+    keys = _without_echoes(keys, script, words)
     notes = [note for note in notes if "seq_len" in keys or not note.startswith("seq_len")]
     seen = replace(
         request,
@@ -136,6 +138,18 @@ def _outline(request: Request, without_gpus: str) -> Resolution:
 def _is_left_to_the_user(key: str, value: Any, request: Request) -> bool:
     is_asked_for = key in request.origins and request.origins[key].is_demand
     return is_asked_for and (key in _DESCRIPTIONS or value == _UNSET.get(key))
+
+
+def _without_echoes(keys: Mapping[str, Any], script: Script, words: list[str]) -> dict[str, Any]:
+    """Leaves out what the script showed only because we passed it as a flag, so that the launch passes it too."""
+    own, passed = readable_job_keys(script.settings), readable_job_keys(read_script(words).settings)
+
+    def is_an_echo(key: str, shown: Any) -> bool:
+        if key not in passed or own.get(key) == passed[key]:
+            return False
+        return key == "lora_targets" or same_value(key, passed[key], shown)  # PEFT spells all-linear out
+
+    return {key: shown for key, shown in keys.items() if not is_an_echo(key, shown)}
 
 
 def _extras(

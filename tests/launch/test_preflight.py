@@ -135,7 +135,7 @@ def test_trls_fused_loss_needs_a_compiler_and_pythons_headers(gpus, monkeypatch,
     monkeypatch.setenv("CC", "absent-cc")
     monkeypatch.setattr("sysconfig.get_path", lambda _: str(tmp_path))
     with pytest.raises(InputError, match=r"(?s)needs absent-cc.*needs Python\.h"):
-        warnings(model="1b", trainer="trl")
+        warnings(model="1b", trainer="trl", versions={"trl": "1.20.0"})
     assert "Triton" not in warnings(model="1b")
 
 
