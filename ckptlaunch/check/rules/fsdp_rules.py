@@ -266,7 +266,7 @@ def lora_fsdp1_orig_params(launch: Launch) -> Faults:
         yield Fault(setting, message, "Set it to true, or use FSDP2.")
 
 
-@rule("warning", repaired_by_run=True)
+@rule("warning", repaired_by_run=True, weighed_by_plan=True)
 def fsdp1_resume_drops_adapters(launch: Launch) -> Faults:
     """From PEFT 0.20 on, a Trainer that resumes under FSDP1 loads none of its adapters, and gives no error."""
     is_affected = launch.fsdp is not None and launch.fsdp.version == 1 and launch.has_adapters
