@@ -1,5 +1,6 @@
 """Add the adapters that were asked for, or set the job's values on the script's own."""
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,7 +58,23 @@ def add_adapters(rank: Rank, model: Any) -> Any:
     in_fp32 = not rank.spec.layout.strategy.partitions_on_load
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # the ranks must start alike, whatever seeds the script set
-        return get_peft_model(model, config, autocast_adapter_dtype=in_fp32)
+        adapted = get_peft_model(model, config, autocast_adapter_dtype=in_fp32)
+    _give_way_to_own_adapters(rank, adapted)
+    return adapted
+
+
+def _give_way_to_own_adapters(rank: Rank, adapted: Any) -> None:
+    """A module that the script imports may add adapters of its own, which must not go on top of these."""
+    ours = weakref.ref(adapted)
+
+    @patching.around("peft:PeftModel.__init__")
+    def adapt(init: Any, wrapper: Any, model: Any, peft_config: Any, *args: Any, **kwargs: Any) -> None:
+        if model is not None and model is ours():
+            rank.say("the script adds adapters itself, so they take the place of those that were added")
+            rank.added_adapters = False
+            model = model.unload()
+            peft_config.base_model_name_or_path = peft_config.base_model_name_or_path or model.name_or_path
+        init(wrapper, model, peft_config, *args, **kwargs)
 
 
 def lora_config(

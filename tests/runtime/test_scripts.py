@@ -4,6 +4,7 @@ import json
 
 import pytest
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.launching import Run
@@ -158,3 +159,30 @@ def test_trl_trainers_of_pairs_with_offload(tiny, tmp_path, trainer):
     assert run.each_rank("micro_batch") == [2, 2] or trainer == "dpo"
     assert min(run.each_rank("offloaded_bytes")) > 0
     assert run.losses[-1] < run.losses[0]
+
+
+ADAPTS_ELSEWHERE = """\
+import transformers
+from peft import LoraConfig, get_peft_model
+
+load = transformers.AutoModelForCausalLM.from_pretrained
+config = LoraConfig(r=4, target_modules=["q_proj", "v_proj"])
+transformers.AutoModelForCausalLM.from_pretrained = lambda *a, **k: get_peft_model(load(*a, **k), config)
+"""
+
+
+@pytest.mark.slow
+def test_adapters_from_an_imported_module_are_not_added_twice(tiny, described, tmp_path):
+    (tmp_path / "modelling.py").write_text(ADAPTS_ELSEWHERE)
+    source = HARD_CODED.read_text().replace("Path(__file__)", f"Path({str(HARD_CODED)!r})")
+    (tmp_path / "train.py").write_text(f"import modelling\n{source}")
+    Run(tmp_path, *described, "--mode", "lora", "train.py")
+    saved = load_file(tmp_path / "out" / "adapter_model.safetensors")
+    assert sorted(saved) == [
+        f"base_model.model.model.layers.{layer}.self_attn.{name}.lora_{half}.weight"
+        for layer in range(4)
+        for name in ("q_proj", "v_proj")
+        for half in "AB"
+    ]
+    config = json.loads((tmp_path / "out" / "adapter_config.json").read_text())
+    assert (config["r"], config["base_model_name_or_path"]) == (4, str(tiny / "model"))
