@@ -254,6 +254,8 @@ CASES = [
     Case("fsdp-mixed-dtypes", "error", (fsdp(2), f"{QLORA} --bf16 --bnb_4bit_quant_storage float32"),
          "float32", "bfloat16"),
     Case("fsdp1-resume-drops-adapters", "warning", (fsdp(1), "--mode lora"), "version: 1", "version: 2"),
+    Case("fsdp1-qlora-needs-autocast", "error", (fsdp(1), f"--trainer transformers {QLORA} --bf16 false"),
+         "false", "true"),
     Case("fsdp1-cannot-save-optimizer", "warning", (fsdp(1), "-- --optim adamw_8bit"),
          "8bit", "8bit --save_only_model"),
     Case("fsdp1-offload-drops-gradients", "error",

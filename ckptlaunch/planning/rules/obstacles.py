@@ -181,6 +181,19 @@ def fsdp_mixed_dtypes(case: Case) -> Problems:
 
 
 @job_rule("error")
+def fsdp1_qlora_needs_autocast(case: Case) -> Problems:
+    """QLoRA over 16-bit weights under FSDP1, with no mixed precision."""
+    training, layout = case.spec.training, case.spec.layout
+    has_fp32_adapters = training.quant in FOUR_BIT_QUANTS and not training.has_half_adapters
+    if layout.uses_fsdp1 and has_fp32_adapters and not training.is_mixed and layout.dtype != "fp32":
+        yield Problem(
+            "the Trainer has FSDP1 gather fp32 adapters in 16 bits, and nothing casts their inputs",
+            keys=("mixed_precision", "strategy"),
+            fix="Turn bf16 or fp16 on, or use FSDP2.",
+        )
+
+
+@job_rule("error")
 def peft_zero3_checkpoint_mode(case: Case) -> Problems:
     """Before DeepSpeed 0.19.3, adapters under ZeRO-3 need reentrant checkpointing."""
     training, layout = case.spec.training, case.spec.layout
