@@ -10,7 +10,8 @@ backward goes on. So each unit has these moments, and `_Turns` has a method for 
     backward         it runs, while the unit that runs next is prefetched, and the one that has just run is reduced
     after_backward   it is resharded, and its gradients are copied into the reduce input
 
-The backward peak is the fullest of the last three, over all units. `estimate.phases` adds up, at each:
+The backward peak is the fullest of the last three, over all units. The head is the exception: its `backward` is
+part of the loss phase. `estimate.phases` adds up, at each:
 
     the resident shards of the weights and of the optimizer's state  (`fsdp.footprint`)
     + the gradients of earlier passes and of the units that are done (`fsdp.pass_footprint`)
