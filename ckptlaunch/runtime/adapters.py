@@ -1,7 +1,7 @@
 """Add the adapters that were asked for, or set the job's values on the script's own."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -65,11 +65,11 @@ def add_adapters(rank: Rank, model: Any) -> Any:
 
 def _give_way_to_own_adapters(rank: Rank, adapted: Any) -> None:
     """A module that the script imports may add adapters of its own, which must not go on top of these."""
-    ours = weakref.ref(adapted)
+    ours: Callable[[], Any] = weakref.ref(adapted)
 
     @patching.around("peft:PeftModel.__init__")
     def adapt(init: Any, wrapper: Any, model: Any, peft_config: Any, *args: Any, **kwargs: Any) -> None:
-        if model is not None and model is ours():
+        if model is ours():
             rank.say("the script adds adapters itself, so they take the place of those that were added")
             rank.added_adapters = False
             model = model.unload()
