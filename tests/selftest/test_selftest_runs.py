@@ -11,6 +11,7 @@ import accuracy
 import pytest
 import torch
 
+from ckptlaunch.common.signals import handling_signals
 from ckptlaunch.estimate.margin import blas_workspace
 from ckptlaunch.hardware.gpus import GPUS
 from ckptlaunch.selftest import memory_survey
@@ -204,7 +205,9 @@ def test_a_launch_that_hangs_is_ended_and_fails(plant):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_every_launch_and_removes_the_scratch_folder(plant, scratch, number):
     plant("rank_hangs", "ddp-full")
-    process = subprocess.Popen([*COMMAND, *ON_CPU, "--only", "ddp-full"], env=launch_environment())
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    with handling_signals((signal.SIGINT,), sys.exit):
+        process = subprocess.Popen([*COMMAND, *ON_CPU, "--only", "ddp-full"], env=launch_environment())
     try:
         wait_for(lambda: len(list(scratch.glob("*/ddp-full/hanging-*"))) == 2)
         ranks = running_in(left_in(scratch)[0] / "ddp-full")
