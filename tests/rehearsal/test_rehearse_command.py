@@ -40,10 +40,11 @@ def test_a_rehearsal_reports_and_leaves_every_folder_untouched(tiny, here, warm_
     (here / "out" / "checkpoint-9" / "weights").write_text("a week of training")
     (here / "train.log").write_text("earlier\n")
     before = contents(here)
+    earlier = warm_process.other_children()  # an older torch keeps its compile workers from another test
     result = cli("rehearse", SCRIPTS / "hard_coded_lora.py")
     assert result.exit_code == 0, result.stderr
     assert contents(here) == before
-    assert warm_process.other_children() == []
+    assert set(warm_process.other_children()) <= set(earlier)
     assert "tracing step 2" in result.stderr
     for expected in ("Fits", "Traced peak", "the formula alone gives", "backward", "model.layers."):
         assert expected in result.stdout
@@ -118,8 +119,9 @@ def test_a_script_that_needs_a_gpu_a_tracker_and_the_hub_rehearses_without_them(
     [(("--memory-limit", "20MiB"), "memory cap"), (("--time-limit", "0.2"), "time limit of 0.2 s")],
 )
 def test_a_limit_ends_the_rehearsal(here, warm_process, limit, said):
+    earlier = warm_process.other_children()
     assert said in refusal("rehearse", *limit, *loop_with(here, "import time; time.sleep(60)"))
-    assert warm_process.other_children() == []
+    assert set(warm_process.other_children()) <= set(earlier)
 
 
 def test_bad_input_is_refused_before_the_script_runs(here):
