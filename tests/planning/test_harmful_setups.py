@@ -103,3 +103,22 @@ def test_fp16_qlora_is_not_planned_where_an_old_trl_would_fail_at_step_1():
     assert "pip install -U trl" in refusal("plan", *job, "trl=1.17.1", "--strategy", "single")
     assert plan_json(*job, "trl=1.17.1")["job"]["backend"] == "deepspeed"
     assert plan_json(*job, "trl=1.20.0")["job"]["strategy"] == "single"
+
+
+def most_host_gib(*flags):
+    memory = json.loads(cli("plan", "--json", *flags).stdout)["memory"]
+    return max(size for key, size in memory.items() if key.startswith("host_bytes")) / 2**30
+
+
+def test_the_plan_shows_a_copy_of_fused_experts_for_each_rank():
+    experts_gib = 48 * 128 * 3 * 2048 * 768 * 2 / 2**30
+    job = ("--model", "Qwen/Qwen3-30B-A3B", "--mode", "lora", "--gpus", 8, "--gpu-type", "a100-40gb")
+    assert most_host_gib(*job, "--strategy", "fsdp") > 8 * experts_gib
+
+
+def test_the_plan_shows_the_rounding_of_pinned_shards():
+    pinned_gib, moments_gib = 107.9, 56.7
+    job = ("--model", "Qwen/Qwen2.5-7B", "--mode", "full", "--gpus", 2, "--gpu-type", "rtx-4090")
+    assert (
+        most_host_gib(*job, "--strategy", "fsdp", "--offload", "optimizer,params") > pinned_gib + moments_gib
+    )
