@@ -118,7 +118,6 @@ def test_the_plan_shows_a_copy_of_fused_experts_for_each_rank():
 
 def test_the_plan_shows_the_rounding_of_pinned_shards():
     pinned_gib, moments_gib = 107.9, 56.7
-    job = ("--model", "Qwen/Qwen2.5-7B", "--mode", "full", "--gpus", 2, "--gpu-type", "rtx-4090")
-    assert (
-        most_host_gib(*job, "--strategy", "fsdp", "--offload", "optimizer,params") > pinned_gib + moments_gib
-    )
+    offloaded = {"strategy": "fsdp", "offload": ["optimizer", "params"]}
+    plan = make_plan(Job(model="Qwen/Qwen2.5-7B", mode="full", gpus=2, gpu_type="rtx-4090", **offloaded))
+    assert plan.memory.host_phases["training"] / 2**30 > pinned_gib + moments_gib
