@@ -11,6 +11,7 @@ from ckptlaunch.job.choices import PEFT_DEFAULT_TARGETS
 from ckptlaunch.job.schema import parse_value, spelled
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.spec.training import Training
 
 # LoraConfig's fields, by job key.
 _NUMBERS = {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
@@ -46,14 +47,7 @@ def add_adapters(rank: Rank, model: Any) -> Any:
         "the script will save an adapter, not a whole model"
     )
     rank.added_adapters = True
-    config = lora_config(
-        model,
-        rank=training.lora_rank,
-        alpha=training.lora_alpha,
-        dropout=training.lora_dropout,
-        targets=training.lora_targets,
-        modules_to_save=training.lora_modules_to_save,
-    )
+    config = lora_config_for(training, model)
     # ZeRO-3 cannot gather fp32 adapters together with 16-bit weights.
     in_fp32 = not rank.spec.layout.strategy.partitions_on_load
     with torch.random.fork_rng(devices=[]):
@@ -75,6 +69,17 @@ def _give_way_to_own_adapters(rank: Rank, adapted: Any) -> None:
             model = model.unload()
             peft_config.base_model_name_or_path = peft_config.base_model_name_or_path or model.name_or_path
         init(wrapper, model, peft_config, *args, **kwargs)
+
+
+def lora_config_for(training: Training, model: Any) -> Any:
+    return lora_config(
+        model,
+        rank=training.lora_rank,
+        alpha=training.lora_alpha,
+        dropout=training.lora_dropout,
+        targets=training.lora_targets,
+        modules_to_save=training.lora_modules_to_save,
+    )
 
 
 def lora_config(

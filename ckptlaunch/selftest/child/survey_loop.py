@@ -11,7 +11,7 @@ import transformers
 from ckptlaunch import Job, make_plan
 from ckptlaunch.common.own_files import read_json
 from ckptlaunch.common.writing import write_report
-from ckptlaunch.runtime.adapters import lora_config
+from ckptlaunch.runtime.adapters import lora_config_for
 from ckptlaunch.runtime.blocks import find_blocks
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
 from ckptlaunch.runtime.loading import quantisation_config
@@ -40,27 +40,14 @@ def _build(spec: Spec, settings: dict[str, Any]) -> Any:
             quantization_config=quantisation_config(spec),
         )
     if training.has_adapters:
-        model = _with_adapters(spec, model)
+        from peft import get_peft_model
+
+        model = get_peft_model(model, lora_config_for(training, model))
     blocks = find_blocks(model)
     if layers := spec.layout.checkpointed_layers(len(blocks)):
         offload = spec.layout.offload.activations
         checkpoint_blocks(blocks[:layers], offload=offload, keep_last=layers == len(blocks))
     return model.train()
-
-
-def _with_adapters(spec: Spec, model: Any) -> Any:
-    from peft import get_peft_model
-
-    training = spec.training
-    config = lora_config(
-        model,
-        rank=training.lora_rank,
-        alpha=training.lora_alpha,
-        dropout=training.lora_dropout,
-        targets=training.lora_targets,
-        modules_to_save=training.lora_modules_to_save,
-    )
-    return get_peft_model(model, config)
 
 
 def _optimizer(spec: Spec, model: Any) -> Any:
