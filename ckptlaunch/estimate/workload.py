@@ -67,7 +67,7 @@ def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) 
         padded=spec.padded,
         attention=attention_used(training, shape),
         has_flash_kernel=spec.machine.gpu.has_flash_attention,
-        loss=_loss_code(training, shape),
+        loss=_loss_code(spec, shape),
         keep_logits=training.keep_logits,
         fused_norms=spec.relies_on_hub_kernels and not shape.is_traced,
         reentrant=spec.layout.reentrant,
@@ -87,13 +87,14 @@ def attention_used(training: Training, shape: ModelShape) -> Attention:
     return training.attention
 
 
-def _loss_code(training: Training, shape: ModelShape) -> LossCode:
+def _loss_code(spec: Spec, shape: ModelShape) -> LossCode:
+    training = spec.training
     if training.task.objective is Objective.SEQUENCE_SCORE:
         return "score"
     if training.task.objective is Objective.DIVERGENCE:
         return "divergence"
-    if training.loss == "fused":
-        return "liger" if training.uses_liger else "tiled"
+    if spec.fused_loss:
+        return "tiled" if spec.fused_loss == "trl" else "liger"
     if training.has("loss_shifts_labels"):
         return "cross_entropy"
     return _transformers4_loss(training, shape)

@@ -7,9 +7,11 @@ from typing import Literal
 Mode = Literal["full", "lora", "qlora"]
 Dtype = Literal["bf16", "fp16", "fp32"]
 Precision = Literal["bf16", "fp16", "no"]
-Attention = Literal["sdpa", "flash", "eager"]
+Attention = Literal["sdpa", "flash", "flash3", "eager"]
 TrainerKind = Literal["transformers", "trl", "custom"]
-Loss = Literal["plain", "fused"]
+Loss = Literal["plain", "fused", "half"]  # half: written by hand, on the 16-bit logits
+FusedLoss = Literal["torch", "trl", "liger"]  # whose code a fused loss is
+CheckpointFormat = Literal["full", "sharded"]
 Kernels = Literal["none", "hub", "liger"]
 Quant = Literal["nf4", "fp4", "int8", "gptq", "awq"]
 Checkpointing = Literal["none", "full"] | int  # or a number of layers

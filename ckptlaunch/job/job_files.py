@@ -13,6 +13,8 @@ DEFAULT_JOB_FILE = Path("ckptlaunch.yaml")
 PLAN_FORMAT = 1
 _MOST_PROBLEMS = 10  # in one message
 _KEYS_WITH_TYPED_VALUES = ("accelerate", "deepspeed")  # passed on to the libraries as they stand
+# What a plan meant that was written when these keys did not exist.
+_BEFORE_IT_WAS_SEARCHED = {"mlp_tiles": 1, "context_parallel": 1, "checkpoint_format": "full"}
 
 
 def data_folder(name: str) -> Path:
@@ -58,7 +60,12 @@ def _plan_job(document: Document) -> StoredJob:
     _refuse_other_format(document)
     values = _clean(document, ("job",))
     sources = section(document.data, "sources")
-    return StoredJob(values, {key: _origin_named(sources.get(key)) for key in values})
+    origins = {key: _origin_named(sources.get(key)) for key in values}
+    if sources:  # a plan that was written by hand leaves open whatever it does not name
+        unnamed = {key: value for key, value in _BEFORE_IT_WAS_SEARCHED.items() if key not in sources}
+        values = unnamed | values
+        origins = dict.fromkeys(unnamed, Origin.PLANNER) | origins
+    return StoredJob(values, origins)
 
 
 def _refuse_other_format(document: Document) -> None:

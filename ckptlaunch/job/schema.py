@@ -10,6 +10,7 @@ from ckptlaunch.common.units import GIB
 from ckptlaunch.job import values
 from ckptlaunch.job.choices import (
     Attention,
+    CheckpointFormat,
     Checkpointing,
     Dtype,
     Kernels,
@@ -26,6 +27,7 @@ from ckptlaunch.job.values import Parser, boolean, choice, count
 MAX_TOKENS = 2**24
 MAX_GPUS = 2**17
 MAX_BATCH = 2**24
+MAX_TILES = 2**10
 
 _FLOATS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 _NO_PRECISION = dict.fromkeys(("false", "none", "off", "fp32"), "no")
@@ -83,7 +85,9 @@ class Job:
     master_weights: bool | None = _key(boolean, "Keep trainable weights and optimizer state in fp32. [true]")
     mixed_precision: Precision | None = _key(_precision, "bf16, fp16 or no. [the GPU's best]")
     optimizer: str | None = _key(values.lower_case_text, "A name from TrainingArguments.optim.", "optim")
-    attention: Attention | None = _key(_attention, "sdpa, flash or eager. [sdpa]", "attn_implementation")
+    attention: Attention | None = _key(
+        _attention, "sdpa, flash, flash3 or eager. [sdpa]", "attn_implementation"
+    )
     padded: bool | None = _key(boolean, "Batches may hold padding. [true above a micro-batch of 1]")
     trainer: TrainerKind | None = _key(
         choice(*get_args(TrainerKind)), "transformers, trl or custom (your own loop)."
@@ -91,8 +95,8 @@ class Job:
     uses_accelerate: bool | None = _key(
         boolean, "The script trains through an Accelerator or a Trainer. [true]"
     )
-    loss: Loss | None = _key(_loss, "plain or fused. [the trainer's]")
     kernels: Kernels | None = _key(choice(*get_args(Kernels)), "none, hub or liger. [what the run would use]")
+    compile: bool | None = _key(boolean, "Run the blocks under torch.compile. Never chosen.", "torch_compile")
     keep_logits: bool | None = _key(boolean, "The loop holds the model's output through backward.")
     lora_rank: int | None = _key(count(1, 2**16), "The adapters' rank. [16]", "lora_r")
     lora_alpha: float | None = _key(values.positive, "The adapters' scale. [32]")
@@ -103,6 +107,14 @@ class Job:
     lora_modules_to_save: tuple[str, ...] | None = _key(
         values.names, "Modules trained whole, such as lm_head."
     )
+    lora_dora: bool | None = _key(boolean, "The adapters are DoRA's.", "use_dora")
+    adapter_dtype: Dtype | None = _key(_dtype, "What the adapters are kept in. [the libraries' rule]")
+    labels: int | None = _key(count(1, 2**24), "Outputs of a classifier's head. [2]", "num_labels")
+    images: int | None = _key(count(0, 2**16), "Images in a sample. Their tokens count within seq_len. [0]")
+    image_pixels: int | None = _key(
+        count(1, 2**32), "Pixels in the largest image. [the processor's]", "max_pixels"
+    )
+    train_vision: bool | None = _key(boolean, "The vision tower is trained too. [by mode]")
     quant: Quant | None = _key(choice(*get_args(Quant)), _one_of(get_args(Quant)), "bnb_4bit_quant_type")
     double_quant: bool | None = _key(
         boolean, "Quantise the 4-bit scales too. [true]", "bnb_4bit_use_double_quant"
@@ -158,6 +170,12 @@ class Job:
     offload: tuple[str, ...] | None = _key(values.offloads, "Any of activations, optimizer, params; or none.")
     offload_overlap: bool | None = _key(boolean, "Copy offloaded activations under compute. [true]")
     sync_each_batch: bool | None = _key(boolean, "Reduce gradients on every pass, not once a step.")
+    loss: Loss | None = _key(_loss, "plain, fused, or half for your own on 16-bit logits.")
+    mlp_tiles: int | None = _key(count(1, MAX_TILES), "Pieces along the sequence in which each MLP runs.")
+    context_parallel: int | None = _key(count(1, MAX_GPUS), "GPUs that share each sequence.", "cp_size")
+    checkpoint_format: CheckpointFormat | None = _key(
+        choice(*get_args(CheckpointFormat)), "full, or sharded: each rank saves its own part."
+    )
     ddp_bucket_view: bool | None = _key(
         boolean, "Keep DDP's gradients inside its buckets.", "gradient_as_bucket_view"
     )

@@ -20,6 +20,7 @@ class Task:
     trl_trainers: tuple[str, ...]  # the classes that are estimated as this task
     objective: Objective = Objective.TOKEN_LIKELIHOOD
     sequences_per_sample: int = 1
+    usual_labels: int = 0  # the outputs of its scoring head, unless the job says otherwise
     split_is_free: bool = False  # the result is known not to depend on how the batch is split into passes
     has_fused_loss: bool = False
     has_reference: bool = False  # each batch also goes through the model as it was before training
@@ -48,6 +49,7 @@ CLASSIFICATION = Task(
     name="classify",
     trl_trainers=(),
     objective=Objective.SEQUENCE_SCORE,
+    usual_labels=2,
     split_is_free=True,
 )
 UNMODELLED_TASK = Task(
@@ -86,6 +88,7 @@ _TABLE = (
         name="reward",
         trl_trainers=("RewardTrainer",),
         objective=Objective.SEQUENCE_SCORE,
+        usual_labels=1,
         sequences_per_sample=2,
     ),
     DISTILLATION,

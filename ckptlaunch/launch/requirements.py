@@ -37,8 +37,10 @@ def missing_libraries(spec: Spec, script: Script) -> Iterator[str]:
         needs[library] = f"optimizer {training.optimizer}"
     if strategy.uses_deepspeed:
         needs["deepspeed"] = f"strategy {strategy.name}"
-    if training.liger_arguments:
-        needs["liger_kernel"] = "A fused loss with this trainer" if training.uses_liger else "kernels liger"
+    if spec.liger_arguments:
+        needs["liger_kernel"] = (
+            "A fused loss with this trainer" if spec.fused_loss == "liger" else "kernels liger"
+        )
     if training.attention == "flash" and installed().keys().isdisjoint(("kernels", "flash_attn_3")):
         needs["flash_attn"] = "attention flash"
     for library, purpose in needs.items():
@@ -93,7 +95,9 @@ def _uses_triton(spec: Spec, script: Script) -> bool:
     """Liger, TRL's fused loss and `torch.compile` all run Triton's kernels on a GPU."""
     training = spec.training
     compiles = (
-        training.loss == "fused" or training.kernels == "liger" or is_on(script.settings, "torch_compile")
+        spec.fused_loss in ("trl", "liger")
+        or training.kernels == "liger"
+        or is_on(script.settings, "torch_compile")
     )
     return compiles and not spec.machine.on_cpu
 

@@ -40,7 +40,9 @@ ARGUMENTS = {
     "seq_len": Argument("max_length", ("max_seq_length", "model_max_length", "block_size")),
     "dtype": Argument("dtype", ("torch_dtype",), spellings=TORCH_DTYPES, in_model_config=True),
     "attention": Argument(
-        "attn_implementation", spellings={"flash": "flash_attention_2"}, in_model_config=True
+        "attn_implementation",
+        spellings={"flash": "flash_attention_2", "flash3": "flash_attention_3"},
+        in_model_config=True,
     ),
     "optimizer": Argument("optim"),
     "micro_batch": Argument("per_device_train_batch_size"),

@@ -24,6 +24,7 @@ OLDEST = {
 # is not known, the side of the gap that needs more memory is taken.
 _SINCE = {
     "fused_adamw_by_default": ("torch", "2.8"),
+    "linear_cross_entropy": ("torch", "2.13"),  # with options that run it in chunks
     "shared_loss_function": ("transformers", "4.46"),  # 16-bit logits outlive their fp32 copy
     "loss_shifts_labels": ("transformers", "4.49"),  # before, it shifted a copy of the logits
     "sdpa_groups_queries": ("transformers", "4.54"),  # before, K and V were always expanded

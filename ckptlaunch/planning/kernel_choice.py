@@ -21,7 +21,12 @@ def fill_kernels_and_loss(draft: Draft, gpu: Gpu) -> None:
     can_fuse = trl_fuses or draft["kernels"] == "liger"
     draft.default("loss", "fused" if can_fuse and task_named(draft["task"]).has_fused_loss else "plain")
     # A hand-written loop may take a fused loss from anywhere.
-    if draft["loss"] == "fused" and not trl_fuses and draft["trainer"] != "custom":
+    is_torchs = (
+        draft["kernels"] is not None
+        and draft.origins["loss"].is_demand
+        and versions.has("linear_cross_entropy", draft["versions"])
+    )
+    if draft["loss"] == "fused" and not (trl_fuses or is_torchs) and draft["trainer"] != "custom":
         _pair_ligers_loss_with_its_layers(draft)
 
     why_not_hub = _why_not_hub(draft, gpu)

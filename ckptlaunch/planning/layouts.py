@@ -80,6 +80,10 @@ def _needs_fp32_weights(placed: Spec, shape: ModelShape | None) -> bool:
 
 def _strategies(spec: Spec, pins: Pins) -> list[Strategy]:
     strategies = [strategy for strategy in STRATEGIES.values() if _is_useful(strategy, spec)]
+    if spec.layout.context_parallel > 1:
+        strategies = [
+            strategy for strategy in strategies if strategy.uses_fsdp and not strategy.shards_within_node
+        ]
     if pins.strategy:
         strategies = [pins.strategy]
     elif pins.backend:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckptlaunch.common.errors import InputError
 from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.hardware.visible_gpus import visible_devices
@@ -70,7 +71,7 @@ def resolve(
     fill_training(draft, shape, gpu)
     if has_overrides:
         override_pins.refuse_unworkable_overrides(draft)
-    mesh = Mesh.over(draft["gpus"])
+    mesh = _widest_mesh(draft)
     fill_global_batch(draft, mesh, request.script_batch)
 
     spec = spec_from_keys(_plainest_layout(draft, mesh, gpu, shape) | draft.values)
@@ -84,6 +85,14 @@ def resolve(
         notes=tuple(draft.notes),
         overridden=tuple(draft.overridden),
     )
+
+
+def _widest_mesh(draft: Draft) -> Mesh:
+    """The ranks as they share the batch, unless the search has them share sequences."""
+    gpus, context = draft["gpus"], draft["context_parallel"] or 1
+    if gpus % context:
+        raise InputError(f"context_parallel ({context}) must divide gpus ({gpus}). Change one of them.")
+    return Mesh.over(gpus, context=context)
 
 
 def _adapts_fused_experts(spec: Spec, shape: ModelShape) -> bool:
@@ -116,6 +125,9 @@ def _plainest_layout(draft: Draft, mesh: Mesh, gpu: Gpu, shape: ModelShape | Non
         "activation_checkpointing": "full" if offloads_activations else "none",
         "offload": (),
         "sync_each_batch": False,
+        "mlp_tiles": 1,
+        "context_parallel": 1,
+        "checkpoint_format": "full",
         "dtype": _usual_dtype(draft, gpu, shape),
     }
 

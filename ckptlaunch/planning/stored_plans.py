@@ -20,6 +20,7 @@ _WORKED_OUT_FROM = {
     "quant": ("model", "mode"),
     "double_quant": ("model",),
     "lora_dropout": ("model", "mode", "lora_targets", "versions"),
+    "train_vision": ("mode", "model", "quant", "lora_targets"),
     "optimizer": ("versions", "deepspeed"),
     "fsdp_version": ("optimizer", "accelerate"),
     "loss": ("trainer", "task", "teacher", "versions", "kernels"),

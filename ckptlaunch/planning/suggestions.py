@@ -98,7 +98,7 @@ def _loosened_pins(spec: Spec, pins: Pins) -> Iterator[Idea]:
 
 def _leaner_kernels(spec: Spec) -> Iterator[Idea]:
     training = spec.training
-    if training.loss == "plain" and training.task.has_fused_loss:
+    if spec.layout.loss == "plain" and training.task.has_fused_loss:
         yield {"loss": "fused"}, "a fused loss never holds the whole logits"
     if training.attention == "eager":
         yield {"attention": "sdpa"}, "SDPA never holds the attention scores"

@@ -33,6 +33,9 @@ _CONSTANTS: dict[str, Any] = {
     "lora_targets": ALL_LINEAR,
     "lora_dropout": 0.05,
     "lora_modules_to_save": (),
+    "lora_dora": False,
+    "images": 0,
+    "compile": False,
     "kbit_upcast": False,
     "extra_memory": 0,
     "extra_resident": 0,
@@ -67,6 +70,7 @@ def fill_training(draft: Draft, shape: ModelShape | None, gpu: Gpu) -> None:
     """Fills in the defaults that depend on the model, the GPU or other keys."""
     draft.default("task", DISTILLATION.name if draft["teacher"] else SUPERVISED.name)
     _fill_mode(draft, shape)
+    draft.default("train_vision", draft["mode"] == "full")
     _fill_precision(draft, gpu)
     draft.default("optimizer", default_optimizer(draft["versions"]))
     draft.default("fsdp_version", usual_fsdp_version(draft))

@@ -51,9 +51,9 @@ def traceable(plan: Plan) -> Plan:
     nearest: dict[str, Any] = {"strategy": strategy.rehearsal_stand_in or strategy.name, "offload": ()}
     if training.quant not in (None, *FOUR_BIT_QUANTS):
         nearest |= {"quant": "nf4", "double_quant": False}
-    if training.liger_arguments or training.kernels == "hub":
+    if plan.spec.liger_arguments or training.kernels == "hub":
         nearest["kernels"] = "none"
-    if training.uses_liger:
+    if plan.spec.fused_loss == "liger":
         nearest["loss"] = "plain"
     if find_optimizer(training.optimizer).paged:
         nearest["optimizer"] = "adamw_bnb_8bit" if "8bit" in training.optimizer else "adamw_torch_fused"

@@ -35,7 +35,7 @@ def loop_must_set(spec: Spec) -> Iterator[str]:
         f"a batch of {layout.micro_batch} a rank, {spec.grad_accum} pass(es) a step, "
         f"and the optimizer {training.optimizer}"
     )
-    if training.loss == "fused":
+    if layout.loss == "fused":
         yield "a fused loss, such as Liger's"
     if training.kernels == "liger":
         yield "Liger's layers"

@@ -94,9 +94,7 @@ def _trainer_options(plan: Plan) -> Arguments:
     elif layout.strategy.uses_fsdp and spec.grad_accum > 1:
         why = "gradients are reduced once a step; the plan counts them whole in between"
         yield RenderedArgument("accelerator_config", accumulation, why)
-    yield from _because(
-        "the job's kernels; they need the liger-kernel package", spec.training.liger_arguments
-    )
+    yield from _because("the job's kernels; they need the liger-kernel package", spec.liger_arguments)
 
 
 def _trl_model(spec: Spec) -> Arguments:

@@ -111,7 +111,7 @@ def _training(rank: Rank, own: LiveArguments) -> dict[str, Any]:
 
 def _liger(rank: Rank, own: LiveArguments) -> dict[str, Any]:
     if "kernels" not in own.values:
-        return rank.spec.training.liger_arguments
+        return rank.spec.liger_arguments
     if rank.settle("kernels", "liger", explicit=True) != "liger":
         return {LIGER: False}
     rank.confirm("loss", own.values["loss"])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ckptlaunch.job.choices import Checkpointing, Dtype, Offload
+from ckptlaunch.job.choices import CheckpointFormat, Checkpointing, Dtype, Loss, Offload
 from ckptlaunch.job.strategies import Strategy
 
 FOLLOWS_MICRO_BATCH: Literal["follows micro_batch"] = "follows micro_batch"
@@ -33,6 +33,10 @@ class Layout:
     offload: Offload
     sync_each_batch: bool
     dtype: Dtype  # under mixed precision this decides only where the master weights are kept
+    loss: Loss
+    mlp_tiles: int
+    context_parallel: int
+    checkpoint_format: CheckpointFormat
 
     # These are the user's, or defaults.
     fsdp_version: Literal[1, 2]

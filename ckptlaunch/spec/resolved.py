@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from ckptlaunch.hardware.machine import Machine
-from ckptlaunch.job.choices import Dtype
+from ckptlaunch.job.choices import Dtype, FusedLoss
 from ckptlaunch.job.strategies import Backend
 from ckptlaunch.job.withholding import Withheld, withhold_secrets
+from ckptlaunch.libraries.trainer_table import liger_switches
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, Layout
 from ckptlaunch.spec.mesh import Mesh
 from ckptlaunch.spec.training import Training
@@ -66,14 +67,16 @@ class Spec:
 
     @cached_property
     def mesh(self) -> Mesh:
-        machine, strategy = self.machine, self.layout.strategy
-        if not strategy.is_sharded:
-            return Mesh.over(machine.gpus, replicate=machine.gpus)
-        if self.layout.uses_fsdp2 and (replicas := self.overrides.fsdp2_replicas):
-            return Mesh.over(machine.gpus, replicate=replicas)
-        if strategy.shards_within_node:
-            return Mesh.over(machine.gpus, replicate=machine.nodes)
-        return Mesh.over(machine.gpus)
+        return Mesh.over(self.machine.gpus, replicate=self._replicas, context=self.layout.context_parallel)
+
+    @property
+    def _replicas(self) -> int:
+        machine, layout = self.machine, self.layout
+        if not layout.strategy.is_sharded:
+            return machine.gpus // layout.context_parallel
+        if layout.uses_fsdp2 and (replicas := self.overrides.fsdp2_replicas):
+            return replicas
+        return machine.nodes if layout.strategy.shards_within_node else 1
 
     @property
     def launched_backend(self) -> Backend | None:
@@ -120,6 +123,24 @@ class Spec:
         if self.layout.eval_batch == FOLLOWS_MICRO_BATCH:
             return self.layout.micro_batch
         return self.layout.eval_batch
+
+    @property
+    def fused_loss(self) -> FusedLoss | None:
+        """Whose code the loss is, if it is fused. A hand-written loop brings its own, which is taken for Liger's."""
+        training = self.training
+        if self.layout.loss != "fused":
+            return None
+        if training.uses_trl and training.has("trl_fused_head"):
+            return "trl"
+        return "liger" if training.kernels == "liger" or training.is_own_loop else "torch"
+
+    @property
+    def liger_arguments(self) -> dict[str, Any]:
+        """Those by which a Trainer applies Liger as this job has it. TRL decides about Liger's loss by itself."""
+        training = self.training
+        if training.kernels != "liger" or training.is_own_loop:
+            return {}
+        return liger_switches(with_its_loss=self.layout.loss == "fused" or training.uses_trl)
 
     @property
     def hub_kernels_in_doubt(self) -> str | None:

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
 
 from ckptlaunch.job.choices import (
     CALIBRATED_QUANTS,
     Attention,
+    Dtype,
     Kernels,
-    Loss,
     Mode,
     Precision,
     Quant,
@@ -17,7 +15,6 @@ from ckptlaunch.job.choices import (
 )
 from ckptlaunch.job.tasks import Task
 from ckptlaunch.libraries import versions
-from ckptlaunch.libraries.trainer_table import liger_switches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +37,8 @@ class Training:
     mixed_precision: Precision
     optimizer: str
     attention: Attention
-    loss: Loss
     kernels: Kernels
+    compile: bool
     uses_accelerate: bool  # if not, the layout is the script's own, and is only described
     keep_logits: bool
 
@@ -50,6 +47,14 @@ class Training:
     lora_targets: tuple[str, ...]
     lora_dropout: float
     lora_modules_to_save: tuple[str, ...]
+    lora_dora: bool
+    adapter_dtype: Dtype | None  # None: as PEFT and TRL leave them
+
+    labels: int | None  # None: the task's usual number. Read it through `head_outputs`
+
+    images: int
+    image_pixels: int | None  # None: the most that the model's processor lets through
+    train_vision: bool
 
     quant: Quant | None  # None unless the mode is qlora
     double_quant: bool
@@ -89,21 +94,21 @@ class Training:
         """Whether the batch may be split into other passes than the script's own."""
         return self.task.split_is_free and not self.is_own_loop
 
-    @cached_property
-    def uses_liger(self) -> bool:
-        """Whether the loss is liger-kernel's. That is what a fused loss means, unless TRL fuses it itself."""
-        return self.loss == "fused" and not (self.uses_trl and self.has("trl_fused_head"))
+    @property
+    def head_outputs(self) -> int:
+        """The scores that a classifier or a reward model gives."""
+        return self.labels or self.task.usual_labels
 
     @property
-    def liger_arguments(self) -> dict[str, Any]:
-        """Those by which a Trainer applies Liger as this job has it. TRL decides about Liger's loss by itself."""
-        if self.kernels != "liger" or self.is_own_loop:
-            return {}
-        return liger_switches(with_its_loss=self.loss == "fused" or self.uses_trl)
+    def uses_flash_attention(self) -> bool:
+        """Whether attention is one of FlashAttention's own kernels, as against SDPA's."""
+        return self.attention in ("flash", "flash3")
 
     @property
     def has_half_adapters(self) -> bool:
         """Whether the adapters are 16-bit. PEFT makes them fp32, and TRL casts them back over a quantised model."""
+        if self.adapter_dtype is not None:
+            return self.has_adapters and self.adapter_dtype != "fp32"
         casts_always = self.has("trl_casts_adapters") and not self.has("trl_casts_only_under_bf16")
         return self.is_quantised and self.uses_trl and (self.mixed_precision == "bf16" or casts_always)
 

@@ -52,7 +52,6 @@ def test_the_shells_switch_counts_and_is_given_as_the_reason(monkeypatch):
     [
         (("--gpu-type", "cpu"), "CPU ranks have no hub kernels"),
         (("--gpu-type", "h100", "--env", "USE_HUB_KERNELS=0"), "USE_HUB_KERNELS turns hub kernels off"),
-        (("--gpu-type", "h100", "--trainer", "transformers", "--loss", "fused"), "Use --kernels liger"),
     ],
 )
 def test_hub_kernels_that_cannot_be_had_are_refused(arguments, words):

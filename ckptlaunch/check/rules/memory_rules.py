@@ -69,7 +69,7 @@ def host_memory_exhausted(launch: Launch) -> Faults:
 def logits_dominate_memory(launch: Launch) -> Faults:
     """The logits take a large share of the GPU, which sharding and checkpointing do not reduce."""
     plan = launch.plan
-    if plan is None or plan.memory is None or plan.spec.training.loss != "plain":
+    if plan is None or plan.memory is None or plan.spec.layout.loss != "plain":
         return
     if (logits := plan.memory.parts.get("logits", 0)) > _LARGE_SHARE * plan.memory.capacity_bytes:
         message = f"The loss holds {gib(logits)} of logits, which sharding and checkpointing do not reduce."
