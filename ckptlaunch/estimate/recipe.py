@@ -23,6 +23,7 @@ class Adapters(NamedTuple):
     targets: tuple[str, ...]
     model_type: str  # decides PEFT's default targets
     dropout: bool
+    dora: bool  # each adapted linear layer also trains a magnitude for each output
     saved_modules: tuple[str, ...]  # PEFT trains a whole copy of each
     reach_fused_experts: bool
 
@@ -70,7 +71,7 @@ class Recipe(NamedTuple):
     full: bool  # every weight is trained
     adapters: Adapters | None
     quant: Quantization | None
-    scores: bool  # a reward model: a one-output head in place of the vocabulary's
+    labels: int  # the outputs of a classifier's or reward model's head; 0 for the vocabulary's head
     fused_experts: bool  # transformers 5 holds all of a block's experts in two 3-D tensors
 
     def trains(self, linear: Linear) -> bool:
@@ -84,6 +85,10 @@ class Recipe(NamedTuple):
 
     def fuses(self, experts: Experts) -> bool:
         return self.fused_experts or experts.always_fused
+
+    @property
+    def scores(self) -> bool:
+        return self.labels > 0
 
     @property
     def trains_head(self) -> bool:
@@ -107,7 +112,7 @@ class Recipe(NamedTuple):
 
     @property
     def head(self) -> Linear:
-        return Linear(_SCORE_HEAD, self.shape.hidden, 1) if self.scores else self.shape.head
+        return Linear(_SCORE_HEAD, self.shape.hidden, self.labels) if self.scores else self.shape.head
 
     @property
     def tied(self) -> bool:
@@ -132,7 +137,7 @@ def recipe_for(training: Training, shape: ModelShape, widths: Widths) -> Recipe:
         full=not training.has_adapters,
         adapters=_adapters(training, shape) if training.has_adapters else None,
         quant=_quantisation(training, shape),
-        scores=training.task.objective is Objective.SEQUENCE_SCORE,
+        labels=training.head_outputs if training.task.objective is Objective.SEQUENCE_SCORE else 0,
         fused_experts=training.has("fused_experts"),
     )
 
@@ -141,7 +146,7 @@ def frozen_recipe(trained: Recipe, shape: ModelShape) -> Recipe:
     """The recipe of a teacher or reference: loaded as the trained model is, and quantised only if its checkpoint is."""
     stored = shape.quantization
     quant = stored if stored and stored.stays_packed else None
-    return trained._replace(shape=shape, full=False, adapters=None, quant=quant, scores=False)
+    return trained._replace(shape=shape, full=False, adapters=None, quant=quant, labels=0)
 
 
 def _adapters(training: Training, shape: ModelShape) -> Adapters:
@@ -150,6 +155,7 @@ def _adapters(training: Training, shape: ModelShape) -> Adapters:
         targets=training.lora_targets,
         model_type=shape.model_type,
         dropout=training.lora_dropout > 0,
+        dora=training.lora_dora,
         saved_modules=training.lora_modules_to_save,
         reach_fused_experts=training.has("lora_reaches_fused_experts"),
     )

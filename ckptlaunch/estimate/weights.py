@@ -115,7 +115,7 @@ def _head_weights(recipe: Recipe) -> UnitWeights:
         tally.trainable.append(shape.vocab * shape.hidden)  # PEFT's copy; the original is the embedding's
     if shape.head_bias:
         tally.add_vector(shape.vocab, trained=recipe.full)
-    tally.add_adapter(shape.head, recipe.rank_on(shape.head))
+    tally.adapt(shape.head)
     return tally.total()
 
 
@@ -188,7 +188,15 @@ class _Tally:
             self.add_tensor(linear.outputs, linear.inputs, trained=trained)
         if linear.bias:
             self.add_vector(linear.outputs, trained=trained)
-        self.add_adapter(linear, self.recipe.rank_on(linear))
+        self.adapt(linear)
+
+    def adapt(self, linear: Linear) -> None:
+        adapters = self.recipe.adapters
+        if adapters and (rank := adapters.rank_on(linear)):
+            self.add_adapter(linear, rank)
+            if adapters.dora:
+                self.trainable.append(linear.outputs)
+                self.factored += linear.outputs
 
     def add_adapter(self, linear: Linear, rank: int) -> None:
         if rank:

@@ -1,9 +1,10 @@
 """Read a model's config.json, and check the numbers in it."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from ckptlaunch.common.documents import read_text, refuse_known_mistakes
 from ckptlaunch.common.errors import InputError, shown
@@ -32,6 +33,26 @@ def _untagged(mapping: dict[str, Any]) -> Any:
     if len(mapping) == 1 and mapping.get("__float__") in ("Infinity", "-Infinity", "NaN"):
         return float(mapping["__float__"])
     return mapping
+
+
+def max_positions(config: Mapping[str, Any]) -> int | None:
+    """The longest sequence that a config provides for, with the stretching of its rotary positions."""
+    text = config.get("text_config")
+    values = text if isinstance(text, Mapping) else config
+    stated = values.get("max_position_embeddings") or values.get("n_positions")
+    if not _is_positive(stated):
+        return None
+    rope = values.get("rope_parameters") or values.get("rope_scaling")
+    if isinstance(rope, Mapping) and rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic"):
+        factor = rope.get("factor")
+        before = rope.get("original_max_position_embeddings", stated)
+        if _is_positive(factor) and _is_positive(before):
+            return int(max(stated, factor * before))
+    return int(stated)
+
+
+def _is_positive(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and 0 < value < math.inf
 
 
 class ModelConfig:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckptlaunch.common.errors import CannotEstimateError, InputError, did_you_mean, shown
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
-from ckptlaunch.models.config import read_model_config
+from ckptlaunch.models.config import max_positions, read_model_config
 from ckptlaunch.models.families import FAMILIES, known_shape
 from ckptlaunch.models.quantization import read_quantization, stated_dtype
 from ckptlaunch.models.shape import ModelShape
@@ -96,7 +96,13 @@ def shape_from_config(
     quantization = read_quantization(config, name)
     is_dequantised = quantization is not None and not quantization.stays_packed
     stored_dtype = None if is_dequantised else stated_dtype(config)
-    return replace(shape, origin=origin, quantization=quantization, stored_dtype=stored_dtype)
+    return replace(
+        shape,
+        origin=origin,
+        quantization=quantization,
+        stored_dtype=stored_dtype,
+        max_positions=max_positions(config),
+    )
 
 
 def as_stored(loaded: ModelShape, named: ModelShape | None) -> ModelShape:

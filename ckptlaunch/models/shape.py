@@ -7,13 +7,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ckptlaunch.job.choices import Dtype
-from ckptlaunch.models.block_parts import Block, Linear, Norm, OpaqueBlock, SelfAttention
+from ckptlaunch.models.block_parts import Block, Linear, Mlp, Norm, OpaqueBlock, SelfAttention
 from ckptlaunch.models.quantization import Quantization
+from ckptlaunch.models.vision import Vision
 
 if TYPE_CHECKING:
     from ckptlaunch.models.traced_shape import Tracer
 
 _NO_WEIGHTS = OpaqueBlock()
+
+# Model types whose published weights give activations beyond fp16's largest number, 65,504.
+_OVERFLOW_IN_FP16 = frozenset(
+    ("gemma2", "gemma3", "gemma3n", "gemma4", "glm4", "gpt_oss", "mt5", "plamo2", "t5", "umt5")
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,6 +45,8 @@ class ModelShape:
     logit_softcap: bool = False
 
     tower: OpaqueBlock = _NO_WEIGHTS  # weights beside the decoder, such as a vision tower
+    vision: Vision | None = None  # None also for a tower whose images cannot be counted
+    max_positions: int | None = None  # the longest sequence that the config provides for, if it says
     buffer_bytes: int = 0
     stored_dtype: Dtype | None = None  # of the checkpoint's weights, if that is known
     quantization: Quantization | None = None
@@ -93,6 +101,22 @@ class ModelShape:
     @property
     def has_vision_tower(self) -> bool:
         return not self.is_traced and self.tower.parameters > 0
+
+    @property
+    def overflows_in_fp16(self) -> bool:
+        return self.model_type.removesuffix("_text") in _OVERFLOW_IN_FP16
+
+    @cached_property
+    def supports_context_parallel(self) -> bool:
+        """Whether every block is known to mix tokens by plain causal attention alone, which is all that a ring does."""
+        if self.is_traced:
+            return False
+        return not any(each.window or each.sinks or each.softcap for each in self.attentions)
+
+    @cached_property
+    def can_tile_mlp(self) -> bool:
+        """Whether some block is known to have a dense MLP."""
+        return any(isinstance(block, Block) and isinstance(block.feed_forward, Mlp) for block in self.kinds)
 
     @property
     def has_grouped_queries(self) -> bool:

@@ -66,7 +66,9 @@ def meta_model(
     build = getattr(kind, "from_config", None) or kind._from_config
     options = {"trust_remote_code": trust_remote_code} if kind.__name__.startswith("Auto") else {}
     # SDPA is the default, and left unnamed it falls back to eager for a model that lacks it.
-    implementation = {"sdpa": None, "flash": FLASH_STAND_IN}.get(attention, attention)
+    implementation = {"sdpa": None, "flash": FLASH_STAND_IN, "flash3": FLASH_STAND_IN}.get(
+        attention, attention
+    )
     with torch.device("meta"):
         return build(config, dtype=dtype, attn_implementation=implementation, **options)
 

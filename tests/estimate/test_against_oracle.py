@@ -21,7 +21,7 @@ def assert_close(jobs, folder, real=False, tolerance=0.02):
 
 
 def test_every_family_with_a_decoder_of_its_own_is_drawn():
-    assert set(FAMILIES) == set(families.FAMILIES) - set(families.VISION_FAMILIES)
+    assert set(FAMILIES) == set(families.FAMILIES) - {*families.VISION_FAMILIES, "kimi_k2"}
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (21, 22))])

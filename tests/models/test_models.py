@@ -39,6 +39,7 @@ def test_parameter_counts_are_exact_for_real_configs_and_the_catalogue(third_par
             listed = find_model(name)
             assert (listed.parameters, listed.blocks) == (shape.parameters, shape.blocks), name
             assert listed.logit_softcap == shape.logit_softcap, name
+            assert listed.max_positions >= (shape.max_positions or 0), name
             assert listed.stored_dtype in (shape.stored_dtype, None), name
 
 
@@ -61,7 +62,7 @@ def test_the_stored_dtype_is_the_configs(here, stated, stored):
 def test_the_catalogue_plans_offline():
     assert len(CATALOGUE) >= 40
     listing = cli("models").stdout
-    assert all(name in listing for name in CATALOGUE)
+    assert all(name in listing for name, config in CATALOGUE.items() if known_shape(name, config))
     assert plan_json("--model", "meta-llama/Llama-3.1-8B-Instruct")["model"]["parameters"] == 8_030_261_248
     assert plan_json("--model", "qwen3-8b")["model"]["parameters"] == 8_190_735_360
 

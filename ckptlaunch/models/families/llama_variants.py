@@ -55,6 +55,9 @@ _DEEPSEEK_DEFAULTS = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
+_DEEPSEEK_V3 = _family(
+    _DEEPSEEK, defaults=_DEEPSEEK_DEFAULTS | {"n_shared_experts": 1, "first_k_dense_replace": 3}
+)
 
 LLAMA_FAMILIES = {
     "llama": _family(LlamaLike()),
@@ -97,8 +100,6 @@ LLAMA_FAMILIES = {
         defaults={"attention_bias": True, "head_dim": 64, "sliding_window": 128, "num_experts_per_tok": 4},
     ),
     "deepseek_v2": _family(_DEEPSEEK, defaults=_DEEPSEEK_DEFAULTS | {"n_shared_experts": 2}),
-    "deepseek_v3": _family(
-        _DEEPSEEK,
-        defaults=_DEEPSEEK_DEFAULTS | {"n_shared_experts": 1, "first_k_dense_replace": 3},
-    ),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "kimi_k2": _DEEPSEEK_V3,  # transformers has no type of this name, and the checkpoint names DeepSeek's class
 }

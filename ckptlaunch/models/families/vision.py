@@ -7,6 +7,7 @@ from ckptlaunch.models.config import ModelConfig
 from ckptlaunch.models.families.family import Family, plain_mlp
 from ckptlaunch.models.families.llama_variants import LLAMA_FAMILIES
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.models.vision import Vision
 
 _COLOURS = 3
 
@@ -19,14 +20,25 @@ def _gemma3(config: ModelConfig) -> ModelShape | None:
     decoder = LLAMA_FAMILIES["gemma3_text"].shape(config.name, text)
     if decoder is None:
         return None
-    tower = _siglip(ModelConfig(config.name, vision, defaults={}), decoder.hidden)
-    return replace(decoder, model_type=config.get("model_type"), tower=tower)
+    siglip = ModelConfig(config.name, vision, defaults={"patch_size": 16, "image_size": 224})
+    patches = _patches(siglip)
+    images = Vision(
+        patch_pixels=siglip.size("patch_size") ** 2,
+        patches_per_token=max(patches // config.size("mm_tokens_per_image", 256), 1),
+        tile_patches=patches,
+    )
+    tower = _siglip(siglip, decoder.hidden)
+    return replace(decoder, model_type=config.get("model_type"), tower=tower, vision=images)
+
+
+def _patches(config: ModelConfig) -> int:
+    return max(config.size("image_size") // config.size("patch_size"), 1) ** 2
 
 
 def _siglip(config: ModelConfig, text_hidden: int) -> OpaqueBlock:
     """A SigLIP encoder, and the projector from it to the decoder."""
     hidden = config.size("hidden_size")
-    patch = config.size("patch_size", 16)
+    patch = config.size("patch_size")
     layers = config.layers()
     attention = tuple(
         Linear(f"self_attn.{name}_proj", hidden, hidden, bias=True) for name in ("q", "k", "v", "out")
@@ -34,7 +46,7 @@ def _siglip(config: ModelConfig, text_hidden: int) -> OpaqueBlock:
     mlp = plain_mlp(config, "mlp.fc1", "mlp.fc2", hidden=hidden, width=config.size("intermediate_size"))
 
     patch_convolution = (_COLOURS * patch**2 + 1) * hidden
-    positions = (config.size("image_size", 224) // patch) ** 2 * hidden
+    positions = _patches(config) * hidden
     norms = (2 * layers + 1) * 2 * hidden
     projector_and_its_norm = hidden * text_hidden + hidden
     return OpaqueBlock(

@@ -1,0 +1,44 @@
+"""How a vision tower turns images into patches and tokens."""
+
+from typing import NamedTuple
+
+
+class TowerInput(NamedTuple):
+    """What the tower gets for one image."""
+
+    sequences: int  # the image's tiles, or 1
+    patches: int  # in each
+
+
+class Vision(NamedTuple):
+    patch_pixels: int
+    patches_per_token: int
+    tile_patches: int = 0  # of a tower that takes one size only; 0 for one that takes any
+    cuts_tiles: bool = False  # a larger image is cut into tiles beside a shrunk copy, and not just shrunk
+    processor_pixels: int | None = None  # the largest image that the processor passes on, if that is known
+
+    def tower_input(self, pixels: int) -> TowerInput:
+        patches = -(-pixels // self.patch_pixels)
+        if not self.tile_patches:
+            whole_tokens = -(-patches // self.patches_per_token)
+            return TowerInput(1, whole_tokens * self.patches_per_token)
+        tiles = -(-patches // self.tile_patches)
+        if self.cuts_tiles and tiles > 1:
+            return TowerInput(tiles + 1, self.tile_patches)
+        return TowerInput(1, self.tile_patches)
+
+    def tokens(self, pixels: int) -> int:
+        """The tokens that an image of this size takes in its sample."""
+        sequences, patches = self.tower_input(pixels)
+        return sequences * patches // self.patches_per_token
+
+    def largest_pixels(self, images: int, seq_len: int) -> int:
+        """The size to plan for where none is given: the processor's largest, as far as a sample has room for it."""
+        patches = max(seq_len // max(images, 1), 1) * self.patches_per_token
+        if self.cuts_tiles:
+            tiles = max(patches // self.tile_patches - 1, 1)  # one is the shrunk copy
+            patches = tiles * self.tile_patches
+        elif self.tile_patches:
+            patches = self.tile_patches
+        room = patches * self.patch_pixels
+        return min(room, self.processor_pixels or room)
