@@ -1,0 +1,97 @@
+"""Run each block's MLP on one piece of the sequence at a time, and again in backward."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ckptlaunch.runtime.blocks import find_blocks
+from ckptlaunch.runtime.pieces.splitting import split_evenly
+from ckptlaunch.runtime.stock_code import is_stock_class
+
+_MARKER = "_tiled_forward"
+_SEQUENCE = -2
+_MLP_NAMES = ("MLP", "Mlp", "FeedForward", "FFN")
+# All that an MLP's code may call besides its own layers. None of these carries anything from token to token.
+_TOKEN_BY_TOKEN = frozenset(
+    """
+    torch nn F functional silu gelu relu sigmoid tanh square pow clamp dropout linear chunk split
+    to float dtype type_as contiguous weight bias
+    """.split()  # noqa: SIM905
+)
+# These call more than that, but only across the features of one token.
+_REVIEWED = ("BloomMLP", "Gemma3nTextMLP")
+_MIXING_LAYERS = (nn.modules.conv._ConvNd, nn.modules.batchnorm._BatchNorm, nn.RNNBase, nn.MultiheadAttention)
+
+
+def tile_mlps(model: nn.Module, tiles: int) -> int:
+    """Tiles the dense MLPs of a model in place, and returns how many there are.
+
+    Classes and state-dict keys are unchanged. Call it before DDP, FSDP or DeepSpeed wraps the model.
+    """
+    mlps = find_mlps(model)
+    for mlp in mlps:
+        if _MARKER not in vars(mlp):
+            vars(mlp)["forward"] = vars(mlp)[_MARKER] = _TiledForward(mlp)
+        vars(mlp)[_MARKER].tiles = tiles
+    return len(mlps)
+
+
+def find_mlps(model: nn.Module) -> list[nn.Module]:
+    """The blocks' MLPs that treat each token by itself. A mixture of experts is not one: it balances its tokens."""
+    children = (child for block in find_blocks(model) for child in block.children())
+    return [child for child in children if _is_dense_mlp(child)]
+
+
+def _is_dense_mlp(module: nn.Module) -> bool:
+    if not type(module).__name__.endswith(_MLP_NAMES):
+        return False
+    for name, layer in module.named_modules():
+        if isinstance(layer, _MIXING_LAYERS) or "expert" in name or "router" in name:
+            return False
+    is_reviewed = type(module).__name__ in _REVIEWED and is_stock_class(type(module))
+    return is_reviewed or _calls_only_what_is_known(module, type(module).forward)
+
+
+def _calls_only_what_is_known(module: nn.Module, method: Any) -> bool:
+    for name in inspect.unwrap(method).__code__.co_names:
+        helper = getattr(type(module), name, None)
+        if name in _TOKEN_BY_TOKEN:
+            continue
+        if inspect.isfunction(helper):
+            if helper is method or not _calls_only_what_is_known(module, helper):
+                return False
+        elif not (hasattr(module, name) or hasattr(getattr(module, "config", None), name)):
+            return False
+    return True
+
+
+class _TiledForward:
+    """Stands in for one MLP's `forward`. It is an object so that a copy of the MLP gets one bound to the copy."""
+
+    def __init__(self, mlp: nn.Module) -> None:
+        self._mlp = mlp
+        self._instance_forward: Callable[..., Any] | None = vars(mlp).get("forward")
+        self.tiles = 1
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._instance_forward or partial(type(self._mlp).forward, self._mlp)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Some MLPs are given the residual too, which is cut in the same way.
+        are_alike = all(isinstance(each, torch.Tensor) and each.shape == args[0].shape for each in args)
+        is_decoding = not torch.is_grad_enabled() and are_alike and args and args[0].shape[_SEQUENCE] == 1
+        if self.tiles == 1 or kwargs or not are_alike or is_decoding:
+            return self.__wrapped__(*args, **kwargs)
+        tiles = zip(*(split_evenly(each, self.tiles, _SEQUENCE) for each in args), strict=True)
+        return torch.cat([self._run(*tile) for tile in tiles], _SEQUENCE)
+
+    def _run(self, *tile: torch.Tensor) -> Any:
+        if not torch.is_grad_enabled():
+            return self.__wrapped__(*tile)
+        return checkpoint(self.__wrapped__, *tile, use_reentrant=False)
