@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ckptlaunch.estimate.liger import NO_LIGER_LAYERS
 from ckptlaunch.estimate.recipe import Recipe, frozen_recipe
 from ckptlaunch.estimate.workload import Workload, attention_used
 from ckptlaunch.models.resolve import Shapes
@@ -37,5 +38,8 @@ def _same_batch(training: Training, trained: Workload, recipe: Recipe) -> Worklo
         recipe=recipe,
         attention=attention_used(training, recipe.shape),
         keep_logits=False,
-        fused_norms=False,  # it never changes to training mode, which is when a model on a card gets its kernels
+        liger=NO_LIGER_LAYERS,
+        compiled=False,
+        mlp_tiles=1,
+        hub_kernels=False,  # it never changes to training mode, which is when a model on a card gets its kernels
     )

@@ -163,9 +163,9 @@ def _evaluation(rank: Holdings) -> Moment:
         return Moment(total=0)
     evaluated = rank.workload._replace(
         batch=spec.eval_batch * spec.training.task.sequences_per_sample,
-        padded=spec.padded or spec.eval_batch > spec.layout.micro_batch,
+        padded=rank.workload.padded or (spec.eval_batch > spec.layout.micro_batch and spec.mesh.context == 1),
         keep_logits=False,
-        fused_norms=False,  # an evaluation before the first step has no kernels yet
+        hub_kernels=False,  # an evaluation before the first step has no kernels yet
     )
     working = inference_peak(evaluated)
     for frozen in rank.frozen:

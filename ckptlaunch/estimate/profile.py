@@ -23,6 +23,8 @@ class Work(NamedTuple):
     single_attention_flops: float = 0
     bytes_written: float = 0
     kernels: float = 0
+    half_grouped_flops: float = 0  # the experts' grouped products; fp32 ones are among `single_flops`
+    bytes_sent: float = 0  # by ring attention
 
 
 class Profile(NamedTuple):
@@ -57,8 +59,8 @@ def total_work(profiles: Iterable[Profile], counts: Sequence[int]) -> Work:
 
 @lru_cache(maxsize=256)
 def embedding_profile(workload: Workload, *, training: bool) -> Profile:
-    ops = Ops(workload, training=training)
-    return _profile(ops, lambda: embeddings(ops))
+    ops = Ops(workload._replace(compiled=False), training=training)
+    return replayed_profile(ops, lambda: embeddings(ops))
 
 
 @lru_cache(maxsize=1024)
@@ -66,20 +68,40 @@ def block_profile(
     workload: Workload, block: Block, *, checkpointed: bool, input_needs_grad: bool, training: bool
 ) -> Profile:
     ops = Ops(workload, training=training)
+    return block_profile_of(
+        ops,
+        lambda x: decoder_block(ops, x, block),
+        checkpointed=checkpointed,
+        input_needs_grad=input_needs_grad,
+    )
 
-    def forward(x: Tensor) -> Tensor:
-        return decoder_block(ops, x, block)
+
+def block_profile_of(
+    ops: Ops,
+    forward: Callable[[Tensor], Tensor],
+    *,
+    checkpointed: bool,
+    input_needs_grad: bool,
+    x_numel: int | None = None,
+    x_width: int | None = None,
+) -> Profile:
+    """The profile of any code as a block. Its input is the pass's hidden states, unless another size is given."""
+
+    def new_input(*, needs_grad: bool = input_needs_grad) -> Tensor:
+        return _hidden_states(ops, needs_grad=needs_grad, numel=x_numel, width=x_width)
 
     if not checkpointed:
-        return _profile(ops, lambda: forward(_hidden_states(ops, needs_grad=input_needs_grad)))
-    if workload.reentrant:
-        return _reentrant_profile(ops, forward)
-    return _profile(ops, lambda: ops.checkpoint(forward, _hidden_states(ops, needs_grad=input_needs_grad)))
+        return replayed_profile(ops, lambda: forward(new_input()))
+    if ops.workload.reentrant:
+        return _reentrant_profile(ops, forward, held={"input": new_input(needs_grad=True)})
+    return replayed_profile(ops, lambda: ops.checkpoint(forward, new_input()))
 
 
-def _reentrant_profile(ops: Ops, forward: Callable[[Tensor], Tensor]) -> Profile:
-    """Reentrant checkpointing runs a block without a graph, and whole again in backward."""
-    held = {"input": _hidden_states(ops, needs_grad=True)}  # until the block's backward ends
+def _reentrant_profile(ops: Ops, forward: Callable[[Tensor], Tensor], *, held: dict[str, Tensor]) -> Profile:
+    """Reentrant checkpointing runs a block without a graph, and whole again in backward.
+
+    `held` has the input, and keeps what is put in it until the block's backward ends.
+    """
 
     def run_again() -> None:
         ops.grad_enabled = True
@@ -90,14 +112,14 @@ def _reentrant_profile(ops: Ops, forward: Callable[[Tensor], Tensor]) -> Profile
         held["output"].node.grad = held["gradient"]
 
     ops.grad_enabled = False
-    profile = _profile(ops, lambda: forward(held["input"]), start_backward=run_again)
+    profile = replayed_profile(ops, lambda: forward(held["input"]), start_backward=run_again)
     held.clear()
     return profile._replace(left=ops.live)
 
 
 @lru_cache(maxsize=256)
 def head_profile(workload: Workload, *, training: bool) -> Profile:
-    ops = Ops(workload, training=training)
+    ops = Ops(workload._replace(compiled=False), training=training)  # only the blocks are compiled
 
     def forward() -> Tensor:
         output = head(ops, final_norm(ops, _hidden_states(ops, needs_grad=True)))
@@ -105,15 +127,19 @@ def head_profile(workload: Workload, *, training: bool) -> Profile:
             ops.until_backward_ends.append(output.logits.storage)
         return output.loss
 
-    return _profile(ops, forward)
+    return replayed_profile(ops, forward)
 
 
-def _hidden_states(ops: Ops, *, needs_grad: bool) -> Tensor:
+def _hidden_states(
+    ops: Ops, *, needs_grad: bool, numel: int | None = None, width: int | None = None
+) -> Tensor:
     node = ops.leaf(lambda grad, node: []) if needs_grad else None
-    return ops.new(ops.workload.tokens * ops.recipe.shape.hidden, ops.recipe.stream_width, node)
+    return ops.new(
+        numel or ops.workload.tokens * ops.recipe.shape.hidden, width or ops.recipe.stream_width, node
+    )
 
 
-def _profile(
+def replayed_profile(
     ops: Ops, forward: Callable[[], Tensor], start_backward: Callable[[], None] | None = None
 ) -> Profile:
     """Runs a unit's forward and backward. By default backward starts from a new gradient of the output."""
@@ -133,15 +159,18 @@ def _profile(
         forward_peak=forward_peak,
         kept=kept,
         cached=kept_and_cached - kept,
-        backward_peak=ops.peak,
+        # Compiled code hands over all its weights' gradients at once, when it ends.
+        backward_peak=ops.peak_with_gradients if ops.workload.compiled else ops.peak,
         backward_peak_with_gradients=ops.peak_with_gradients,
         left=ops.live,
         work=Work(
             half_flops=ops.flops[HALF],
-            single_flops=ops.flops[SINGLE],
+            single_flops=ops.flops[SINGLE] + ops.grouped_flops[SINGLE],
             half_attention_flops=ops.attention_flops[HALF],
             single_attention_flops=ops.attention_flops[SINGLE],
             bytes_written=ops.written,
             kernels=ops.kernels,
+            half_grouped_flops=ops.grouped_flops[HALF],
+            bytes_sent=ops.sent,
         ),
     )

@@ -77,7 +77,7 @@ def estimate_speed(spec: Spec, shapes: Shapes) -> Speed:
         "optimizer": _optimizer_seconds(settings, gpu),
     }
     seconds = sum(parts.values())
-    tokens = passes * spec.tokens_per_pass
+    tokens = passes * spec.tokens_per_pass / spec.mesh.context
     return Speed(tokens_per_second_per_gpu=tokens / seconds, step_seconds=seconds, parts=parts)
 
 
@@ -111,7 +111,7 @@ def _seconds(work: Work, gpu: Gpu, hooks: float = 0) -> float:
     efficiency = EFFICIENCY[gpu.generation]
     half_rate = gpu.half_tflops * _TERA
     single_rate = gpu.single_tflops * _TERA
-    products = work.half_flops / half_rate + work.single_flops / single_rate
+    products = (work.half_flops + work.half_grouped_flops) / half_rate + work.single_flops / single_rate
     attention = work.half_attention_flops / half_rate + work.single_attention_flops / single_rate
     memory = work.bytes_written * _MOVED_PER_WRITTEN / _memory_rate(gpu)
     on_gpu = products / efficiency.matmul + attention / efficiency.attention + memory

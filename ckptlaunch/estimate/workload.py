@@ -2,17 +2,22 @@
 
 from typing import Literal, NamedTuple
 
+from ckptlaunch.estimate.liger import LigerLayers, liger_layers_of
 from ckptlaunch.estimate.recipe import Recipe, recipe_for
-from ckptlaunch.job.choices import Attention
 from ckptlaunch.job.tasks import Objective
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec, Training
+
+AttentionCode = Literal["sdpa", "flash", "eager"]  # FlashAttention 3 keeps the same tensors as 2
 
 # The code that turns hidden states into a loss. Each keeps different copies of the logits.
 LossCode = Literal[
     "cross_entropy",  # transformers' own, on an fp32 copy of the logits
     "tiled",  # TRL's fused loss
     "liger",
+    "chunked",  # `run`'s fused loss, on torch's `linear_cross_entropy`
+    "recomputed",  # `run`'s where that does not serve: the model's own head, a checkpointed chunk at a time
+    "half",  # a hand-written one, on the logits as the head gives them
     "score",  # a reward model's
     "divergence",  # from a teacher's logits
     "none",  # the logits are the result, as a teacher's are
@@ -26,13 +31,19 @@ LossCode = Literal[
 class Workload(NamedTuple):
     recipe: Recipe
     batch: int  # sequences, so twice the samples where they come in pairs
-    length: int
+    length: int  # this rank's share of each
+    context: int  # the ranks that share each sequence, by ring attention
     padded: bool
-    attention: Attention
+    images: int  # in the whole pass
+    image_pixels: int  # of each; 0 with none
+    attention: AttentionCode
     has_flash_kernel: bool
     loss: LossCode
     keep_logits: bool
-    fused_norms: bool  # the hub's kernel runs in place of each Llama-style RMSNorm
+    hub_kernels: bool  # they run in place of some layers, of which a replay counts each Llama-style RMSNorm
+    liger: LigerLayers
+    compiled: bool  # the blocks are
+    mlp_tiles: int
     reentrant: bool
     linears_save_inputs: bool  # ZeRO-3's own linear function does, even for a frozen weight
     kernel_scratch: bool  # count what kernels allocate inside themselves, which no trace can see
@@ -44,6 +55,10 @@ class Workload(NamedTuple):
     @property
     def tokens(self) -> int:
         return self.batch * self.length
+
+    @property
+    def sequence_length(self) -> int:
+        return self.length * self.context
 
     @property
     def hidden_bytes(self) -> int:
@@ -60,16 +75,24 @@ class Workload(NamedTuple):
 def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) -> Workload:
     """A training pass of the model that is trained."""
     training = spec.training
+    recipe = recipe_for(training, shape, spec.widths)
+    context = spec.mesh.context
     return Workload(
-        recipe=recipe_for(training, shape, spec.widths),
+        recipe=recipe,
         batch=spec.sequences_per_pass,
-        length=training.seq_len,
-        padded=spec.padded,
+        length=_share_of_sequence(training.seq_len, context),
+        context=context,
+        padded=spec.padded and context == 1,  # ring attention takes no mask
+        images=training.images * spec.sequences_per_pass,
+        image_pixels=_image_pixels(training, shape),
         attention=attention_used(training, shape),
         has_flash_kernel=spec.machine.gpu.has_flash_attention,
-        loss=_loss_code(spec, shape),
+        loss=_loss_code(spec, recipe),
         keep_logits=training.keep_logits,
-        fused_norms=spec.relies_on_hub_kernels and not shape.is_traced,
+        hub_kernels=spec.relies_on_hub_kernels,
+        liger=liger_layers_of(training, shape.model_type),
+        compiled=training.compile,
+        mlp_tiles=spec.layout.mlp_tiles,
         reentrant=spec.layout.reentrant,
         linears_save_inputs=spec.layout.strategy.partitions_on_load,
         kernel_scratch=kernel_scratch,
@@ -78,26 +101,49 @@ def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) 
     )
 
 
-def attention_used(training: Training, shape: ModelShape) -> Attention:
+def _image_pixels(training: Training, shape: ModelShape) -> int:
+    if not training.images or shape.vision is None:
+        return 0
+    return training.image_pixels or shape.vision.largest_pixels(training.images, training.seq_len)
+
+
+def _share_of_sequence(length: int, ranks: int) -> int:
+    """Each of several ranks takes two chunks of one size, so the sequence is padded to a multiple of those."""
+    return length if ranks == 1 else 2 * -(-length // (2 * ranks))
+
+
+def attention_used(training: Training, shape: ModelShape) -> AttentionCode:
     """The attention that really runs: transformers falls back from SDPA to eager for sinks and capped scores."""
     if training.attention == "sdpa":
         for attention in shape.attentions:
             if attention.sinks or (attention.softcap and training.has("softcap_needs_eager")):
                 return "eager"
-    return training.attention
+    return "flash" if training.attention == "flash3" else training.attention
 
 
-def _loss_code(spec: Spec, shape: ModelShape) -> LossCode:
+def _loss_code(spec: Spec, recipe: Recipe) -> LossCode:
     training = spec.training
     if training.task.objective is Objective.SEQUENCE_SCORE:
         return "score"
     if training.task.objective is Objective.DIVERGENCE:
         return "divergence"
+    if spec.fused_loss == "torch":
+        return "chunked" if _suits_linear_cross_entropy(training, recipe) else "recomputed"
     if spec.fused_loss:
         return "tiled" if spec.fused_loss == "trl" else "liger"
+    if spec.layout.loss == "half":
+        return "half"
     if training.has("loss_shifts_labels"):
         return "cross_entropy"
-    return _transformers4_loss(training, shape)
+    return _transformers4_loss(training, recipe.shape)
+
+
+def _suits_linear_cross_entropy(training: Training, recipe: Recipe) -> bool:
+    """It takes a head that PEFT has not wrapped, and nothing between that and the loss."""
+    shape = recipe.shape
+    is_wrapped = not recipe.full and (recipe.trains_head or recipe.rank_on(recipe.head) > 0)
+    changes_logits = shape.scaled_logits or shape.logit_softcap
+    return training.has("linear_cross_entropy") and not is_wrapped and not changes_logits
 
 
 def _transformers4_loss(training: Training, shape: ModelShape) -> LossCode:

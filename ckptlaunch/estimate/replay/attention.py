@@ -3,6 +3,7 @@
 from ckptlaunch.estimate.replay.linear import linear
 from ckptlaunch.estimate.replay.ops import Ops
 from ckptlaunch.estimate.replay.projections import project
+from ckptlaunch.estimate.replay.ring import Ring, RingCost, ring_backward, ring_forward
 from ckptlaunch.estimate.replay.tape import Node, Tensor, hold
 from ckptlaunch.models.block_parts import Heads, SelfAttention
 from ckptlaunch.spec.widths import HALF, SINGLE
@@ -14,12 +15,17 @@ def self_attention(ops: Ops, x: Tensor, attention: SelfAttention) -> tuple[Tenso
     """Gives the output, and the attention weights, which eager attention returns to the block."""
     q, k, v, still_named = project(ops, x, attention)
     with hold(still_named):
-        weights = None
-        if ops.workload.attention == "eager":
-            output, weights = _eager(ops, q, k, v, attention)
-        else:
-            output = _fused(ops, q, k, v, attention)
+        output, weights = attend(ops, q, k, v, attention)
         return linear(ops, output, attention.output), weights
+
+
+def attend(
+    ops: Ops, q: Tensor, k: Tensor, v: Tensor, attention: SelfAttention
+) -> tuple[Tensor, Tensor | None]:
+    """Attention alone, with none of its layers."""
+    if ops.workload.attention == "eager":
+        return _eager(ops, q, k, v, attention)
+    return _fused(ops, q, k, v, attention), None
 
 
 def _rotation_joins_parts(attention: SelfAttention) -> bool:
@@ -121,9 +127,14 @@ def _fused(ops: Ops, q: Tensor, k: Tensor, v: Tensor, attention: SelfAttention) 
         width = q.width
         flops = _fused_flops(ops, attention)
         scratch = ops.scratch(_backward_scratch(q, k, flash=flash))
+        ring = Ring(queries=q.numel, keys_and_values=k.numel + v.numel, width=width, ranks=workload.context)
+        if ring.ranks > 1:
+            _go_round(ops, ring_forward(ring), sent=ring.sent_in_forward, made=output.numel * width)
 
         def backward(grad: Tensor, node: Node) -> list[Tensor]:
             ops.attention_flops[width] += flops * 5 // 2  # five products, where forward has two
+            if ring.ranks > 1:
+                _go_round(ops, ring_backward(ring, scratch), sent=ring.sent_in_backward)
             with hold(ops.allocate(scratch)):
                 return ops.fresh(grad, node)
 
@@ -134,13 +145,21 @@ def _fused(ops: Ops, q: Tensor, k: Tensor, v: Tensor, attention: SelfAttention) 
         return ops.copy(output) if is_reordered else output
 
 
+def _go_round(ops: Ops, cost: RingCost, *, sent: int, made: int = 0) -> None:
+    """Counts a ring's turns. `made` is the bytes of its results that are on the tape already."""
+    ops.reach(cost.peak - made)
+    ops.written += cost.written
+    ops.kernels += cost.kernels
+    ops.sent += sent
+
+
 def _fused_flops(ops: Ops, attention: SelfAttention) -> int:
     """The work of the kernel's forward. Without a mask it skips the keys that a query cannot see."""
     workload = ops.workload
     heads = attention.heads
     visible = workload.length
     if not workload.has_mask(attention.window):
-        visible = min(workload.length // 2 + 1, attention.window or workload.length)
+        visible = min(workload.sequence_length // 2 + 1, attention.window or workload.sequence_length)
     return 2 * workload.tokens * visible * heads.queries * (heads.size + heads.value_size)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ckptlaunch.estimate.replay.attention import self_attention
 from ckptlaunch.estimate.replay.experts import mixture
-from ckptlaunch.estimate.replay.mlp import mlp
-from ckptlaunch.estimate.replay.norms import norm
+from ckptlaunch.estimate.replay.mlp import block_mlp
+from ckptlaunch.estimate.replay.norms import stream_norm
 from ckptlaunch.estimate.replay.ops import Ops
 from ckptlaunch.estimate.replay.tape import Tensor, hold
 from ckptlaunch.models.block_parts import Block, Experts, Mlp, SelfAttention
@@ -15,7 +15,7 @@ from ckptlaunch.models.block_parts import Block, Experts, Mlp, SelfAttention
 _MIXERS: dict[type, Callable[[Ops, Tensor, Any], tuple[Tensor, Tensor | None]]] = {
     SelfAttention: self_attention
 }
-_FEED_FORWARDS: dict[type, Callable[[Ops, Tensor, Any], Tensor]] = {Mlp: mlp, Experts: mixture}
+_FEED_FORWARDS: dict[type, Callable[[Ops, Tensor, Any], Tensor]] = {Mlp: block_mlp, Experts: mixture}
 
 
 def decoder_block(ops: Ops, x: Tensor, block: Block) -> Tensor:
@@ -43,12 +43,12 @@ def decoder_block(ops: Ops, x: Tensor, block: Block) -> Tensor:
 
 
 def _enter_branch(ops: Ops, x: Tensor, block: Block) -> Tensor:
-    return x if block.wiring == "post" else norm(ops, x, block.norm)
+    return x if block.wiring == "post" else stream_norm(ops, x, block.norm)
 
 
 def _leave_branch(ops: Ops, x: Tensor, block: Block) -> Tensor:
     if block.wiring in ("post", "sandwich"):
-        x = norm(ops, x, block.norm)
+        x = stream_norm(ops, x, block.norm)
     x = ops.dropout(x, active=block.dropout)
     return ops.scale(x) if block.scaled_branches else x
 

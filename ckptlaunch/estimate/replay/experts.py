@@ -36,10 +36,13 @@ def _route(ops: Ops, x: Tensor, experts: Experts) -> Tensor:
 
 
 def _fused_weight(ops: Ops, experts: Experts, part: Linear, *, stacked: int) -> Tensor:
+    return adapted_weight(ops, part, stacked=stacked, rank=ops.recipe.rank_on_fused(experts, part))
+
+
+def adapted_weight(ops: Ops, part: Linear, *, stacked: int, rank: int) -> Tensor:
     """A bare parameter. PEFT adapts one by building the whole adapted weight, which the product then saves."""
     size = part.inputs * part.outputs * stacked
     width = ops.widths.weights
-    rank = ops.recipe.rank_on_fused(experts, part)
     if not rank:
         return ops.weight(size, width, trained=ops.recipe.full)
     lora_a = ops.cast(ops.weight(part.inputs * rank * stacked, ops.widths.adapters, trained=True), width)
@@ -56,7 +59,7 @@ def _grouped_experts(ops: Ops, x: Tensor, shares: Tensor, experts: Experts) -> T
     def product(x: Tensor, part: Linear) -> Tensor:
         weight = _fused_weight(ops, experts, part, stacked=experts.total)
         adapted.append(weight)
-        output = ops.matmul(ops.cast(x, weight.width), weight, rows * part.outputs, inner=part.inputs)
+        output = grouped_product(ops, x, weight, rows * part.outputs, part.inputs)
         if part.bias:
             ops.allocate(output.numel * weight.width)  # the bias of each row's expert, added in place
         return output
@@ -66,10 +69,15 @@ def _grouped_experts(ops: Ops, x: Tensor, shares: Tensor, experts: Experts) -> T
     hidden = _gate(ops, product(selected, experts.gate_up), experts)
     hidden = product(hidden, experts.down)
     hidden = ops.saving_input(hidden)  # back in token order
-    return _weighted_sum(ops, hidden, shares, like=x)
+    return weighted_sum(ops, hidden, shares, like=x)
 
 
-def _weighted_sum(ops: Ops, hidden: Tensor, shares: Tensor, *, like: Tensor) -> Tensor:
+def grouped_product(ops: Ops, x: Tensor, weight: Tensor, outputs: int, inner: int) -> Tensor:
+    """Each expert's rows by its own slice of a stacked weight. Autocast does not apply to it."""
+    return ops.matmul(ops.cast(x, weight.width), weight, outputs, inner=inner, grouped=True)
+
+
+def weighted_sum(ops: Ops, hidden: Tensor, shares: Tensor, *, like: Tensor) -> Tensor:
     """Adds up each token's experts by their shares, a chunk of tokens at a time."""
     width = max(hidden.width, shares.width)
     chunks = -(-hidden.numel * width // _WEIGHTED_SUM_CHUNK_BYTES)
@@ -87,6 +95,8 @@ def _weighted_sum(ops: Ops, hidden: Tensor, shares: Tensor, *, like: Tensor) -> 
 
 def _gate(ops: Ops, gate_up: Tensor, experts: Experts) -> Tensor:
     half = gate_up.numel // 2
+    if ops.workload.compiled:
+        return ops.new(half, gate_up.width, ops.node((gate_up,), ops.fresh, saved=(gate_up,)))
     if experts.style != "gpt_oss":
         gate, up = ops.split(gate_up, half, half)
         return ops.mul(activate(ops, gate, experts.activation), up)

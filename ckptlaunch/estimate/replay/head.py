@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from ckptlaunch.estimate.replay import losses
 from ckptlaunch.estimate.replay.linear import linear
-from ckptlaunch.estimate.replay.norms import norm
+from ckptlaunch.estimate.replay.norms import stream_norm
 from ckptlaunch.estimate.replay.ops import Ops
+from ckptlaunch.estimate.replay.pieces import in_pieces
 from ckptlaunch.estimate.replay.tape import Node, Tensor
 from ckptlaunch.estimate.replay.transformers4 import shifted_cross_entropy
+from ckptlaunch.libraries.chunked_loss import loss_chunks
 from ckptlaunch.spec.widths import SINGLE
 
 
@@ -19,12 +21,18 @@ class HeadOutput(NamedTuple):
 def final_norm(ops: Ops, x: Tensor) -> Tensor:
     layer = ops.recipe.shape.final_norm
     assert layer is not None
-    return norm(ops, x, layer)
+    return stream_norm(ops, x, layer)
 
 
 def head(ops: Ops, x: Tensor) -> HeadOutput:
     code = ops.workload.loss
+    if code == "recomputed":
+        chunks = loss_chunks(ops.workload.tokens)
+        return HeadOutput(ops.mean(in_pieces(ops, x, _loss_of_each_token, pieces=chunks), 1))
+
     weight = _head_weight(ops)
+    if code == "chunked":
+        return HeadOutput(losses.chunked(ops, x, weight))
     if code == "tiled":
         return HeadOutput(losses.tiled(ops, x, weight))
     if code == "liger":
@@ -37,12 +45,19 @@ def head(ops: Ops, x: Tensor) -> HeadOutput:
         return HeadOutput(loss=logits, logits=logits)
     if code == "cross_entropy":
         return HeadOutput(losses.negative_log_likelihood(ops, ops.cast(logits, SINGLE)), logits)
+    if code == "half":
+        return HeadOutput(losses.in_own_width(ops, logits), logits)
     if code == "divergence":
         logits = ops.autocast_up(logits)  # accelerate returns fp32 outputs from autocast
         return HeadOutput(losses.divergence(ops, logits), logits)
     if code == "shifted_after_upcast":
         logits = ops.cast(logits, SINGLE)
     return HeadOutput(shifted_cross_entropy(ops, logits), logits)
+
+
+def _loss_of_each_token(ops: Ops, x: Tensor) -> Tensor:
+    logits = ops.cast(_logits(ops, x, _head_weight(ops)), SINGLE)
+    return losses.in_own_width(ops, logits, results=x.numel // ops.recipe.shape.hidden)
 
 
 def _head_weight(ops: Ops) -> Tensor:

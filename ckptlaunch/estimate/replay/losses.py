@@ -2,17 +2,70 @@
 
 from ckptlaunch.estimate.replay.ops import Ops
 from ckptlaunch.estimate.replay.tape import Node, Tensor, hold
+from ckptlaunch.libraries.chunked_loss import chunk_tokens, loss_chunks
 from ckptlaunch.spec.widths import HALF, SINGLE
 
 # The most of the logits that TRL's loss holds at once.
 _TILE_TOKENS = 4096
 _TILE_VOCAB = 32768
 
+# How often torch's chunked loss writes each logit: the product, less its row's maximum, and its exponential.
+_FORWARD_SWEEPS = 3
+_BACKWARD_SWEEPS = 4  # those, and its scaling into a gradient
+_KERNELS_PER_CHUNK = 15
+
 
 def negative_log_likelihood(ops: Ops, logits: Tensor) -> Tensor:
     """`F.cross_entropy`."""
-    log_probabilities = ops.saving_output(ops.autocast_up(logits))
-    return ops.new(1, SINGLE, ops.node((log_probabilities,), ops.fresh, saved=(log_probabilities,)))
+    return _picked(ops, ops.saving_output(ops.autocast_up(logits)), results=1)
+
+
+def in_own_width(ops: Ops, logits: Tensor, *, results: int = 1) -> Tensor:
+    """`F.cross_entropy` where autocast does not widen the logits. It gives one loss, or one for each token."""
+    return _picked(ops, ops.saving_output(logits), results=results)
+
+
+def _picked(ops: Ops, log_probabilities: Tensor, *, results: int) -> Tensor:
+    return ops.new(results, SINGLE, ops.node((log_probabilities,), ops.fresh, saved=(log_probabilities,)))
+
+
+def chunked(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
+    """torch's `linear_cross_entropy`: one buffer of logits serves each chunk, in forward and again in backward."""
+    shape = ops.recipe.shape
+    tokens = ops.workload.tokens
+    width = HALF if ops.autocast else x.width
+    x = ops.cast(x, width)
+    weight = ops.cast(weight, width)
+    flops = 2 * tokens * weight.numel
+    rows = chunk_tokens(tokens)
+    logit_width = HALF if width == HALF and ops.widths.fp16 else SINGLE
+    logits = rows * shape.vocab * logit_width
+    trains_head = weight.node is not None
+
+    # A product takes the logits in the weight's width. The last chunk's copy lives until the next is made.
+    narrowed = 2 * rows * shape.vocab * width if logit_width != width else 0
+    labelled_rows = rows * shape.hidden * width
+    # Each chunk's share of the weight's gradient is made in fp32, from an fp32 copy of its hidden states.
+    gradient_share = (weight.numel + rows * shape.hidden) * SINGLE if trains_head else 0
+    temporaries = logits + narrowed + labelled_rows + gradient_share
+
+    def count_sweeps(sweeps: int) -> None:
+        ops.written += sweeps * tokens * shape.vocab * logit_width
+        ops.kernels += loss_chunks(tokens) * _KERNELS_PER_CHUNK
+
+    def backward(grad: Tensor, node: Node) -> list[Tensor]:
+        ops.flops[width] += 2 * flops  # the logits again, and the gradient of the hidden states
+        count_sweeps(_BACKWARD_SWEEPS)
+        if trains_head:
+            ops.flops[logit_width] += flops
+            ops.written += loss_chunks(tokens) * weight.numel * (SINGLE + width)
+        with hold(ops.reserve(temporaries)):
+            return ops.fresh(grad, node)
+
+    ops.flops[width] += flops
+    count_sweeps(_FORWARD_SWEEPS)
+    with hold(ops.reserve(ops.scratch(logits))):
+        return ops.new(tokens, SINGLE, ops.node((x, weight), backward, saved=(x, weight)))
 
 
 def tiled(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:

@@ -2,23 +2,52 @@
 
 from ckptlaunch.estimate.replay.linear import linear
 from ckptlaunch.estimate.replay.ops import Ops
-from ckptlaunch.estimate.replay.tape import Tensor
+from ckptlaunch.estimate.replay.pieces import in_pieces
+from ckptlaunch.estimate.replay.tape import Node, Tensor
 from ckptlaunch.models.block_parts import Mlp
+
+
+def block_mlp(ops: Ops, x: Tensor, part: Mlp) -> Tensor:
+    """A block's own MLP, which unlike an expert may run in tiles."""
+    tiles = ops.workload.mlp_tiles
+    if tiles == 1:
+        return mlp(ops, x, part)
+    return in_pieces(ops, x, lambda tile_ops, tile: mlp(tile_ops, tile, part), pieces=tiles)
 
 
 def mlp(ops: Ops, x: Tensor, part: Mlp) -> Tensor:
     activation = part.activation
+    fuses_gate = ops.workload.compiled or ops.workload.liger.gates
+    if part.gate and fuses_gate:
+        return linear(ops, _fused_gate(ops, linear(ops, x, part.gate), linear(ops, x, part.up)), part.down)
     if part.gate:  # down(activation(gate(x)) * up(x))
         gated = ops.mul(activate(ops, linear(ops, x, part.gate), activation), linear(ops, x, part.up))
         return linear(ops, gated, part.down)
     if part.gate_in_up:
         half = x.numel // part.up.inputs * part.down.inputs
         gate, up = ops.split(linear(ops, x, part.up), half, half)
+        if ops.workload.compiled:
+            return linear(ops, ops.fused((gate, up), gate.width, saved=(gate, up)), part.down)
+        if fuses_gate:  # Liger makes each half contiguous
+            return linear(ops, _fused_gate(ops, ops.copy(gate), ops.copy(up)), part.down)
         return linear(ops, ops.mul(up, activate(ops, gate, activation)), part.down)
     return linear(ops, activate(ops, linear(ops, x, part.up), activation), part.down)
 
 
+def _fused_gate(ops: Ops, gate: Tensor, up: Tensor) -> Tensor:
+    """One kernel that saves its two inputs, and in backward writes their gradients over them."""
+
+    def backward(grad: Tensor, node: Node) -> list[Tensor]:
+        assert node.saved is not None
+        ops.written += len(node.inputs) * grad.numel * grad.width
+        return [Tensor(storage, grad.numel, grad.width) for storage in node.saved[: len(node.inputs)]]
+
+    return ops.new(gate.numel, gate.width, ops.node((gate, up), backward, saved=(gate, up)))
+
+
 def activate(ops: Ops, x: Tensor, activation: str) -> Tensor:
+    if activation == "gelu_new" and ops.workload.compiled:
+        return ops.saving_input(x)
     if activation == "gelu_new":  # written out in Python: 0.5 * x * (1 + tanh(c * (x + c * x ** 3)))
         half = ops.scale(x)
         one_plus_tanh = ops.copy(ops.saving_output(ops.scale(ops.add(x, ops.scale(ops.power(x))))))

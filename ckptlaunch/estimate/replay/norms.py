@@ -1,15 +1,27 @@
-"""RMSNorm, written out in Python or as the hub's kernel, and LayerNorm, which is one kernel."""
+"""RMSNorm, written out in Python or as one kernel, and LayerNorm, which is one kernel."""
 
 from ckptlaunch.estimate.replay.ops import Ops
 from ckptlaunch.estimate.replay.tape import Tensor
 from ckptlaunch.models.block_parts import Norm
-from ckptlaunch.spec.widths import SINGLE
+from ckptlaunch.spec.widths import HALF, SINGLE
+
+
+def stream_norm(ops: Ops, x: Tensor, layer: Norm) -> Tensor:
+    """A norm of the hidden states, which `kernels: liger` replaces in every release."""
+    if ops.workload.liger.norms:
+        weight = ops.weight(layer.size, ops.widths.weights, trained=ops.recipe.full)
+        return _fused_rms(ops, x, weight, rows=x.numel // layer.size)
+    return norm(ops, x, layer)
 
 
 def norm(ops: Ops, x: Tensor, layer: Norm) -> Tensor:
     input_width = x.width
     rows = x.numel // layer.size
     weight = ops.weight(layer.size, ops.widths.weights, trained=ops.recipe.full and layer.kind != "bare")
+
+    if ops.workload.compiled:  # it saves its input and each row's scale, and works the rest out again
+        width = HALF if ops.autocast else max(x.width, weight.width)
+        return ops.fused((x, weight), width, saved=(x, ops.new(rows, SINGLE)))
 
     if layer.kind in ("layer", "bare"):
         x = ops.cast(x, SINGLE) if layer.kind == "bare" else ops.autocast_up(x)
@@ -18,7 +30,7 @@ def norm(ops: Ops, x: Tensor, layer: Norm) -> Tensor:
         output.node = ops.node((x, weight), ops.fresh, saved=(x, means_and_deviations))
         return ops.cast(output, input_width) if layer.kind == "bare" else output
 
-    if layer.kind == "rms" and ops.workload.fused_norms:
+    if layer.kind == "rms" and ops.workload.hub_kernels:
         return _fused_rms(ops, x, weight, rows)
 
     x = ops.cast(x, SINGLE)

@@ -1,5 +1,7 @@
 """torch's operations, by what each allocates and what it saves for backward on CUDA."""
 
+from collections.abc import Sequence
+
 from ckptlaunch.estimate.replay.tape import Backward, Node, Tape, Tensor, hold
 from ckptlaunch.estimate.workload import Workload
 from ckptlaunch.spec.widths import HALF, SINGLE
@@ -37,6 +39,18 @@ class Ops(Tape):
         self.autocast = self.widths.autocast
         self.flops = {HALF: 0, SINGLE: 0}  # of matrix products, by the width of their inputs
         self.attention_flops = {HALF: 0, SINGLE: 0}
+        self.grouped_flops = {HALF: 0, SINGLE: 0}  # of the experts' grouped products
+        self.sent = 0  # bytes, round the ring of ranks that share a sequence
+
+    def take_work_of(self, other: "Ops", *, times: int) -> None:
+        """Counts what another tape has done so far as done here, so many times over."""
+        for own, others in ((self.flops, other.flops), (self.grouped_flops, other.grouped_flops)):
+            for width in own:
+                own[width] += times * others[width]
+                others[width] = 0
+        self.written += times * other.written
+        self.kernels += times * other.kernels
+        other.written = other.kernels = 0
 
     def weight(self, numel: int, width: int, *, trained: bool) -> Tensor:
         return Tensor(None, numel, width, self.leaf(self._finish_gradient) if trained else None)
@@ -70,7 +84,12 @@ class Ops(Tape):
         return size if self.workload.kernel_scratch else 0
 
     def cast(self, x: Tensor, width: int) -> Tensor:
-        return x if x.width == width else self.new(x.numel, width, self.node((x,), self.fresh))
+        if x.width == width:
+            return x
+        copy = x.converted or self.new(x.numel, width, self.node((x,), self.fresh))
+        if self.workload.compiled and x.storage:
+            x.converted = copy
+        return copy
 
     def autocast_down(self, x: Tensor) -> Tensor:
         """Autocast's 16-bit copy of a matrix product's input. That of a trainable weight is cached."""
@@ -142,17 +161,38 @@ class Ops(Tape):
     def _products(self, grad: Tensor, node: Node) -> list[Tensor]:
         return [self.new(grad.numel, grad.width) for _ in node.inputs]
 
-    def matmul(self, a: Tensor, b: Tensor, numel: int, *, inner: int, saves_both: bool = False) -> Tensor:
+    def fused(self, inputs: Sequence[Tensor], width: int, *, saved: Sequence[Tensor] = ()) -> Tensor:
+        """Several elementwise operations as one kernel, whose backward works from `saved` alone."""
+        return self.new(inputs[0].numel, width, self.node(inputs, self.fresh, saved=saved))
+
+    def in_place(self, x: Tensor) -> Tensor:
+        """A kernel that overwrites its input, and in backward that input's gradient."""
+
+        def overwrite(tensor: Tensor) -> None:
+            self.written += tensor.numel * tensor.width
+            self.kernels += 1
+
+        def backward(grad: Tensor, node: Node) -> list[Tensor]:
+            overwrite(grad)
+            return [grad]
+
+        overwrite(x)
+        return Tensor(x.storage, x.numel, x.width, self.node((x,), backward))
+
+    def matmul(
+        self, a: Tensor, b: Tensor, numel: int, *, inner: int, saves_both: bool = False, grouped: bool = False
+    ) -> Tensor:
         """A matrix product with `numel` outputs, each a sum of `inner` products."""
         flops = 2 * numel * inner
         width = a.width
+        counted = self.grouped_flops if grouped else self.flops
 
         def backward(grad: Tensor, node: Node) -> list[Tensor]:
-            self.flops[width] += flops * len(node.inputs)
+            counted[width] += flops * len(node.inputs)
             return self.fresh(grad, node)
 
         node = self.node((a, b), backward, saved=(a, b) if saves_both else _needed_by_backward(a, b))
-        self.flops[width] += flops
+        counted[width] += flops
         return self.new(numel, width, node)
 
     def slice(self, x: Tensor, numel: int) -> Tensor:

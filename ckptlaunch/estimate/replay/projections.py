@@ -81,6 +81,10 @@ def _latent(ops: Ops, x: Tensor, layers: LatentProjections, attention: SelfAtten
 
 
 def _rotate(ops: Ops, x: Tensor, attention: SelfAttention) -> Tensor:
+    if ops.workload.liger.rotary:  # what is cut from a joined projection is first made contiguous
+        return ops.in_place(ops.copy(x) if isinstance(attention.projections, JoinedProjections) else x)
+    if ops.workload.compiled:
+        return ops.fused((x,), x.width)
     cos = sin = ops.shared_table(rotary_table_width(attention, ops.widths.weights))
     if attention.rotary == "pairs":
         a, b = ops.split(x, x.numel // 2, x.numel // 2)

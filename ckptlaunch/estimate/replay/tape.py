@@ -48,13 +48,14 @@ class Tensor:
     `storage` is None for a weight, which the strategy counts. `node` is None without a gradient.
     """
 
-    __slots__ = ("node", "numel", "storage", "width")
+    __slots__ = ("converted", "node", "numel", "storage", "width")
 
     def __init__(self, storage: Storage | None, numel: int, width: int, node: "Node | None" = None) -> None:
         self.storage = storage
         self.numel = numel
         self.width = width
         self.node = node
+        self.converted: Tensor | None = None  # compiled code makes its copy in the other width only once
 
 
 # Given the gradient of a node's output, makes one for each input that needs it.
@@ -95,9 +96,27 @@ class Tape:
         self._refilling: list[Node] | None = None  # in its recomputation: those that still wait
         self._recompute: Callable[[], None] | None = None
 
+    @property
+    def saves(self) -> bool:
+        """Whether a node that is made now keeps what it saves."""
+        return self.grad_enabled and self._dropped is None
+
     def allocate(self, size: int) -> Storage:
         """Bytes that are no tensor of the graph. Unless they are held, they only touch the peak."""
         return Storage(self, size)
+
+    def reserve(self, size: int) -> Storage:
+        """Likewise, for bytes whose writing is counted elsewhere."""
+        storage = Storage(self, size)
+        self.written -= storage.size
+        self.kernels -= 1
+        return storage
+
+    def reach(self, size: int, *, with_gradients: int | None = None) -> None:
+        """Notes a peak of so many bytes more, which another tape has worked out."""
+        self.peak = max(self.peak, self.live + size)
+        more = size if with_gradients is None else with_gradients
+        self.peak_with_gradients = max(self.peak_with_gradients, self.live + self.gradients + more)
 
     def new(self, numel: int, width: int, node: Node | None = None) -> Tensor:
         return Tensor(Storage(self, numel * width), numel, width, node)
