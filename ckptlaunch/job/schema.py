@@ -21,7 +21,7 @@ from ckptlaunch.job.choices import (
     TrainerKind,
 )
 from ckptlaunch.job.strategies import STRATEGIES, Backend
-from ckptlaunch.job.tasks import TASKS
+from ckptlaunch.job.tasks import TASKS, UNMODELLED_NAMES, UNMODELLED_TASK
 from ckptlaunch.job.values import Parser, boolean, choice, count
 
 MAX_TOKENS = 2**24
@@ -38,6 +38,7 @@ _dtype = choice(*get_args(Dtype), float32="fp32", **_FLOATS)
 _precision = choice(*get_args(Precision), **_NO_PRECISION, **_FLOATS)
 _attention = choice(*get_args(Attention), **_FLASH)
 _loss = choice(*get_args(Loss), liger="fused", chunked="fused")
+_task = choice(*TASKS, **dict.fromkeys(UNMODELLED_NAMES, UNMODELLED_TASK.name))
 _strategy = choice(*STRATEGIES, **_STRATEGY_ALIASES)
 _backend = choice(*(backend.value for backend in Backend))
 
@@ -71,13 +72,15 @@ class Job:
     )
     mode: Mode | None = _key(choice(*get_args(Mode)), "full, lora or qlora. [lora]")
     revision: str | None = _key(values.text, "The hub branch or commit. [main]", "model_revision")
-    task: str | None = _key(choice(*TASKS), _one_of(TASKS))
+    task: str | None = _key(_task, _one_of(TASKS))
     seq_len: int | None = _key(
         count(1, MAX_TOKENS), "Tokens in the longest sample. [2048]", "max_length", "max_seq_length"
     )
     global_batch: int | None = _key(
         count(1, MAX_BATCH), "Samples an optimizer step, over all GPUs. [32 or more]"
     )
+    completion_len: int | None = _key(count(1, MAX_TOKENS), "Tokens generated, of seq_len. Not counted.")
+    num_generations: int | None = _key(count(1, MAX_BATCH), "Completions for a prompt. Not counted.")
     eval_batch: int | None = _key(
         count(0, MAX_BATCH), "Samples a GPU in evaluation; 0 for none.", "per_device_eval_batch_size"
     )

@@ -74,6 +74,7 @@ UNMODELLED_TASK = Task(
     ),
     caveat="This trainer is estimated as supervised fine-tuning. Generation and extra models are not counted",
 )
+UNMODELLED_NAMES = ("grpo", "rloo", "kto")  # a job may give these for that task
 _TABLE = (
     SUPERVISED,
     Task(

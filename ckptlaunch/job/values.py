@@ -15,6 +15,7 @@ from ckptlaunch.job.choices import ALL_LINEAR, OFFLOAD_NAMES
 
 Parser = Callable[[Any], Any]
 
+_LARGEST_EXACT_FLOAT = 2**53
 _QUANTITY = r"(?P<number>\+?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*(?P<unit>[a-z/]*)"
 _DIGIT_SEPARATOR = r"(?<=\d)(_|[, ](?=\d{3}(?!\d)))"  # as in 4_096, 4,096 and 4 096
 _TWO_READINGS = r"\+?(?P<whole>[1-9]\d{0,2})(?P<mark>[.,])(?P<rest>\d{3})\s*(?P<unit>[a-z/]*)"
@@ -99,7 +100,7 @@ def positive(value: Any) -> float:
     number = _quantity(value, {"": 1}, "a number above 0")
     if number == 0:
         raise InputError("expected a number above 0, got 0.")
-    return int(number) if number.is_integer() else number
+    return int(number) if number.is_integer() and number < _LARGEST_EXACT_FLOAT else number
 
 
 def probability(value: Any) -> float:

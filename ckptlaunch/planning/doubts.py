@@ -8,6 +8,8 @@ from ckptlaunch.libraries.optimizers import UNMODELLED
 from ckptlaunch.planning.request import Request
 from ckptlaunch.spec import Spec
 
+_OF_GENERATION = ("completion_len", "num_generations")
+
 
 def not_understood(request: Request, spec: Spec) -> tuple[str, ...]:
     """The flags, keys and classes that may move memory and are not counted, less those that the user vouches for."""
@@ -20,6 +22,7 @@ def not_understood(request: Request, spec: Spec) -> tuple[str, ...]:
         names.append("model.to")  # the whole model may be on the GPU before the script shards it
     if training.optimizer in UNMODELLED:
         names.append(training.optimizer)
+    names += [key for key in _OF_GENERATION if getattr(training, key) is not None]
     names_its_trainer = not TASK_OF_TRL_TRAINER.keys().isdisjoint((*names, *training.understood))
     if training.task is UNMODELLED_TASK and not names_its_trainer:
         names.append("task")

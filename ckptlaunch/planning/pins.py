@@ -86,7 +86,8 @@ def _refuse_for_checkpointing(spec: Spec, layers: Checkpointing | None, shape: M
         raise InputError(
             "offload activations moves checkpoints, and activation_checkpointing is none. Remove one."
         )
-    if layout.reentrant and layout.offload.activations:
+    # A hand-written loop may have an offload of its own, which the job only describes.
+    if layout.reentrant and layout.offload.activations and not spec.training.is_own_loop:
         raise InputError(
             "offload activations needs non-reentrant checkpointing. Remove reentrant, or the offload."
         )

@@ -21,6 +21,7 @@ _WORKED_OUT_FROM = {
     "double_quant": ("model",),
     "lora_dropout": ("model", "mode", "lora_targets", "versions"),
     "train_vision": ("mode", "model", "quant", "lora_targets"),
+    "adapter_dtype": ("mode", "master_weights", "dtype", "mixed_precision", "gpu_type"),
     "optimizer": ("versions", "deepspeed"),
     "fsdp_version": ("optimizer", "accelerate"),
     "loss": ("trainer", "task", "teacher", "versions", "kernels"),

@@ -72,10 +72,18 @@ def fill_training(draft: Draft, shape: ModelShape | None, gpu: Gpu) -> None:
     _fill_mode(draft, shape)
     draft.default("train_vision", draft["mode"] == "full")
     _fill_precision(draft, gpu)
+    _fill_adapter_dtype(draft, gpu)
     draft.default("optimizer", default_optimizer(draft["versions"]))
     draft.default("fsdp_version", usual_fsdp_version(draft))
     fill_kernels_and_loss(draft, gpu)
     _fill_headroom(draft, gpu)
+
+
+def _fill_adapter_dtype(draft: Draft, gpu: Gpu) -> None:
+    """PEFT makes adapters fp32, so a job without master weights needs them cast."""
+    if draft["mode"] != "full" and draft["master_weights"] is False:
+        is_fp16 = "fp16" in (draft["dtype"], draft["mixed_precision"]) or not gpu.has_bf16
+        draft.default("adapter_dtype", "fp16" if is_fp16 else "bf16")
 
 
 def _fill_headroom(draft: Draft, gpu: Gpu) -> None:

@@ -13,7 +13,7 @@ from ckptlaunch.libraries.trainer_table import liger_switches
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, Layout
 from ckptlaunch.spec.mesh import Mesh
 from ckptlaunch.spec.training import Training
-from ckptlaunch.spec.widths import SINGLE, Widths, widths_of
+from ckptlaunch.spec.widths import SINGLE, Widths, keeps_half_shards, widths_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +166,11 @@ class Spec:
     @cached_property
     def widths(self) -> Widths:
         return widths_of(self.training, self.layout)
+
+    @property
+    def keeps_half_shards(self) -> bool:
+        """Whether the trained weights stay in bf16 where accelerate would make them fp32."""
+        return keeps_half_shards(self.training, self.layout)
 
     @property
     def quant_storage(self) -> Dtype:

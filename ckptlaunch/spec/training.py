@@ -32,9 +32,12 @@ class Training:
 
     seq_len: int
     global_batch: int
+    completion_len: int | None  # this and the next describe generation, which is not counted
+    num_generations: int | None
     tokens: int | None  # to train on in all, if the time to train is wanted
 
     mixed_precision: Precision
+    master_weights: bool | None  # as it was asked for. The Spec's property says what the job really has
     optimizer: str
     attention: Attention
     kernels: Kernels
@@ -111,6 +114,13 @@ class Training:
             return self.has_adapters and self.adapter_dtype != "fp32"
         casts_always = self.has("trl_casts_adapters") and not self.has("trl_casts_only_under_bf16")
         return self.is_quantised and self.uses_trl and (self.mixed_precision == "bf16" or casts_always)
+
+    @property
+    def asks_for_half_weights(self) -> bool:
+        """Whether the job says that what is trained is to have no fp32 copy."""
+        if self.master_weights is not None:
+            return not self.master_weights
+        return self.has_half_adapters and self.adapter_dtype is not None
 
     @property
     def upcasts_frozen_weights(self) -> bool:

@@ -64,11 +64,21 @@ def _under_deepspeed(loaded: Widths, training: Training, layout: Layout) -> Widt
     )
 
 
+def keeps_half_shards(training: Training, layout: Layout) -> bool:
+    """Whether accelerate must be kept from making fp32 shards of the 16-bit weights that are trained.
+
+    That is offered under FSDP2 with bf16 only: fp16's loss scaling needs fp32 gradients.
+    """
+    would_upcast = layout.uses_fsdp2 and training.mixed_precision == "bf16" and not training.is_quantised
+    are_half = training.has_half_adapters if training.has_adapters else layout.dtype == "bf16"
+    return would_upcast and are_half and training.asks_for_half_weights
+
+
 def _under_mixed_fsdp(loaded: Widths, training: Training, layout: Layout) -> Widths:
     """FSDP gathers every weight in 16 bits, and accelerate keeps the shards that are trained in fp32."""
     accelerate_upcasts = layout.uses_fsdp1 or not training.is_quantised
     return loaded._replace(
-        trained=SINGLE if accelerate_upcasts else loaded.trained,
+        trained=SINGLE if accelerate_upcasts and not keeps_half_shards(training, layout) else loaded.trained,
         weights=HALF,
         adapters=HALF,
         quant_compute=HALF,

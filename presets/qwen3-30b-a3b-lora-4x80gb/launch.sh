@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 4781f4c8
 #   launch.sh 8dc38bcb
-#   plan.json 3af56fc4
+#   plan.json 59d09d46
 #   training_args.yaml 1e69096e

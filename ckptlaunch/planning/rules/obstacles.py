@@ -74,7 +74,7 @@ def fp16_trainable_weights(case: Case) -> Problems:
     training, widths = case.spec.training, case.spec.widths
     if training.mixed_precision != "fp16" or case.spec.layout.strategy.is_sharded:
         return
-    if training.has_half_adapters:  # the next rule names the cause
+    if training.has_half_adapters:  # the next two rules name the cause
         return
     # PEFT's trainable copy of a module keeps the model's dtype.
     trains_copies = training.has_adapters and bool(training.lora_modules_to_save)
@@ -91,12 +91,25 @@ def fp16_qlora_in_old_trl(case: Case) -> Problems:
     """Before TRL 1.20, QLoRA's adapters are made bf16 even under fp16, which then fails outside DeepSpeed."""
     training = case.spec.training
     is_scaled_by_torch = training.mixed_precision == "fp16" and not case.spec.layout.strategy.uses_deepspeed
-    if is_scaled_by_torch and training.has_half_adapters:
+    if is_scaled_by_torch and training.has_half_adapters and training.adapter_dtype is None:
         yield Problem(
             f"TRL {training.versions['trl']} makes QLoRA's adapters bf16, whose gradients fp16 cannot unscale",
             keys=("mixed_precision", "mode"),
             fix="Upgrade to TRL 1.20 or later.",
             flag_fix="Run `pip install -U trl`, for release 1.20 or later.",
+            is_refused=True,
+        )
+
+
+@job_rule(None)
+def fp16_with_half_adapters(case: Case) -> Problems:
+    """16-bit adapters under fp16 mixed precision, outside DeepSpeed."""
+    spec = case.spec
+    is_scaled_by_torch = spec.training.mixed_precision == "fp16" and not spec.layout.strategy.uses_deepspeed
+    if is_scaled_by_torch and spec.training.adapter_dtype is not None and spec.training.has_half_adapters:
+        yield Problem(
+            "fp16 mixed precision cannot unscale the gradients of 16-bit adapters",
+            flag_fix="Keep the adapters in fp32, or use --mixed-precision bf16 or no.",
             is_refused=True,
         )
 
