@@ -34,6 +34,7 @@ MODELS = {
     "biased": ("phi", {}),
     "balanced": ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
     "given its residual": ("bloom", {}),
+    "viewing its input": ("gpt2", {"n_inner": INNER, "resid_pdrop": 0.0}),
 }
 
 
@@ -130,8 +131,10 @@ def test_a_torch_without_its_own_chunked_loss_gives_the_same(monkeypatch):
 
 @pytest.mark.parametrize("name", ["plain", "soft-capped"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_in_16_bits_the_chunked_loss_is_as_near_to_fp32_as_the_plain_one(name, dtype):
+@pytest.mark.parametrize("head_is_trained", [False, True])
+def test_in_16_bits_the_chunked_loss_is_as_near_to_fp32_as_the_plain_one(name, dtype, head_is_trained):
     model = make(name)
+    model.lm_head.requires_grad_(head_is_trained)
     exact, plain = one_pass(model), one_pass(model, autocast=dtype)
     chunk_loss(model)
     chunked = one_pass(model, autocast=dtype)
@@ -220,7 +223,7 @@ def test_a_copy_trains_its_own_weights():
     assert all(weight.grad is None for weight in model.parameters())
 
 
-@pytest.mark.parametrize("name", ["plain", "soft-capped", "biased"])
+@pytest.mark.parametrize("name", ["plain", "soft-capped", "viewing its input"])
 @pytest.mark.parametrize("blocks", [None, {}, {"offload": True}], ids=["kept", "checkpointed", "offloaded"])
 @pytest.mark.parametrize("adapted", [False, True], ids=["full", "lora"])
 def test_tiles_give_the_same_gradients(name, blocks, adapted):
@@ -232,6 +235,13 @@ def test_tiles_give_the_same_gradients(name, blocks, adapted):
     tiled = one_pass(model)
     assert_same_pass(tiled, plain)
     assert (plain[2][INNER], tiled[2][INNER]) == (ROWS * LENGTH, ROWS * 6)
+
+
+def test_a_residual_is_cut_with_its_tile():
+    model = make("given its residual")
+    plain = one_pass(model)
+    assert tile_mlps(model, 4) == 2
+    assert_same_pass(one_pass(model), plain)
 
 
 def test_there_may_be_more_tiles_and_chunks_than_tokens():

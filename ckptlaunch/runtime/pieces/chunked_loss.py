@@ -91,8 +91,7 @@ class ChunkedLoss:
         head = self._head
         layer: Any = getattr(head, "_fsdp_wrapped_module", head)
         chunks = self.chunks or loss_chunks(len(hidden))
-        is_bare = type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
-        if is_bare and all(step.is_cast for step in steps) and installed_has("linear_cross_entropy"):
+        if _suits_torch(layer, steps, hidden):
             losses = partial(_by_torch, layer)
         else:
             losses = partial(_by_recomputing, layer.forward, steps)
@@ -129,18 +128,31 @@ def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterato
             vars(module)["forward"] = own
 
 
+def _compute_dtype(hidden: torch.Tensor) -> torch.dtype:
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+
+
+def _suits_torch(head: nn.Module, steps: tuple[RowStep, ...], hidden: torch.Tensor) -> bool:
+    """torch's own chunked loss takes a plain head, and nothing after it."""
+    is_plain = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
+    if not (is_plain and all(step.is_cast for step in steps) and installed_has("linear_cross_entropy")):
+        return False
+    # It makes a 16-bit weight's gradient either by adding one token at a time, which loses the small shares, or
+    # by an fp32 product, which is many times slower.
+    return not head.weight.requires_grad or _compute_dtype(hidden) is torch.float32
+
+
 def _by_torch(
     head: nn.Linear, hidden: torch.Tensor, *, labels: torch.Tensor, ignore_index: int, chunks: int
 ) -> torch.Tensor:
-    """torch's own chunked loss, which takes a plain head and nothing after it."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    dtype = _compute_dtype(hidden)
     options = nn.LinearCrossEntropyOptions(
         batch_chunk_size=max(math.ceil(len(hidden) / chunks), 1),
-        acc_policy="balanced",  # the default adds each token's share to a 16-bit gradient, one at a time
+        acc_policy="compact",
         acc_dtype=torch.promote_types(dtype, torch.float32),
     )
-    with torch.autocast(device, enabled=False):
+    with torch.autocast(hidden.device.type, enabled=False):
         return functional.linear_cross_entropy(
             hidden.to(dtype),
             head.weight.to(dtype),

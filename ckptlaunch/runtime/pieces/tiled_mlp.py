@@ -93,5 +93,8 @@ class _TiledForward:
 
     def _run(self, *tile: torch.Tensor) -> Any:
         if not torch.is_grad_enabled():
-            return self.__wrapped__(*tile)
-        return checkpoint(self.__wrapped__, *tile, use_reentrant=False)
+            return self._forward(*tile)
+        return checkpoint(self._forward, *tile, use_reentrant=False)
+
+    def _forward(self, *tile: torch.Tensor) -> Any:
+        return self.__wrapped__(*(each.contiguous() for each in tile))  # GPT-2's layers take a view
