@@ -23,6 +23,7 @@ import platform
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 from ckptlaunch.common.tested import TESTED
@@ -83,6 +84,17 @@ def decorate(*targets: str, by: Callable[[Function], Function]) -> ExitStack:
             setattr(owner, name, type(original)(by(original.__func__)))
         else:
             setattr(owner, name, by(original))
+    return undo
+
+
+def swap(module: ModuleType, name: str, *, by: Function) -> ExitStack:
+    """Puts a function in place of one that the caller has found in a model's own file.
+
+    Its name is known only at run time, so no test can look it up. Closing the result puts the original back.
+    """
+    undo = ExitStack()
+    undo.callback(setattr, module, name, getattr(module, name))
+    setattr(module, name, by)
     return undo
 
 

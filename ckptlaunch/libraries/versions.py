@@ -25,6 +25,8 @@ OLDEST = {
 _SINCE = {
     "fused_adamw_by_default": ("torch", "2.8"),
     "linear_cross_entropy": ("torch", "2.13"),  # with options that run it in chunks
+    "ring_takes_a_group": ("torch", "2.9"),  # before, it took a mesh
+    "context_parallel_package": ("torch", "2.10"),  # ring attention moved into it
     "shared_loss_function": ("transformers", "4.46"),  # 16-bit logits outlive their fp32 copy
     "loss_shifts_labels": ("transformers", "4.49"),  # before, it shifted a copy of the logits
     "sdpa_groups_queries": ("transformers", "4.54"),  # before, K and V were always expanded

@@ -12,6 +12,9 @@ def script_must_set(spec: Spec) -> Iterator[str]:
     training = spec.training
     if training.kernels == "hub" and not training.has("hub_kernels_by_default"):
         yield "from_pretrained(use_kernels=True)"
+    if spec.mesh.context > 1:
+        multiple = "" if training.uses_trl else f", to a multiple of {2 * spec.mesh.context} tokens"
+        yield f"one sample in a row, padded on the right{multiple}: ring attention has no mask"
     if training.uses_trl:
         return
     if training.is_own_loop:
@@ -37,6 +40,8 @@ def loop_must_set(spec: Spec) -> Iterator[str]:
     )
     if layout.loss == "fused":
         yield "a fused loss, such as Liger's"
+    if spec.mesh.context > 1:
+        yield "accelerator.maybe_context_parallel around each forward and backward pass"
     if training.kernels == "liger":
         yield "Liger's layers"
     if not training.uses_accelerate:

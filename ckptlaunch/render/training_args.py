@@ -101,6 +101,10 @@ def _trl_model(spec: Spec) -> Arguments:
     training = spec.training
     yield from _because("the longest sample that the plan counts", as_arguments(seq_len=training.seq_len))
     yield from _because("TRL loads float32 unless told", as_arguments(dtype=spec.layout.dtype))
+    if spec.mesh.context > 1:
+        yield RenderedArgument(
+            "pad_to_multiple_of", 2 * spec.mesh.context, "each GPU takes two pieces of a sample"
+        )
     if training.attention != "sdpa":
         yield from _because("the kernel that the plan counts", as_arguments(attention=training.attention))
 

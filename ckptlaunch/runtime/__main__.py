@@ -42,7 +42,7 @@ def apply_plan(rank: Rank, recorder: Recorder) -> None:
 
         auto_classes.pass_dtype_on()
         loading.Loader(rank).install()
-        trainer.install(rank)
+        trainer.install(rank, recorder)
 
 
 def _looking_after_the_script(rank: Rank, recorder: Recorder) -> AbstractContextManager[object]:

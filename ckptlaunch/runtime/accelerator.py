@@ -20,8 +20,10 @@ from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.blocks import checkpoints_itself, find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
 from ckptlaunch.runtime.layer_kernels import confirm_kernels
+from ckptlaunch.runtime.pieces import tile_mlps
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.recorder import Recorder
+from ckptlaunch.runtime.ring.batches import padded_length
 
 
 def install(rank: Rank, recorder: Recorder) -> None:
@@ -58,6 +60,7 @@ def install(rank: Rank, recorder: Recorder) -> None:
             watch.keep_own_checkpointing()
             if is_first:
                 _compare(rank, accelerator, model, objects)
+            _tile(rank, model)
             rank.confirm_fit()
             watch.start()
         elif not rank.spec.layout.reentrant:
@@ -66,6 +69,15 @@ def install(rank: Rank, recorder: Recorder) -> None:
         position = next(index for index, given in enumerate(objects) if given is model)
         recorder.started(accelerator, prepared[position] if len(objects) > 1 else prepared, rank.trainer)
         return prepared
+
+
+def _tile(rank: Rank, model: nn.Module) -> None:
+    tiles = rank.spec.layout.mlp_tiles
+    if tiles > 1 and not tile_mlps(model, tiles):
+        rank.say(
+            "no MLP is tiled, as the model has no dense one that is known to treat each token by itself."
+        )
+        rank.note("mlp_tiles", 1)
 
 
 def _set_gradient_sync(rank: Rank, accelerator: Any) -> None:
@@ -200,7 +212,10 @@ class _Watch:
         samples = max(rows // rows_per_sample, 1)
         self.recorder.saw_batch(samples, batch)
         confirm_kernels(rank, self.recorder)
-        is_longer = not batch.is_floating_point() and length > spec.training.seq_len
+        longest = spec.training.seq_len
+        if (context := spec.mesh.context) > 1:  # the batch is this rank's piece
+            length, longest = length * context, padded_length(longest, context)
+        is_longer = not batch.is_floating_point() and length > longest
         is_larger = rank.trainer is None and samples > spec.layout.micro_batch
         if is_longer:
             rank.note("seq_len", length)

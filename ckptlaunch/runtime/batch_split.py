@@ -8,15 +8,13 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from ckptlaunch.common.units import gib
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.trainer_table import TRAINER_DEFAULTS
 from ckptlaunch.runtime import split_obstacles
 from ckptlaunch.runtime.collator_trial import Trial, try_collator
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
-from ckptlaunch.runtime.ranks_together import from_each_rank
+from ckptlaunch.runtime.ranks_together import from_each_rank, has_peers
 from ckptlaunch.runtime.regrouping import regroup
 
 
@@ -67,16 +65,11 @@ def planned_split(rank: Rank, trainer: Any) -> Iterator[None]:
 
 def agreed(trial: Trial) -> Trial:
     """The most careful of the ranks' findings, which every rank must call for. Their data may differ."""
-    if not _has_peers():
+    if not has_peers():
         return trial
     trials = from_each_rank(trial)
     worst: Trial = max(trials, key=lambda each: (each.is_fatal, each.obstacle is not None))
     return worst._replace(longest=max(each.longest for each in trials))
-
-
-def _has_peers() -> bool:
-    """A rehearsal only pretends to have other ranks."""
-    return dist.is_initialized() and dist.get_backend() != "fake" and dist.get_world_size() > 1
 
 
 class _Settings(NamedTuple):
@@ -109,14 +102,16 @@ class _Training:
         accelerator = trainer.accelerator
         self.ranks_per_batch = accelerator.num_processes if accelerator.split_batches else 1
         micro_batch = max(trainer._train_batch_size // self.ranks_per_batch, 1)
-        self.in_script = Split(micro_batch, trainer.args.gradient_accumulation_steps)
+        self.as_written = Split(micro_batch, trainer.args.gradient_accumulation_steps)
+        self.stands_for = _ranks_standing_in(rank, trainer)
+        self.in_script = self.as_written._replace(grad_accum=self.as_written.grad_accum * self.stands_for)
         self.chosen = self.in_script
         self.regroups = False
 
     def choose(self) -> None:
         rank = self.rank
         rank.own_split = None
-        samples = _global_batch(rank, self.in_script) // rank.spec.mesh.data_parallel
+        samples = _global_batch(rank, self.as_written, self.in_script) // rank.spec.mesh.data_parallel
         own = Split.of(samples, at_most=self.in_script.micro_batch)
         wanted = self._wanted(own)
         trial = agreed(self._try(own, wanted))
@@ -131,7 +126,7 @@ class _Training:
         else:
             self.chosen = wanted
         self.regroups = (
-            self.chosen != self.in_script and samples == self.in_script.samples and not trial.obstacle
+            self.chosen != self.as_written and samples == self.in_script.samples and not trial.obstacle
         )
         self._apply(self.chosen)
         if self.chosen != wanted:
@@ -181,11 +176,11 @@ class _Training:
 
     def _samples_in_epoch(self, own: Split) -> int:
         """What one rank gets from the script's loader. accelerate repeats samples to give each rank as many."""
-        ranks: int = self.trainer.accelerator.num_processes
+        ranks = self.rank.spec.mesh.data_parallel
         total = len(self.trainer.train_dataset)
         batches = total / (own.micro_batch * ranks)
         if self.trainer.args.dataloader_drop_last:
-            return math.floor(batches) * own.micro_batch
+            return math.floor(batches / self.stands_for) * self.stands_for * own.micro_batch
         return total if ranks == 1 else math.ceil(batches) * own.micro_batch
 
     def _refuse_if_fatal(self, trial: Trial, wanted: Split) -> None:
@@ -217,7 +212,7 @@ class _Training:
             not trainer.args.auto_find_batch_size
         ):  # older releases take it from the checkpoint that is resumed
             trainer._train_batch_size = self.applied.loader_batch
-        if self.regroups and (_has_peers() or trainer.args.dataloader_drop_last):
+        if self.regroups and (has_peers() or trainer.args.dataloader_drop_last):
             return self._regrouped(get_loader)
         loader = get_loader()
         size = _batch_size(loader)
@@ -246,15 +241,21 @@ class _Training:
         rank.note_split(real.micro_batch, real.grad_accum)
 
     def restore(self) -> None:
-        if self.chosen != self.in_script:
+        if self.chosen != self.as_written:
             self.scripts_settings.write(self.trainer)
 
 
-def _global_batch(rank: Rank, in_script: Split) -> int:
+def _ranks_standing_in(rank: Rank, trainer: Any) -> int:
+    """The ranks that share each sequence, of which the script expects each to have samples of its own."""
+    script_knows = getattr(trainer.args, "parallelism_config", None) is not None
+    return 1 if script_knows else rank.spec.mesh.context
+
+
+def _global_batch(rank: Rank, as_written: Split, in_script: Split) -> int:
     """The script's global batch, unless the user has asked for another."""
     own = in_script.samples * rank.spec.mesh.data_parallel
     planned = rank.planned.training.global_batch
-    is_explicit = in_script.samples != TRAINER_DEFAULTS["micro_batch"] * TRAINER_DEFAULTS["grad_accum"]
+    is_explicit = as_written.samples != TRAINER_DEFAULTS["micro_batch"] * TRAINER_DEFAULTS["grad_accum"]
     is_pinned = rank.asked_for("micro_batch") and rank.asked_for("grad_accum") and rank.split_is_allowed
     if is_pinned or rank.origins["global_batch"] is Origin.FLAG:
         if is_explicit and own != planned:

@@ -15,6 +15,7 @@ from accelerate.utils import DistributedType
 
 from ckptlaunch.common import patching
 from ckptlaunch.libraries.versions import installed_has
+from ckptlaunch.runtime.ring.on_cpu import use_ring_attention_on_cpu
 from ckptlaunch.runtime.user_script import run_script
 
 
@@ -58,6 +59,9 @@ def _adapt_fsdp() -> None:
         patching.replace(
             "torch.distributed.fsdp._flat_param:FlatParamHandle.to_cpu", by=lambda _: contextlib.nullcontext()
         )
+
+    if os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1") != "1":
+        use_ring_attention_on_cpu()
 
     @patching.around("accelerate.state:AcceleratorState.__init__")
     def keep_the_plugin(init: Any, state: Any, *args: Any, fsdp_plugin: Any = None, **kwargs: Any) -> None:

@@ -23,6 +23,7 @@ def install(rank: Rank, recorder: Recorder) -> None:
         init(accelerator, *args, **kwargs)
         recorder.write(device=accelerator.device.type)
         _check_processes(rank, accelerator)
+        _check_context(rank, accelerator)
 
     @patching.around("accelerate:Accelerator.prepare")
     def check_wrappers(prepare: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
@@ -60,6 +61,15 @@ def _check_processes(rank: Rank, accelerator: Any) -> None:
             f"the plan is for {machine.gpus} ranks that train together, but accelerate counts "
             f"{accelerator.num_processes}. Remove the script's changes to the launcher's variables, or change --gpus.",
             BAD_INPUT,
+        )
+
+
+def _check_context(rank: Rank, accelerator: Any) -> None:
+    planned, real = rank.spec.mesh.context, observe.context_ranks(accelerator)
+    if real != planned:
+        rank.confirm("context_parallel", real)
+        rank.stop_for_new_plan(
+            f"the script differs from the plan: context_parallel is {real}, not {planned}."
         )
 
 

@@ -140,6 +140,11 @@ def strategy_in_force(accelerator: Any, model: nn.Module) -> Strategy:
     return unsharded_strategy(one_process="DistributedDataParallel" not in wrappers)
 
 
+def context_ranks(accelerator: Any) -> int:
+    """How many ranks share each sequence."""
+    return int(getattr(accelerator.parallelism_config, "cp_size", 1))
+
+
 def own_strategy(model: nn.Module) -> Strategy:
     """Reads the strategy of a script that has put its own wrappers around a model, or around parts of it."""
     for module in model.modules():

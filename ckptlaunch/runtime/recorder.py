@@ -16,6 +16,7 @@ from ckptlaunch.common.run_folder import RunFolder
 from ckptlaunch.job.strategies import Strategy
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.checkpointing import is_checkpointed
+from ckptlaunch.runtime.pieces.tiled_mlp import tiles_in_use
 from ckptlaunch.runtime.steps import PeakMeter, Steps
 
 _SECONDS_BETWEEN_WRITES = 30  # a rank that is killed leaves figures no older than this
@@ -26,7 +27,7 @@ class Recorder:
 
     def __init__(self, folder: Path, number: int) -> None:
         self.folder = RunFolder(folder)
-        self.facts: dict[str, Any] = {"rank": number}
+        self.facts: dict[str, Any] = {"rank": number, "chunked_loss": False}
         self.model: nn.Module | None = None
         self.checkpointed: Any = None  # what checkpoint_blocks returned
         self.micro_batch: int | None = None
@@ -34,7 +35,8 @@ class Recorder:
         self.phase = "load"
         self.steps = Steps(meter=None)
         self._written_at = 0.0
-        self._ranks = 1
+        self._ranks = 1  # that have samples of their own
+        self._context = 1
         self._trainer: Any = None
         self._process = os.getpid()
 
@@ -48,13 +50,15 @@ class Recorder:
         self.model = model
         self.phase = "training"
         self.micro_batch = None
-        self._ranks = accelerator.num_processes
+        self._context = observe.context_ranks(accelerator)
+        self._ranks = accelerator.num_processes // self._context
         self._trainer = trainer
         settings = accelerator if trainer is None else trainer.args
         self.facts |= {
             "strategy": observe.strategy_in_force(accelerator, model).name,
             "mixed_precision": accelerator.mixed_precision,
             "local_parameters": observe.local_parameters(model),
+            "context_parallel": self._context,
             "grad_accum": settings.gradient_accumulation_steps,
         }
         if accelerator.device.type == "cuda" and self.steps.meter is None:
@@ -106,7 +110,7 @@ class Recorder:
         if batch.is_floating_point():  # it holds no token ids
             self.steps.forward(tokens=0, length=0)
         else:
-            self.steps.forward(tokens=batch.numel(), length=batch.shape[1])
+            self.steps.forward(tokens=batch.numel(), length=batch.shape[1] * self._context)
         if self.micro_batch is None and self.model is not None:
             self.facts["kernels"] = observe.kernels_in_use(self.model)
         if samples > (self.micro_batch or 0):
@@ -133,6 +137,7 @@ class Recorder:
                 "global_batch": self.micro_batch
                 and self.micro_batch * self.facts["grad_accum"] * self._ranks,
                 "checkpointed_blocks": _count_checkpointed(self.model),
+                "mlp_tiles": tiles_in_use(self.model),
                 "offloaded_bytes": self.checkpointed.offloaded_bytes if self.checkpointed else 0,
                 "peak_allocated_bytes": self.steps.peak,
                 "steps": self.steps.count,

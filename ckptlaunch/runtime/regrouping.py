@@ -25,7 +25,7 @@ class _Regrouped:
         return math.ceil(self._samples / self._size)
 
     def __iter__(self) -> Iterator[list[int]]:
-        indices = chain.from_iterable(self._batches)
+        indices = islice(chain.from_iterable(self._batches), self._samples)
         while batch := list(islice(indices, self._size)):
             yield batch
 

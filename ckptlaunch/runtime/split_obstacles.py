@@ -51,7 +51,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 def training_obstacle(trainer: Any) -> str | None:
     """The first reason to leave the training batch as the script splits it. The collator is tried apart."""
-    checks = (_in_the_trainer, _in_the_callbacks, _in_the_loading, _in_the_model, _in_the_loss)
+    checks = (_in_the_trainer, _in_the_callbacks, _in_the_loading, _in_the_model, loss_obstacles)
     return next((reason for check in checks for reason in check(trainer)), None)
 
 
@@ -87,6 +87,16 @@ def inner_model(trainer: Any) -> Any:
     """The model without its adapters' wrapper, or a distributed one."""
     model = trainer.accelerator.unwrap_model(trainer.model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def balances_experts(trainer: Any) -> bool:
+    config: Any = getattr(inner_model(trainer), "config", None)
+    text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    return getattr(trainer, "aux_loss_enabled", False) or getattr(text_config, "output_router_logits", False)
+
+
+def evaluates_as_stock(trainer: Any) -> bool:
+    return "prediction_step" not in own_methods(trainer)
 
 
 def _stock_class(trainer: Any) -> type:
@@ -157,13 +167,11 @@ def _in_the_model(trainer: Any) -> Iterator[str]:
         if not all(is_stock(hook) for name in _HOOKS for hook in getattr(module, name).values()):
             yield f"the script has a hook on {kind.__name__}"
         checked.add(kind)
-    config: Any = getattr(inner_model(trainer), "config", None)
-    text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    if getattr(trainer, "aux_loss_enabled", False) or getattr(text_config, "output_router_logits", False):
+    if balances_experts(trainer):
         yield "the experts' balancing loss is taken over each pass"
 
 
-def _in_the_loss(trainer: Any) -> Iterator[str]:
+def loss_obstacles(trainer: Any) -> Iterator[str]:
     is_trls = _stock_class(trainer).__name__ in TASK_OF_TRL_TRAINER
     if is_trls:
         kinds = trainer.args.loss_type

@@ -22,9 +22,12 @@ from ckptlaunch.runtime.adapters import add_adapters
 from ckptlaunch.runtime.batch_split import Split, planned_split
 from ckptlaunch.runtime.evaluation_batch import settle_evaluation_batch
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
+from ckptlaunch.runtime.recorder import Recorder
+from ckptlaunch.runtime.ring.trainers import RingTrainers
+from ckptlaunch.runtime.trainer_loss import TrainerLoss
 
 
-def install(rank: Rank) -> None:
+def install(rank: Rank, recorder: Recorder) -> None:
     @patching.around("transformers:TrainingArguments.__post_init__")
     def set_arguments(post_init: Any, args: Any) -> None:
         own = read_live_arguments(args)
@@ -72,6 +75,12 @@ def install(rank: Rank) -> None:
             settle_evaluation_batch(rank, trainer, dataset)
         return original(trainer, *args, **kwargs)
 
+    # These go around the patches above, since the split is chosen for the loss and the mesh that they find.
+    loss = TrainerLoss(rank, recorder)
+    loss.install()
+    if rank.spec.mesh.context > 1 and not rank.spec.training.is_own_loop:
+        RingTrainers(rank, loss).install()
+
 
 def _is_stock(model: Any) -> bool:
     """Whether it is one of transformers' own classes. A subclass may hold weights that it never uses."""
@@ -86,11 +95,13 @@ def _batch_of_the_flags(rank: Rank, own: LiveArguments) -> dict[str, Any]:
     """
     arguments = {}
     spec = rank.planned
-    if rank.origins["global_batch"] is Origin.FLAG and own.samples_per_rank != spec.samples_per_rank:
+    # With fewer samples than ranks, the script's arguments cannot express the batch. `planned_split` still applies it.
+    ranks = spec.mesh.data_parallel if rank.origins["context_parallel"].is_scripts_own else spec.mesh.ranks
+    samples, left_over = divmod(spec.training.global_batch, ranks)
+    if rank.origins["global_batch"] is Origin.FLAG and own.samples_per_rank != samples and not left_over:
         if own.sets_its_batch:
-            in_script = own.samples_per_rank * spec.mesh.data_parallel
-            rank.say(f"global_batch: {in_script} → {spec.training.global_batch}")
-        split = Split.of(spec.samples_per_rank, at_most=own.values["micro_batch"])
+            rank.say(f"global_batch: {own.samples_per_rank * ranks} → {spec.training.global_batch}")
+        split = Split.of(samples, at_most=own.values["micro_batch"])
         arguments = as_arguments(**split._asdict())
     if rank.origins["eval_batch"] is Origin.FLAG and spec.eval_batch:
         arguments[EVAL_BATCH] = spec.eval_batch

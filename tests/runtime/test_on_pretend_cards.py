@@ -1,19 +1,17 @@
 """On the pretend CUDA device, with no CPU adapter, `run` trains, saves and resumes as one plain process trains."""
 
 import json
-import subprocess
-import sys
 from functools import cache
 from itertools import combinations, product
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from ckptlaunch.job.strategies import STRATEGIES
 from ckptlaunch.runtime.checkpoint_files import stamp
-from tests.support.launching import Launch, Run, launch_environment, logged_losses, on_pretend_cards
+from tests.support.launching import Launch, Run, logged_losses, on_pretend_cards
 from tests.support.paths import SCRIPTS
+from tests.support.trained import Trained, run_in_one_process
 
 MODES = ("full", "lora", "qlora")
 # Every pair of a strategy, a mode and an offload that can go together is in some cell.
@@ -64,36 +62,10 @@ def script(tiny, precision):
     ]
 
 
-class Trained:
-    def __init__(self, folder, tiny):
-        history = json.loads((folder / "out" / "trainer_state.json").read_text())["log_history"]
-        self.losses = [entry["loss"] for entry in history if "loss" in entry]
-        self.gradient_norms = [entry["grad_norm"] for entry in history if "loss" in entry]
-        (saved,) = (folder / "out").glob("*model.safetensors")
-        weights = load_file(saved)
-        if saved.name == "model.safetensors":
-            first = load_file(tiny / "model" / "model.safetensors")
-            self.update = {name: weight.float() - first[name] for name, weight in weights.items()}
-        else:  # an adapter's B starts at zero
-            self.update = {name: weight.float() for name, weight in weights.items() if "lora_B" in name}
-
-    def distance_from(self, reference):
-        """How far the weights ended from the reference's, as a share of how far those moved."""
-        assert self.update.keys() == reference.update.keys()
-        ours, theirs = (
-            torch.cat([each.update[name].flatten() for name in self.update]) for each in (self, reference)
-        )
-        return float((ours - theirs).norm() / theirs.norm())
-
-
 def run_plainly(folder, *command, card="h100", variables=None):
     """Runs a script in one Python process on one card, without ckptlaunch."""
-    folder.mkdir()
     with on_pretend_cards(1, card):
-        environment = launch_environment() | {"USE_HUB_KERNELS": "0"} | (variables or {})
-        words = [sys.executable, *map(str, command)]
-        done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-6000:]
+        run_in_one_process(folder, *command, variables={"USE_HUB_KERNELS": "0"} | (variables or {}))
 
 
 @cache
@@ -101,7 +73,7 @@ def one_plain_process(tiny, mode, precision):
     folder = tiny / f"plain-{mode}-{precision}"
     command = [*script(tiny, precision), "--per_device_train_batch_size", 8]
     run_plainly(folder, *command, card=CARD_FOR[precision], variables={"MODE": mode})
-    return Trained(folder, tiny)
+    return Trained(folder, tiny / "model")
 
 
 def train_in_two_launches(tiny, folder, strategy, mode, offload, precision, pins=(), between=lambda: None):
@@ -122,7 +94,7 @@ def train_in_two_launches(tiny, folder, strategy, mode, offload, precision, pins
 
 
 def assert_matches_one_process(tiny, folder, mode, precision):
-    ours, reference = Trained(folder, tiny), one_plain_process(tiny, mode, precision)
+    ours, reference = Trained(folder, tiny / "model"), one_plain_process(tiny, mode, precision)
     assert ours.distance_from(reference) < ALLOWED_DISTANCE[precision], "the weights differ"
     assert ours.losses == pytest.approx(reference.losses, abs=3e-3)
     assert ours.gradient_norms == pytest.approx(reference.gradient_norms, rel=1e-2)

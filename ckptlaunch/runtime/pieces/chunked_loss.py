@@ -4,8 +4,7 @@ Auxiliary losses, the shift of the labels and the count of a step's tokens there
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from ckptlaunch.libraries.chunked_loss import loss_chunks
 from ckptlaunch.libraries.versions import installed_has
 from ckptlaunch.runtime.pieces.deferred_logits import DeferredLogits, RowStep
 from ckptlaunch.runtime.pieces.splitting import split_evenly
+from ckptlaunch.runtime.stand_ins import replaced_on
 
 _MARKER = "_chunked_loss"
 
@@ -52,7 +52,7 @@ class ChunkedLoss:
         )
         # Hooks, unlike a patched `forward`, outlast accelerate's wrapping and unwrapping.
         model.register_forward_pre_hook(self._start_pass, with_kwargs=True)
-        model.register_forward_hook(self._end_pass, always_call=True)
+        model.register_forward_hook(self._end_pass, prepend=True, always_call=True)
 
     @property
     def _head(self) -> nn.Module:
@@ -61,11 +61,17 @@ class ChunkedLoss:
         assert head is not None
         return head
 
+    @property
+    def head_has_layers(self) -> bool:
+        """Whether the head is made of others, such as adapters. Each of those gathers its own weights."""
+        return next(self._head.children(), None) is not None
+
+    def _defer(self, hidden: torch.Tensor) -> DeferredLogits:
+        return DeferredLogits(self, hidden, self._width, _compute_dtype(hidden))
+
     def _start_pass(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.is_on and kwargs.get("labels") is not None and (model.training or self.in_evaluation):
-            vars(self._holder)[self._name] = _StandIn(
-                self._head, partial(DeferredLogits, self, width=self._width)
-            )
+            vars(self._holder)[self._name] = _StandIn(self._head, self._defer)
 
     def _end_pass(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         if vars(self._holder).pop(self._name, None) is None:
@@ -95,8 +101,8 @@ class ChunkedLoss:
             losses = partial(_by_torch, layer)
         else:
             losses = partial(_by_recomputing, layer.forward, steps)
-        with _forward_replaced(
-            layer, partial(losses, labels=labels, ignore_index=ignore_index, chunks=chunks)
+        with replaced_on(
+            layer, "forward", partial(losses, labels=labels, ignore_index=ignore_index, chunks=chunks)
         ):
             result: torch.Tensor = head(hidden)
         return result
@@ -114,18 +120,6 @@ class _StandIn:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real_head, name)
-
-
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own
 
 
 def _compute_dtype(hidden: torch.Tensor) -> torch.dtype:

@@ -39,6 +39,7 @@ class DeferredLogits:
     head: Head
     hidden: torch.Tensor
     width: int
+    dtype: torch.dtype
     steps: tuple[RowStep, ...] = ()
 
     def __post_init__(self) -> None:
@@ -111,7 +112,7 @@ class DeferredLogits:
         if not is_row_step or self._made is not None:
             return getattr(self.whole(), name)(*_made_whole(args), **_made_whole(kwargs))
         step = RowStep(lambda logits: getattr(logits, name)(*args, **kwargs), is_cast=name in _CASTS)
-        return replace(self, steps=(*self.steps, step))
+        return replace(self, steps=(*self.steps, step), dtype=torch.float32 if step.is_cast else self.dtype)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -167,5 +168,5 @@ def _on_the_real_tensor(operator: str) -> Callable[..., Any]:
 
 
 # Python looks operators up on the class, so `__getattr__` never sees them.
-for _operator in "add radd sub rsub rtruediv neg pow matmul lt le gt ge setitem len iter".split():  # noqa: SIM905
+for _operator in "add radd sub rsub rtruediv neg pow matmul eq ne lt le gt ge setitem len iter".split():  # noqa: SIM905
     setattr(DeferredLogits, f"__{_operator}__", _on_the_real_tensor(f"__{_operator}__"))

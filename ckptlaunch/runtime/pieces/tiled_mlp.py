@@ -41,6 +41,12 @@ def tile_mlps(model: nn.Module, tiles: int) -> int:
     return len(mlps)
 
 
+def tiles_in_use(model: nn.Module) -> int:
+    return max(
+        (vars(module)[_MARKER].tiles for module in model.modules() if _MARKER in vars(module)), default=1
+    )
+
+
 def find_mlps(model: nn.Module) -> list[nn.Module]:
     """The blocks' MLPs that treat each token by itself. A mixture of experts is not one: it balances its tokens."""
     children = (child for block in find_blocks(model) for child in block.children())

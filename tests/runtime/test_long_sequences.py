@@ -1,0 +1,138 @@
+"""The chunked loss, tiled MLPs and ring attention, through `run`, train what one plain process trains."""
+
+import json
+from functools import cache
+
+import pytest
+
+from tests.support.launching import Launch
+from tests.support.paths import SCRIPTS
+from tests.support.trained import Trained, run_in_one_process
+
+CHUNKED = ("--loss", "fused", "--kernels", "none")
+TILED = ("--mlp-tiles", 3)
+RING = ("--strategy", "fsdp", "--context-parallel", 2)
+LEVERS = {"chunked": CHUNKED, "tiled": TILED, "ring": RING, "together": (*CHUNKED, *TILED, *RING)}
+slow = pytest.mark.slow
+
+
+def script(model, per_device):
+    """Four steps of eight samples, over two epochs. The large epsilon keeps Adam from magnifying rounding."""
+    return [
+        *(SCRIPTS / "long_rows.py", "--model_name_or_path", model, "--output_dir", "out", "--bf16", "false"),
+        *("--max_steps", 4, "--save_steps", 2, "--logging_steps", 1, "--per_device_eval_batch_size", 2),
+        *("--learning_rate", "1e-2", "--adam_epsilon", "1e-2", "--per_device_train_batch_size", per_device),
+    ]
+
+
+def habits(trainer="trainer", mode="full", quirks=""):
+    return {"TRAINER": trainer, "MODE": mode, "QUIRKS": quirks}
+
+
+@cache
+def one_process(model, **variables):
+    folder = model.parent / "-".join(["long", model.name, *variables.values()])
+    run_in_one_process(folder, *script(model, 8), "--use_cpu", variables=variables)
+    return folder
+
+
+def launch(model, folder, variables, *options, gpus=2, extra=(), name="terminal"):
+    mode = "full" if variables["MODE"] == "full" else "lora"
+    kind = "trl" if variables["TRAINER"] == "sft" else "transformers"
+    job = ("--model", model, "--mode", mode, "--trainer", kind, "--seq-len", 61, "--gpus", gpus)
+    return Launch(folder, *job, *options, *script(model, 8 // gpus), *extra, variables=variables, name=name)
+
+
+def found(folder):
+    return json.loads((folder / "out" / "found.json").read_text())
+
+
+def assert_matches_one_process(model, folder, variables, evaluation=1e-5):
+    plain = one_process(model, **variables)
+    ours, reference = Trained(folder, model), Trained(plain, model)
+    assert ours.losses == pytest.approx(reference.losses, abs=1e-4)
+    assert ours.gradient_norms == pytest.approx(reference.gradient_norms, rel=1e-4)
+    assert ours.distance_from(reference) < 1e-4
+    assert found(folder)["eval_loss"] == pytest.approx(found(plain)["eval_loss"], abs=evaluation)
+
+
+def assert_used(run, options, trainer="trainer"):
+    for rank in run.record["ranks"]:
+        assert rank["chunked_loss"] == ("--loss" in options and trainer == "trainer")
+        assert rank["mlp_tiles"] == (3 if "--mlp-tiles" in options else 1)
+        assert rank["context_parallel"] == (2 if "--context-parallel" in options else 1)
+        assert rank["global_batch"] == 8
+
+
+def lever_cases():
+    for lever in LEVERS:
+        for trainer in ("trainer", "sft"):
+            for mode in ("full", "lora"):
+                is_quick = (lever, trainer, mode) == ("together", "trainer", "lora")
+                yield pytest.param(lever, trainer, mode, marks=() if is_quick else slow)
+
+
+@pytest.mark.parametrize(("lever", "trainer", "mode"), list(lever_cases()))
+def test_each_lever_matches_one_process(tiny, tmp_path, lever, trainer, mode):
+    options, variables = LEVERS[lever], habits(trainer, mode)
+    gpus = 2 if "--context-parallel" in options else 1
+    run = launch(tiny / "model", tmp_path, variables, *options, "--micro-batch", 2, gpus=gpus).ends_with(0)
+    assert_used(run, options, trainer)
+    assert_matches_one_process(tiny / "model", tmp_path, variables)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("strategy", "mode"),
+    [
+        (("ddp",), "full"),
+        (("ddp",), "head"),
+        (("fsdp", "--offload", "activations"), "full"),
+        (("fsdp",), "head"),
+        (("fsdp", "--fsdp-version", 1), "full"),
+        (("fsdp", "--fsdp-version", 1), "head"),
+        (("zero1",), "lora"),
+        (("zero2",), "full"),
+        (("zero3",), "full"),
+        (("zero3", "--activation-checkpointing", "full"), "head"),
+    ],
+    ids=str,
+)
+def test_the_chunked_loss_and_tiles_work_under_every_strategy(tiny, tmp_path, strategy, mode):
+    options, variables = (*CHUNKED, *TILED, "--strategy", *strategy, "--micro-batch", 2), habits(mode=mode)
+    assert_used(launch(tiny / "model", tmp_path, variables, *options).ends_with(0), options)
+    # Two ranks weigh their evaluation batches by tokens, and one process weighs them alike.
+    assert_matches_one_process(tiny / "model", tmp_path, variables, evaluation=1e-2)
+
+
+@slow
+def test_a_script_that_reads_the_logits_keeps_them(tiny, tmp_path):
+    variables = habits(quirks="reads")
+    run = launch(tiny / "model", tmp_path, variables, *CHUNKED, gpus=1).ends_with(0)
+    assert "not chunked, as the script has its own compute_loss" in run.said
+    assert (run.record["job"]["loss"], run.record["ranks"][0]["chunked_loss"]) == ("plain", False)
+    assert_matches_one_process(tiny / "model", tmp_path, variables)
+
+
+@slow
+def test_two_rings_resume_and_predict_as_one_process_does(tiny, tmp_path):
+    model, options, variables = tiny / "model", LEVERS["together"], habits(quirks="predicts")
+    first = launch(model, tmp_path, variables | {"FAIL_AFTER": "2"}, *options, gpus=4, name="first")
+    assert "a planted failure" in first.ends_with(1).said
+    run = launch(model, tmp_path, variables, *options, "--resume", gpus=4).ends_with(0)
+    assert_used(run, options)
+    assert [rank["steps"] for rank in run.record["ranks"]] == [2] * 4
+    assert_matches_one_process(model, tmp_path, variables)
+    expected = found(one_process(model, **variables))["predictions"]
+    assert found(tmp_path)["predictions"] == pytest.approx(expected, abs=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("quirk", "cause"), [("left", "padded on the left"), ("reads", "has its own compute_loss")]
+)
+def test_a_ring_that_would_be_wrong_is_refused(tiny, tmp_path, quirk, cause):
+    run = launch(tiny / "model", tmp_path, habits(quirks=quirk), *RING, "--micro-batch", 2).ends_with(2)
+    assert cause in run.said
+    assert "--context-parallel 1" in run.said
+    assert not any(rank["steps"] for rank in run.record["ranks"])
