@@ -11,6 +11,7 @@ import json
 import os
 import tempfile
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -24,6 +25,7 @@ MEASURED = Path(__file__).with_name("measured.jsonl")
 RECENT = Path(__file__).with_name("recent.jsonl")
 VERDICTS = ("fits", "tight", "no", "unknown")
 GIB = 2**30
+SLOW_BY_DESIGN = ("ult",)  # its runs ask for deterministic algorithms, which a job cannot say
 
 
 @dataclass
@@ -46,6 +48,10 @@ class Scored:
     @property
     def speed_error(self):
         return self.error("speed", "tokens_per_second_per_gpu")
+
+
+def source_of(run_id):
+    return run_id.partition("-")[0]
 
 
 def read_runs(paths):
@@ -202,8 +208,14 @@ def main():
         plot(rows, arguments.plot)
 
 
-if __name__ == "__main__":
-    # What has been measured of this machine's cards says nothing of the cards in a row.
+@contextmanager
+def without_local_measurements():
+    """What has been measured of this machine's cards says nothing of the cards in a row."""
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ[CACHE_VARIABLE] = empty_cache
+        yield
+
+
+if __name__ == "__main__":
+    with without_local_measurements():
         main()

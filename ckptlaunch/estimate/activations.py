@@ -22,7 +22,7 @@ from ckptlaunch.estimate.strategies.footprint import sums_of_later_units
 from ckptlaunch.estimate.workload import Workload
 from ckptlaunch.spec.widths import SINGLE
 
-CHECKPOINTS_IN_FLIGHT = 2  # the most that `runtime.offload` holds on the GPU
+CHECKPOINTS_IN_FLIGHT = 2  # the most that `runtime.offload` adds on the GPU to overlap its copies
 
 
 class Activations(NamedTuple):
@@ -56,6 +56,9 @@ def profiles_of(workload: Workload, checkpointed: int, *, training: bool) -> tup
         return traced_profiles(workload, checkpointed, training=training)
 
     workload = _as_replayed(workload, training=training)
+    # Each part is keyed by what it reads, so that a search replays it once for all that differs only in the rest.
+    at_the_head = workload._replace(mlp_tiles=1, padded=False)
+    workload = workload._replace(loss="none", keep_logits=False)
 
     def profile(layer: int, *, is_checkpointed: bool) -> Profile:
         block = recipe.shape.blocks[layer]
@@ -69,7 +72,11 @@ def profiles_of(workload: Workload, checkpointed: int, *, training: bool) -> tup
     if training and not recipe.trains_embedding and not checkpointed:
         first = recipe.shape.blocks[0]
         blocks[0] = block_profile(workload, first, checkpointed=False, input_needs_grad=False, training=True)
-    return embedding_profile(workload, training=training), *blocks, head_profile(workload, training=training)
+    return (
+        embedding_profile(workload, training=training),
+        *blocks,
+        head_profile(at_the_head, training=training),
+    )
 
 
 def _as_replayed(workload: Workload, *, training: bool) -> Workload:
@@ -94,7 +101,7 @@ def offloaded_checkpoints(workload: Workload, checkpointed: int) -> int:
 
 @lru_cache(maxsize=256)
 def activations_of(
-    workload: Workload, checkpointed: int, *, offloaded: int, under_fsdp1: bool
+    workload: Workload, checkpointed: int, *, offloaded: int, overlaps: bool, under_fsdp1: bool
 ) -> Activations:
     profiles = profiles_of(workload, checkpointed, training=True)
     hidden = workload.hidden_bytes
@@ -106,7 +113,7 @@ def activations_of(
     kept = [profile.kept for profile in profiles]
     for slot in range(1, bisect_right(fold.units, offloaded)):
         kept[slot] -= hidden
-    in_flight = hidden * min(offloaded, CHECKPOINTS_IN_FLIGHT)
+    in_flight = hidden * min(offloaded, CHECKPOINTS_IN_FLIGHT) if overlaps else 0
 
     cached = [profile.cached for profile in profiles]
     # The model holds the embeddings' output until its forward ends. The first block has counted it already

@@ -56,7 +56,11 @@ def holdings_of(spec: Spec, shapes: Shapes, *, kernel_scratch: bool, under_run: 
         checkpointed=checkpointed,
         offloaded=offloaded,
         activations=activations_of(
-            workload, checkpointed, offloaded=offloaded, under_fsdp1=layout.uses_fsdp1
+            workload,
+            checkpointed,
+            offloaded=offloaded,
+            overlaps=layout.offload_overlap,
+            under_fsdp1=layout.uses_fsdp1,
         ),
         footprint=footprint,
         frozen=frozen,

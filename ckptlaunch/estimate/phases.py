@@ -121,6 +121,8 @@ def _loss(rank: Holdings) -> Moment:
     moments = []
     for one_pass in rank.footprint.passes:
         in_backward = _own_in_backward(rank, one_pass)[-1]
+        if rank.workload.loss_runs_inside_head:
+            in_backward += one_pass.prefetched_by_head
         moments.append(_at_unit(rank, head, one_pass.forward, activations.others_in_forward[-1], in_forward))
         moments.append(
             _at_unit(rank, head, one_pass.backward, activations.others_in_backward[-1], in_backward)

@@ -7,7 +7,7 @@ from ckptlaunch.estimate.activations import offloaded_checkpoints, work_of
 from ckptlaunch.estimate.frozen_models import frozen_models
 from ckptlaunch.estimate.profile import Work
 from ckptlaunch.estimate.recipe import Recipe, recipe_for
-from ckptlaunch.estimate.strategies import traffic_of
+from ckptlaunch.estimate.strategies import frozen_footprint_of, traffic_of
 from ckptlaunch.estimate.strategies.footprint import Traffic
 from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings, settings_for
 from ckptlaunch.estimate.weights import weights_of
@@ -22,11 +22,12 @@ from ckptlaunch.spec.widths import HALF, SINGLE, widths_as_loaded
 
 
 class Efficiency(NamedTuple):
-    """The shares of a card's rated figures that training reaches. docs/planning.md says which were fitted."""
+    """The shares of a card's rated figures that training reaches. docs/speed.md says which were fitted."""
 
     matmul: float
     attention: float
     bandwidth: float
+    tuned_attention: float | None = None  # of FlashAttention 3 and cuDNN, which are written for the card
 
 
 EFFICIENCY = {
@@ -35,15 +36,17 @@ EFFICIENCY = {
     "volta": Efficiency(matmul=0.70, attention=0.25, bandwidth=0.75),
     "ampere": Efficiency(matmul=0.80, attention=0.55, bandwidth=0.70),
     "ada": Efficiency(matmul=0.95, attention=0.35, bandwidth=0.95),
-    "hopper": Efficiency(matmul=0.65, attention=0.35, bandwidth=0.75),
-    "blackwell": Efficiency(matmul=0.60, attention=0.30, bandwidth=0.75),
+    "hopper": Efficiency(matmul=0.73, attention=0.32, bandwidth=0.75, tuned_attention=0.56),
+    "blackwell": Efficiency(matmul=0.55, attention=0.30, bandwidth=0.75),
     **dict.fromkeys(("cdna2", "cdna3", "cdna4"), Efficiency(matmul=0.45, attention=0.25, bandwidth=0.65)),
     "cpu": Efficiency(matmul=0.80, attention=0.55, bandwidth=0.75),
 }
+GROUPED_SHARE = 0.68  # of a dense product's rate, which the experts' grouped products reach
 KERNEL_LAUNCH_SECONDS = 20e-6  # Python and the dispatcher, for each kernel
 HOOK_SECONDS = 300e-6
 COLLECTIVE_SECONDS = 10e-6  # for each step of a tree over the ranks
 OVERLAP = 0.8  # the share of compute that a transfer can hide behind
+OVERLAP_WITH_EXPERTS = 0.27  # likewise for collectives, which wait for the rank that routing has slowed most
 _MOVED_PER_WRITTEN = 2.5  # a kernel reads one or two tensors for each that it writes
 _HOST_BYTES_PER_SECOND = 60e9  # what a node's cores stream through the CPU optimizer
 _BACKWARD_SHARE = 2 / 3
@@ -65,14 +68,24 @@ def estimate_speed(spec: Spec, shapes: Shapes) -> Speed:
     settings = settings_for(spec, recipe_for(spec.training, shapes.trained, spec.widths))
     traffic = traffic_of(settings, passes)
 
-    one_pass = _seconds(work_of(workload, checkpointed, training=True), gpu, hooks=traffic.hooks / passes)
+    efficiency = _efficiency(spec.training, workload, gpu)
+    work = work_of(workload, checkpointed, training=True)
+
+    one_pass = _seconds(work, gpu, efficiency, hooks=traffic.hooks / passes)
+    ring = _ring_attention_seconds(spec, work, gpu, efficiency)
     for frozen in frozen_models(spec.training, workload, shapes):
-        one_pass += _seconds(work_of(frozen.workload, 0, training=False), gpu)
-    compute = passes * one_pass + _seconds(Work(bytes_written=traffic.copied), gpu)
+        one_pass += _seconds(work_of(frozen.workload, 0, training=False), gpu, efficiency)
+        if frozen.has_own_weights:
+            own_settings = settings._replace(recipe=frozen.workload.recipe._replace(widths=spec.widths))
+            footprint = frozen_footprint_of(own_settings, is_reference=frozen.is_reference)
+            traffic = traffic.with_gathers(passes * footprint.fetched)
+    compute = passes * one_pass + _seconds(Work(bytes_written=traffic.copied), gpu, efficiency)
+    overlap = OVERLAP_WITH_EXPERTS if shapes.trained.has_experts else OVERLAP
+    collectives = _communication_seconds(spec, traffic, compute=compute, one_pass=one_pass, overlap=overlap)
 
     parts = {
         "compute": compute,
-        "communication": _communication_seconds(spec, traffic, compute=compute, one_pass=one_pass),
+        "communication": collectives + passes * ring,
         "offload": _offload_seconds(spec, traffic, workload, checkpointed, compute=compute),
         "optimizer": _optimizer_seconds(settings, gpu),
     }
@@ -93,8 +106,11 @@ def _computed_workload(spec: Spec, shape: ModelShape) -> Workload:
     """The pass whose compute is counted under every strategy: one GPU's, with adapters in the mixed precision.
 
     FSDP and ZeRO skip some of autocast's casts, but in the measured runs they are never faster for it.
+    Experts are the exception: autocast passes them by, so they compute in the width that the strategy gives them.
     """
     training = spec.training
+    if shape.has_experts:
+        return workload_for(spec, shape)
     steps_fp32_weights = not training.has_adapters and training.is_mixed and spec.master_weights
     recipe = _computed_recipe(training, shape, "fp32" if steps_fp32_weights else spec.layout.dtype)
     return workload_for(spec, shape)._replace(recipe=recipe, linears_save_inputs=False)
@@ -106,24 +122,40 @@ def _computed_recipe(training: Training, shape: ModelShape, dtype: Dtype) -> Rec
     return recipe_for(training, shape, widths._replace(adapters=HALF) if widths.autocast else widths)
 
 
-def _seconds(work: Work, gpu: Gpu, hooks: float = 0) -> float:
-    """The time that work takes: on the GPU, or in the Python that launches it, whichever is longer."""
+def _efficiency(training: Training, workload: Workload, gpu: Gpu) -> Efficiency:
+    """The card's, with `attention` that of the kernel which this job runs."""
     efficiency = EFFICIENCY[gpu.generation]
-    half_rate = gpu.half_tflops * _TERA
-    single_rate = gpu.single_tflops * _TERA
-    products = (work.half_flops + work.half_grouped_flops) / half_rate + work.single_flops / single_rate
-    attention = work.half_attention_flops / half_rate + work.single_attention_flops / single_rate
-    memory = work.bytes_written * _MOVED_PER_WRITTEN / _memory_rate(gpu)
-    on_gpu = products / efficiency.matmul + attention / efficiency.attention + memory
+    uses_cudnn = workload.attention == "sdpa" and training.has("sdpa_prefers_cudnn")
+    if efficiency.tuned_attention and (uses_cudnn or training.attention == "flash3"):
+        return efficiency._replace(attention=efficiency.tuned_attention)
+    return efficiency
+
+
+def _seconds(work: Work, gpu: Gpu, efficiency: Efficiency, hooks: float = 0) -> float:
+    """The time that work takes: on the GPU, or in the Python that launches it, whichever is longer."""
+    half_flops = work.half_flops + work.half_grouped_flops / GROUPED_SHARE
+    products = _at_rated_speed(gpu, half_flops, work.single_flops) / efficiency.matmul
+    memory = (work.bytes_written * _MOVED_PER_WRITTEN + work.expert_bytes_read) / _memory_rate(gpu)
+    on_gpu = products + _attention_seconds(work, gpu, efficiency) + memory
     in_python = work.kernels * KERNEL_LAUNCH_SECONDS + hooks * HOOK_SECONDS
     return max(on_gpu, in_python)
+
+
+def _attention_seconds(work: Work, gpu: Gpu, efficiency: Efficiency) -> float:
+    return _at_rated_speed(gpu, work.half_attention_flops, work.single_attention_flops) / efficiency.attention
+
+
+def _at_rated_speed(gpu: Gpu, half_flops: float, single_flops: float) -> float:
+    return (half_flops / gpu.half_tflops + single_flops / gpu.single_tflops) / _TERA
 
 
 def _memory_rate(gpu: Gpu) -> float:
     return gpu.memory_bandwidth * _GIGA * EFFICIENCY[gpu.generation].bandwidth
 
 
-def _communication_seconds(spec: Spec, traffic: Traffic, *, compute: float, one_pass: float) -> float:
+def _communication_seconds(
+    spec: Spec, traffic: Traffic, *, compute: float, one_pass: float, overlap: float
+) -> float:
     """The time in collectives that compute does not hide."""
     machine = spec.machine
     mesh = spec.mesh
@@ -138,15 +170,28 @@ def _communication_seconds(spec: Spec, traffic: Traffic, *, compute: float, one_
     latency = traffic.collectives * COLLECTIVE_SECONDS * tree_depth
 
     exposed = traffic.exposed * among_all
-    beside_compute = _not_hidden(traffic.overlapped * among_shards + between_nodes + latency, compute)
-    beside_last_backward = _not_hidden(traffic.last_backward * among_all, one_pass * _BACKWARD_SHARE)
+    beside_compute = _not_hidden(
+        traffic.overlapped * among_shards + between_nodes + latency, compute, overlap
+    )
+    beside_last_backward = _not_hidden(traffic.last_backward * among_all, one_pass * _BACKWARD_SHARE, overlap)
     return exposed + beside_compute + beside_last_backward
 
 
+def _ring_attention_seconds(spec: Spec, work: Work, gpu: Gpu, efficiency: Efficiency) -> float:
+    """The time in passing keys and values round that one pass does not hide. Only attention runs beside it."""
+    transfer = work.bytes_sent / _slowest_link(spec.machine, spec.mesh.context)
+    return _not_hidden(transfer, _attention_seconds(work, gpu, efficiency))
+
+
 def _ring_seconds_per_byte(machine: Machine, ranks: int) -> float:
-    """The time for one byte of a collective. A ring is as fast as its slowest link."""
-    link = machine.gpu_link if ranks <= machine.gpus_per_node else min(machine.gpu_link, machine.node_link)
-    return (ranks - 1) / ranks / (link * _GIGA)
+    """The time for one byte of a collective."""
+    return (ranks - 1) / ranks / _slowest_link(machine, ranks)
+
+
+def _slowest_link(machine: Machine, ranks: int) -> float:
+    """In bytes a second, of a ring of neighbouring ranks."""
+    is_within_a_node = ranks <= machine.gpus_per_node and machine.gpus_per_node % ranks == 0
+    return (machine.gpu_link if is_within_a_node else min(machine.gpu_link, machine.node_link)) * _GIGA
 
 
 def _offload_seconds(
@@ -175,6 +220,6 @@ def _optimizer_seconds(settings: StrategySettings, gpu: Gpu) -> float:
     return moved / _memory_rate(gpu)
 
 
-def _not_hidden(transfer: float, compute: float) -> float:
+def _not_hidden(transfer: float, compute: float, overlap: float = OVERLAP) -> float:
     """What a transfer beside compute still costs. Its first and last pieces have nothing to hide behind."""
-    return transfer - OVERLAP * min(transfer, compute)
+    return transfer - overlap * min(transfer, compute)

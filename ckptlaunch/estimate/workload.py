@@ -7,6 +7,7 @@ from ckptlaunch.estimate.recipe import Recipe, recipe_for
 from ckptlaunch.job.tasks import Objective
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec, Training
+from ckptlaunch.spec.widths import HALF
 
 AttentionCode = Literal["sdpa", "flash", "eager"]  # FlashAttention 3 keeps the same tensors as 2
 
@@ -48,6 +49,8 @@ class Workload(NamedTuple):
     linears_save_inputs: bool  # ZeRO-3's own linear function does, even for a frozen weight
     kernel_scratch: bool  # count what kernels allocate inside themselves, which no trace can see
 
+    experts_unsort_first: bool  # before they weight their rows, as recent releases do
+
     # Habits of transformers 4.
     always_expands_keys: bool  # SDPA got K and V repeated for each query head, even for the flash kernel
     caches_while_training: bool  # some families' q, k and v outlived their block, even under checkpointing
@@ -64,6 +67,11 @@ class Workload(NamedTuple):
     def hidden_bytes(self) -> int:
         """The hidden states that one unit hands to the next, or their gradient."""
         return self.tokens * self.recipe.shape.hidden * self.recipe.stream_width
+
+    @property
+    def loss_runs_inside_head(self) -> bool:
+        """Whether the loss is taken within the call of the head's module, and so within a strategy's hooks."""
+        return self.loss in ("chunked", "recomputed")
 
     def has_mask(self, window: int | None) -> bool:
         """Whether attention gets a real mask tensor, which rules out SDPA's flash kernel."""
@@ -96,6 +104,7 @@ def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) 
         reentrant=spec.layout.reentrant,
         linears_save_inputs=spec.layout.strategy.partitions_on_load,
         kernel_scratch=kernel_scratch,
+        experts_unsort_first=training.has("experts_unsort_before_weighting"),
         always_expands_keys=not training.has("sdpa_groups_queries"),
         caches_while_training=not training.has("bigcode_drops_cache"),
     )
@@ -139,11 +148,15 @@ def _loss_code(spec: Spec, recipe: Recipe) -> LossCode:
 
 
 def _suits_linear_cross_entropy(training: Training, recipe: Recipe) -> bool:
-    """It takes a head that PEFT has not wrapped, and nothing between that and the loss."""
+    """It takes a head that PEFT has not wrapped, and nothing between that and the loss.
+
+    `run` also keeps a trained head from it unless that computes in fp32, as its 16-bit gradient would be coarse.
+    """
     shape = recipe.shape
     is_wrapped = not recipe.full and (recipe.trains_head or recipe.rank_on(recipe.head) > 0)
     changes_logits = shape.scaled_logits or shape.logit_softcap
-    return training.has("linear_cross_entropy") and not is_wrapped and not changes_logits
+    trains_in_half = recipe.full and (recipe.widths.autocast or recipe.widths.weights == HALF)
+    return training.has("linear_cross_entropy") and not (is_wrapped or changes_logits or trains_in_half)
 
 
 def _transformers4_loss(training: Training, shape: ModelShape) -> LossCode:

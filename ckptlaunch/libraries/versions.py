@@ -27,6 +27,7 @@ _SINCE = {
     "linear_cross_entropy": ("torch", "2.13"),  # with options that run it in chunks
     "ring_takes_a_group": ("torch", "2.9"),  # before, it took a mesh
     "context_parallel_package": ("torch", "2.10"),  # ring attention moved into it
+    "sdpa_prefers_cudnn": ("torch", "2.11"),  # on Hopper and later; inferred from published speeds
     "shared_loss_function": ("transformers", "4.46"),  # 16-bit logits outlive their fp32 copy
     "loss_shifts_labels": ("transformers", "4.49"),  # before, it shifted a copy of the logits
     "sdpa_groups_queries": ("transformers", "4.54"),  # before, K and V were always expanded
@@ -43,6 +44,7 @@ _SINCE = {
     "softcap_needs_eager": ("transformers", "5.20"),
     "activation_checkpointing_argument": ("transformers", "5.23"),  # was gradient_checkpointing
     "hub_kernels_by_default": ("transformers", "5.25"),  # on a GPU, from_pretrained fetches them unasked
+    "experts_unsort_before_weighting": ("transformers", "5.25"),  # and save their rows in both orders
     "weight_converters": ("transformers", "5.0"),  # from_pretrained makes one weight at a time
     "fsdp_keeps_loaded_weights": ("transformers", "5.27"),  # before, other ranks replaced theirs with zeros
     "zero3_reads_on_one_rank": ("transformers", "5.27"),

@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
 # Only `ckptlaunch run` applies checkpointing exactly 34 layers (launch.sh checkpoints at least as many).
-# Only `ckptlaunch run` applies one copy of the loaded weights on each node (with launch.sh each rank has its own, and a node needs 238.9 GiB of host memory).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -13,6 +12,7 @@ export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF-${PYTORCH_ALLOC_CONF-e
 export USE_HUB_KERNELS="${USE_HUB_KERNELS-1}"  # the plan's kernels come from the hub; 0 goes without them
 
 exec accelerate launch --config_file "$here/accelerate.yaml" \
+  --deepspeed_config_file "$here/deepspeed.json" \
   "$@" \
   --per_device_train_batch_size 1 \
   --gradient_accumulation_steps 8 \
@@ -22,7 +22,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --activation_checkpointing true \
   --activation_checkpointing_kwargs '{"use_reentrant": false}' \
   --per_device_eval_batch_size 1 \
-  --ddp_find_unused_parameters false \
   --max_length 4096 \
   --dtype bfloat16 \
   --use_peft true \
@@ -32,7 +31,8 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules q_proj k_proj v_proj o_proj
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 4781f4c8
-#   launch.sh 8dc38bcb
-#   plan.json 59d09d46
-#   training_args.yaml 1e69096e
+#   accelerate.yaml 20941128
+#   deepspeed.json 3824ca29
+#   launch.sh 7d358363
+#   plan.json 7f638131
+#   training_args.yaml 93e13ee0

@@ -1,13 +1,12 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 1  # at 2 this would need 88.6 GiB
+per_device_train_batch_size: 1  # at 2 this would need 88.4 GiB
 gradient_accumulation_steps: 8  # 4 × 1 × 8 makes the global batch of 32
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise
 optim: "adamw_torch_fused"  # the optimizer whose state the plan counts
-activation_checkpointing: true  # without it this would need 98.7 GiB
+activation_checkpointing: true  # without it this would need 98.5 GiB
 activation_checkpointing_kwargs: {"use_reentrant": false}  # left unsaid, use_reentrant turns true beside other options
 per_device_eval_batch_size: 1  # the default of 8 may not fit
-ddp_find_unused_parameters: false  # every trained weight is used, and the search for others costs time
 max_length: 4096  # the longest sample that the plan counts
 dtype: "bfloat16"  # TRL loads float32 unless told
 use_peft: true  # the job's adapters

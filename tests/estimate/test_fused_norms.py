@@ -4,7 +4,7 @@ import types
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from ckptlaunch import Job, make_plan
 from ckptlaunch.estimate.profile import block_profile
@@ -54,7 +54,7 @@ def estimated_for_the_block(folder, dtype, kernels):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
-@pytest.mark.parametrize("family", LLAMA_FAMILIES)
+@pytest.mark.parametrize("family", [name for name in LLAMA_FAMILIES if name in CONFIG_MAPPING])
 def test_the_saving_is_that_of_the_real_layers(tmp_path, family, dtype):
     config = AutoConfig.for_model(family, **SIZES, **DENSE_LATENT if "deepseek" in family else {})
     config.save_pretrained(tmp_path)

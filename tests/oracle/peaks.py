@@ -1,6 +1,6 @@
-"""`python -m tests.oracle.peaks JOBS.json` prints one JSON line for each pinned job in the file.
+"""`python -m tests.oracle.peaks JOBS.json [RANK]` prints one JSON line for each pinned job in the file.
 
-Alone, it is rank 0 of a fake process group and its tensors are fake: that covers one GPU and FSDP2 at any
+Alone, it is one rank of a fake process group and its tensors are fake: that covers one GPU and FSDP2 at any
 size. Under torchrun its ranks and tensors are real, which DDP, FSDP1, ZeRO and bitsandbytes need; keep those small.
 The jobs in one file must use the same number of GPUs, or one, and must all use DeepSpeed or none.
 """
@@ -28,6 +28,7 @@ from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
 from ckptlaunch.weightless.fake import WeightlessMode, config_from, make_fake, meta_model
 from ckptlaunch.weightless.meter import Meter
 from tests.oracle import real_training
+from tests.oracle.cuda_loss import cuda_chunked_loss
 
 
 def load(job, name, mode, trained):
@@ -35,7 +36,8 @@ def load(job, name, mode, trained):
     path = local_config(name)
     config = config_from(json.loads(path.read_text()) if path else CATALOGUE[catalogue_name(name)])
     config.use_cache = False
-    config.pad_token_id = config.num_labels = 1
+    config.pad_token_id = 1
+    config.num_labels = job.labels or task_named(job.task).usual_labels or 1
     dtype = real_training.DTYPES[job.dtype]
     scores = task_named(job.task).objective is Objective.SEQUENCE_SCORE
     model = meta_model(config, dtype, job.attention, scores=scores)
@@ -61,16 +63,26 @@ def metered_step(plan, real):
     mode = None if real else WeightlessMode()
     meter = Meter(label=lambda operation, tensor: f"{operation} {tuple(tensor.shape)} {tensor.dtype}")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            cuda_paths(padded=job.padded, has_flash=find_gpu(job.gpu_type).has_flash_attention)
-        )
+        own_attention = torch.nn.functional.scaled_dot_product_attention
+        padded = job.padded and job.context_parallel == 1
+        stack.enter_context(cuda_paths(padded=padded, has_flash=find_gpu(job.gpu_type).has_flash_attention))
+        stack.enter_context(cuda_chunked_loss())
+        if job.context_parallel > 1:  # the ring is made of calls to torch's own kernel
+            stack.enter_context(
+                patching.replace("torch.nn.functional:scaled_dot_product_attention", by=own_attention)
+            )
+            # On fake tensors a wait returns a copy, where a real one returns its input.
+            stack.enter_context(
+                patching.replace("torch.distributed._functional_collectives:wait_tensor", by=lambda x: x)
+            )
         # ZeRO-3 changes these two for the whole process, and the next job must not find them changed.
         stack.enter_context(patching.decorate("torch.nn.functional:linear", by=lambda linear: linear))
         transformers.integrations.deepspeed.unset_hf_deepspeed_config()
 
         model = load(job, job.model, mode, trained=True)
         teacher = job.teacher and load(job, job.teacher, mode, trained=False)
-        if job.loss == "fused":
+        real_training.run_in_pieces(plan.spec, model)
+        if plan.spec.fused_loss == "trl":
             from trl.trainer.utils import add_fused_lm_head
 
             stack.enter_context(trl_kernels())
@@ -90,7 +102,7 @@ def metered_step(plan, real):
     return meter
 
 
-def start_ranks(plans):
+def start_ranks(plans, rank=0):
     """Starts the process group that these jobs need. Returns whether its ranks are real."""
     real = "RANK" in os.environ
     ranks = max(plan.job.gpus for plan in plans)
@@ -99,8 +111,10 @@ def start_ranks(plans):
     elif ranks > 1:
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1")
-        torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+        os.environ.update(
+            RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1"
+        )
+        torch.distributed.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     uses_deepspeed = strategy_named(plans[0].job.strategy).uses_deepspeed
     os.environ["ACCELERATE_USE_DEEPSPEED"] = str(uses_deepspeed).lower()
     os.environ["ACCELERATE_USE_FSDP"] = str(not uses_deepspeed).lower()
@@ -117,9 +131,9 @@ def report(index, **result):
     os.write(1, (json.dumps({"job": index, **result}) + "\n").encode())
 
 
-def main(path):
+def main(path, rank="0"):
     plans = read_plans(path)
-    real = start_ranks(plans)
+    real = start_ranks(plans, int(rank))
     gc.freeze()  # the libraries' own objects need no collecting between steps
     for index, plan in enumerate(plans):
         meter = metered_step(plan, real)
@@ -130,4 +144,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -9,7 +9,7 @@ import torch
 import transformers
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin, ParallelismConfig
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import DistributedDataParallelKwargs
+from accelerate.utils import DistributedDataParallelKwargs, TorchContextParallelConfig
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ckptlaunch import render_files
@@ -17,6 +17,7 @@ from ckptlaunch.job.strategies import strategy_named
 from ckptlaunch.job.tasks import Objective, task_named
 from ckptlaunch.runtime.blocks import find_blocks
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
+from ckptlaunch.runtime.pieces import chunk_loss, tile_mlps
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -59,9 +60,18 @@ def adapted(job, model):
         r=job.lora_rank,
         lora_dropout=job.lora_dropout,
         target_modules="all-linear",
+        use_dora=job.lora_dora,
         modules_to_save=list(job.lora_modules_to_save) or None,
     )
-    return peft.get_peft_model(model, config)
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=job.adapter_dtype in (None, "fp32"))
+
+
+def run_in_pieces(spec, model):
+    """Gives a model the loss and the tiles that `run` would."""
+    if spec.fused_loss == "torch":
+        chunk_loss(model)
+    if spec.layout.mlp_tiles > 1:
+        assert tile_mlps(model, spec.layout.mlp_tiles)
 
 
 def checkpoint(job, model):
@@ -101,9 +111,13 @@ def accelerator_for(plan):
     options = {}
     if strategy.uses_fsdp:
         options["fsdp_plugin"] = _fsdp_plugin(job, strategy)
-    if strategy.shards_within_node:
+    if strategy.shards_within_node or job.context_parallel > 1:
+        replicas = job.nodes if strategy.shards_within_node else 1
         options["parallelism_config"] = ParallelismConfig(
-            dp_replicate_size=job.nodes, dp_shard_size=job.gpus // job.nodes
+            dp_replicate_size=replicas,
+            dp_shard_size=job.gpus // replicas // job.context_parallel,
+            cp_size=job.context_parallel,
+            cp_handler=TorchContextParallelConfig("alltoall") if job.context_parallel > 1 else None,
         )
     if strategy.uses_deepspeed:
         config = json.loads(render_files(plan)["deepspeed.json"])
@@ -175,7 +189,11 @@ def forward(job, model, teacher, batch):
     if objective is Objective.SEQUENCE_SCORE:
         return model(**batch).logits.sum(), None
     if objective is Objective.TOKEN_LIKELIHOOD:
-        outputs = model(**batch, **({"fused_lm_head": True} if job.loss == "fused" else {}))
+        if job.loss == "half":
+            logits = model(**batch | {"labels": None}).logits
+            return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten()), logits
+        is_trls = (job.loss, job.trainer) == ("fused", "trl")
+        outputs = model(**batch, **({"fused_lm_head": True} if is_trls else {}))
         return outputs.loss, outputs.get("logits")
     from trl.experimental.gkd import GKDTrainer
 
@@ -202,12 +220,26 @@ class Loop:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    @contextlib.contextmanager
+    def _share_of_batch(self):
+        """Cuts each sequence up between the ranks that share it, and turns ring attention on, as the Trainer does."""
+        if self.job.context_parallel == 1:
+            yield self.batch
+            return
+        batch = {name: tensor.clone() for name, tensor in self.batch.items() if tensor is not None}
+        buffers = list(batch.values())
+        with self.accelerator.maybe_context_parallel(buffers, [1] * len(buffers), set(buffers)):
+            yield batch
+
     def _one_pass(self, is_last):
         job = self.job
         uses_deepspeed = strategy_named(job.strategy).uses_deepspeed
         syncs = is_last or job.sync_each_batch or uses_deepspeed
-        with contextlib.nullcontext() if syncs else self.accelerator.no_sync(self.model):
-            loss, self.logits = forward(job, self.model, self.teacher, self.batch)
+        with (
+            contextlib.nullcontext() if syncs else self.accelerator.no_sync(self.model),
+            self._share_of_batch() as batch,
+        ):
+            loss, self.logits = forward(job, self.model, self.teacher, batch)
             if not job.keep_logits:
                 self.logits = None
             if uses_deepspeed:

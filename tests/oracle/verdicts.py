@@ -24,11 +24,11 @@ def formula(job):
     return max(memory.peak_allocated_bytes, with_fp32_output)
 
 
-def oracle(jobs, folder, real=False, module="tests.oracle.peaks"):
+def oracle(jobs, folder, real=False, module="tests.oracle.peaks", rank=None):
     """For each job, the result of its fullest rank."""
     (folder / "jobs.json").write_text(json.dumps(jobs))
     torchrun = ["-m", "torch.distributed.run", *TWO_RANKS.split()] if real else []
-    command = [sys.executable, *torchrun, "-m", module, folder / "jobs.json"]
+    command = [sys.executable, *torchrun, "-m", module, folder / "jobs.json", *([str(rank)] if rank else [])]
     done = subprocess.run(command, cwd=ROOT, env=torchrun_environment(), capture_output=True, text=True)
     results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"job"')]
     fullest = {result["job"]: result for result in sorted(results, key=lambda result: result["peak"])}

@@ -129,7 +129,12 @@ def _fused(ops: Ops, q: Tensor, k: Tensor, v: Tensor, attention: SelfAttention) 
         scratch = ops.scratch(_backward_scratch(q, k, flash=flash))
         ring = Ring(queries=q.numel, keys_and_values=k.numel + v.numel, width=width, ranks=workload.context)
         if ring.ranks > 1:
-            _go_round(ops, ring_forward(ring), sent=ring.sent_in_forward, made=output.numel * width)
+            _go_round(
+                ops,
+                ring_forward(ring, ops.scratch(ring.shard_bytes)),
+                sent=ring.sent_in_forward,
+                made=output.numel * width,
+            )
 
         def backward(grad: Tensor, node: Node) -> list[Tensor]:
             ops.attention_flops[width] += flops * 5 // 2  # five products, where forward has two
@@ -141,7 +146,8 @@ def _fused(ops: Ops, q: Tensor, k: Tensor, v: Tensor, attention: SelfAttention) 
         ops.attention_flops[width] += flops
         output.node = ops.node((q, k, v), backward, saved=(q, k, v, output, logsumexp, mask))
         # Flash lays its output out like q, so it may have to be put back in token order.
-        is_reordered = unpads or (flash and _rotation_joins_parts(attention))
+        # So may a ring's, which is joined from halves.
+        is_reordered = unpads or ring.ranks > 1 or (flash and _rotation_joins_parts(attention))
         return ops.copy(output) if is_reordered else output
 
 

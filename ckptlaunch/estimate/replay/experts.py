@@ -68,7 +68,10 @@ def _grouped_experts(ops: Ops, x: Tensor, shares: Tensor, experts: Experts) -> T
     selected = ops.new(rows * experts.hidden, x.width, ops.node((x,), gather_backward, saved=(order,)))
     hidden = _gate(ops, product(selected, experts.gate_up), experts)
     hidden = product(hidden, experts.down)
-    hidden = ops.saving_input(hidden)  # back in token order
+    if not ops.workload.experts_unsort_first:
+        return _weighted_and_unsorted(ops, hidden, shares, like=x)
+    if not ops.workload.compiled:
+        hidden = ops.saving_input(hidden)  # back in token order
     return weighted_sum(ops, hidden, shares, like=x)
 
 
@@ -91,6 +94,16 @@ def weighted_sum(ops: Ops, hidden: Tensor, shares: Tensor, *, like: Tensor) -> T
     node = ops.node((hidden, shares), backward, saved=(hidden, shares))
     with hold(ops.allocate(weighted_chunk)):
         return ops.cast(ops.new(like.numel, width, node), like.width)
+
+
+def _weighted_and_unsorted(ops: Ops, hidden: Tensor, shares: Tensor, *, like: Tensor) -> Tensor:
+    """Earlier releases weight all the rows at once, put them back in token order, and add up each token's."""
+    weighted = ops.mul(hidden, shares)
+    gather_backward = ops.with_temporaries(
+        weighted.numel * weighted.width
+    )  # it adds into zeros, out of place
+    weighted = ops.new(weighted.numel, weighted.width, ops.node((weighted,), gather_backward))
+    return ops.cast(ops.mean(weighted, like.numel), like.width)
 
 
 def _gate(ops: Ops, gate_up: Tensor, experts: Experts) -> Tensor:

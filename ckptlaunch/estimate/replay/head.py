@@ -30,7 +30,7 @@ def head(ops: Ops, x: Tensor) -> HeadOutput:
         chunks = loss_chunks(ops.workload.tokens)
         return HeadOutput(ops.mean(in_pieces(ops, x, _loss_of_each_token, pieces=chunks), 1))
 
-    weight = _head_weight(ops)
+    weight = head_weight(ops)
     if code == "chunked":
         return HeadOutput(losses.chunked(ops, x, weight))
     if code == "tiled":
@@ -56,11 +56,11 @@ def head(ops: Ops, x: Tensor) -> HeadOutput:
 
 
 def _loss_of_each_token(ops: Ops, x: Tensor) -> Tensor:
-    logits = ops.cast(_logits(ops, x, _head_weight(ops)), SINGLE)
+    logits = ops.cast(_logits(ops, x, head_weight(ops)), SINGLE)
     return losses.in_own_width(ops, logits, results=x.numel // ops.recipe.shape.hidden)
 
 
-def _head_weight(ops: Ops) -> Tensor:
+def head_weight(ops: Ops) -> Tensor:
     layer = ops.recipe.head
     weight = ops.weight(layer.inputs * layer.outputs, ops.widths.weights, trained=ops.recipe.trains(layer))
 

@@ -32,7 +32,10 @@ def linear(ops: Ops, x: Tensor, layer: Linear, weight: Tensor | None = None) -> 
             return result
         result_width = result.width
         x = ops.cast(x, ops.widths.adapters)
-        result = ops.add(result, _adapter(ops, x, layer, rank))
+        if _is_dora(ops):
+            result = _with_dora(ops, x, result, layer, rank, quantised=False)
+        else:
+            result = ops.add(result, _adapter(ops, x, layer, rank))
         return ops.cast(result, result_width)
 
 
@@ -42,19 +45,71 @@ def _quantised_with_adapter(ops: Ops, x: Tensor, layer: Linear, quant: Quantizat
         return result
     if quant.method in FOUR_BIT_QUANTS:
         result = ops.copy(result)  # PEFT clones it
+    if ops.autocast and _is_dora(ops):
+        return _with_dora(ops, x, result, layer, rank, quantised=True)
     if ops.autocast:
         return ops.add(result, _adapter(ops, x, layer, rank))
     x = ops.cast(x, ops.widths.adapters)
+    if _is_dora(ops):
+        return ops.cast(_with_dora(ops, x, result, layer, rank, quantised=True), result.width)
     return ops.add(result, ops.cast(_adapter(ops, x, layer, rank), result.width))
 
 
 def _adapter(ops: Ops, x: Tensor, layer: Linear, rank: int) -> Tensor:
     """`lora_B(lora_A(dropout(x))) * scaling`."""
     assert ops.recipe.adapters is not None
-    width = ops.widths.adapters
     x = ops.dropout(x, active=ops.recipe.adapters.dropout)
+    return ops.scale(_low_rank(ops, x, layer, rank))
+
+
+def _low_rank(ops: Ops, x: Tensor, layer: Linear, rank: int) -> Tensor:
+    width = ops.widths.adapters
     x = dense(ops, x, ops.weight(layer.inputs * rank, width, trained=True), layer.inputs)
-    return ops.scale(dense(ops, x, ops.weight(rank * layer.outputs, width, trained=True), rank))
+    return dense(ops, x, ops.weight(rank * layer.outputs, width, trained=True), rank)
+
+
+def _is_dora(ops: Ops) -> bool:
+    return ops.recipe.adapters is not None and ops.recipe.adapters.dora
+
+
+def _with_dora(ops: Ops, x: Tensor, result: Tensor, layer: Linear, rank: int, *, quantised: bool) -> Tensor:
+    """Adds DoRA's term to a layer's result. With dropout, that takes a second product with the frozen weight."""
+    assert ops.recipe.adapters is not None
+    drops = ops.recipe.adapters.dropout and ops.training
+    x = ops.dropout(x, active=drops)
+    weight, still_named = _whole_dora_weights(ops, layer, rank, x.width, quantised=quantised)
+    with hold(still_named):
+        magnitudes = ops.weight(layer.outputs, ops.widths.adapters, trained=True)
+        scales = ops.fused((magnitudes,), max(magnitudes.width, x.width))
+        adapted = _low_rank(ops, x, layer, rank)
+        if drops:
+            frozen = dense(ops, x, weight, layer.inputs)
+        else:
+            frozen = ops.copy(result) if layer.bias else result  # less the bias
+        term = ops.add(ops.mul(scales, frozen), ops.scale(ops.mul(scales, adapted)))
+    del weight, still_named, adapted, frozen
+    return ops.add(result, term)
+
+
+def _whole_dora_weights(
+    ops: Ops, layer: Linear, rank: int, width: int, *, quantised: bool
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """To take each row's norm, PEFT builds the adapted weight in every pass, in the width of the layer's input.
+
+    Gives the frozen weight in that width, and the other matrices that live until the layer returns.
+    """
+    size = layer.inputs * layer.outputs
+    identity = ops.autocast_down(ops.new(layer.inputs**2, ops.widths.adapters))
+    update = ops.cast(ops.new(size, identity.width), width)
+    ops.flops[identity.width] += 2 * rank * (identity.numel + size)
+    if not ops.saves:  # else the product's node has it
+        identity.storage = None
+    if quantised:
+        weight = ops.cast(ops.new(size, ops.widths.quant_compute), width)
+    else:
+        weight = ops.cast(ops.weight(size, ops.widths.weights, trained=False), width)
+    ops.add(weight, ops.scale(update))
+    return weight, (identity, update)
 
 
 def _quantised(ops: Ops, x: Tensor, layer: Linear, quant: Quantization) -> Tensor:

@@ -40,25 +40,19 @@ def chunked(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
     rows = chunk_tokens(tokens)
     logit_width = HALF if width == HALF and ops.widths.fp16 else SINGLE
     logits = rows * shape.vocab * logit_width
-    trains_head = weight.node is not None
 
     # A product takes the logits in the weight's width. The last chunk's copy lives until the next is made.
     narrowed = 2 * rows * shape.vocab * width if logit_width != width else 0
     labelled_rows = rows * shape.hidden * width
-    # Each chunk's share of the weight's gradient is made in fp32, from an fp32 copy of its hidden states.
-    gradient_share = (weight.numel + rows * shape.hidden) * SINGLE if trains_head else 0
-    temporaries = logits + narrowed + labelled_rows + gradient_share
+    temporaries = logits + narrowed + labelled_rows
 
     def count_sweeps(sweeps: int) -> None:
         ops.written += sweeps * tokens * shape.vocab * logit_width
         ops.kernels += loss_chunks(tokens) * _KERNELS_PER_CHUNK
 
     def backward(grad: Tensor, node: Node) -> list[Tensor]:
-        ops.flops[width] += 2 * flops  # the logits again, and the gradient of the hidden states
+        ops.flops[width] += flops * (1 + len(node.inputs))
         count_sweeps(_BACKWARD_SWEEPS)
-        if trains_head:
-            ops.flops[logit_width] += flops
-            ops.written += loss_chunks(tokens) * weight.numel * (SINGLE + width)
         with hold(ops.reserve(temporaries)):
             return ops.fresh(grad, node)
 

@@ -12,7 +12,12 @@ def block_mlp(ops: Ops, x: Tensor, part: Mlp) -> Tensor:
     tiles = ops.workload.mlp_tiles
     if tiles == 1:
         return mlp(ops, x, part)
-    return in_pieces(ops, x, lambda tile_ops, tile: mlp(tile_ops, tile, part), pieces=tiles)
+
+    def run(tile_ops: Ops, tile: Tensor) -> Tensor:
+        # A tile of several sequences is made contiguous.
+        return mlp(tile_ops, tile_ops.copy(tile) if ops.workload.batch > 1 else tile, part)
+
+    return in_pieces(ops, x, run, pieces=tiles)
 
 
 def mlp(ops: Ops, x: Tensor, part: Mlp) -> Tensor:

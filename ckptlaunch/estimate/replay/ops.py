@@ -40,14 +40,14 @@ class Ops(Tape):
         self.flops = {HALF: 0, SINGLE: 0}  # of matrix products, by the width of their inputs
         self.attention_flops = {HALF: 0, SINGLE: 0}
         self.grouped_flops = {HALF: 0, SINGLE: 0}  # of the experts' grouped products
+        self.expert_bytes_read = 0
         self.sent = 0  # bytes, round the ring of ranks that share a sequence
 
     def take_work_of(self, other: "Ops", *, times: int) -> None:
-        """Counts what another tape has done so far as done here, so many times over."""
-        for own, others in ((self.flops, other.flops), (self.grouped_flops, other.grouped_flops)):
-            for width in own:
-                own[width] += times * others[width]
-                others[width] = 0
+        """Counts the dense products and kernels of another tape as done here, so many times over."""
+        for width, flops in other.flops.items():
+            self.flops[width] += times * flops
+        other.flops.update({HALF: 0, SINGLE: 0})
         self.written += times * other.written
         self.kernels += times * other.kernels
         other.written = other.kernels = 0
@@ -186,13 +186,16 @@ class Ops(Tape):
         flops = 2 * numel * inner
         width = a.width
         counted = self.grouped_flops if grouped else self.flops
+        stack_bytes = b.numel * b.width if grouped else 0
 
         def backward(grad: Tensor, node: Node) -> list[Tensor]:
             counted[width] += flops * len(node.inputs)
+            self.expert_bytes_read += stack_bytes
             return self.fresh(grad, node)
 
         node = self.node((a, b), backward, saved=(a, b) if saves_both else _needed_by_backward(a, b))
         counted[width] += flops
+        self.expert_bytes_read += stack_bytes
         return self.new(numel, width, node)
 
     def slice(self, x: Tensor, numel: int) -> Tensor:

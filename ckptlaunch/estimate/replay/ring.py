@@ -23,8 +23,12 @@ class Ring(NamedTuple):
     ranks: int
 
     @property
+    def shard_bytes(self) -> int:
+        return self.keys_and_values * self.width
+
+    @property
     def sent_in_forward(self) -> int:
-        return (self.ranks - 1) * self.keys_and_values * self.width
+        return (self.ranks - 1) * self.shard_bytes
 
     @property
     def sent_in_backward(self) -> int:
@@ -39,8 +43,10 @@ class RingCost(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def ring_forward(ring: Ring) -> RingCost:
-    return _of_fullest_rank([_forward(ring, is_last_rank=is_last) for is_last in (False, True)], ring)
+def ring_forward(ring: Ring, being_sent: int = 0) -> RingCost:
+    """`being_sent` is what NCCL holds of a shard until it has gone, which no trace can see."""
+    cost = _of_fullest_rank([_forward(ring, is_last_rank=is_last) for is_last in (False, True)], ring)
+    return cost._replace(peak=cost.peak + being_sent)
 
 
 @lru_cache(maxsize=256)
@@ -70,7 +76,7 @@ def _passed_on(tape: Tape, size: int) -> Storage:
 
 def _forward(ring: Ring, *, is_last_rank: bool) -> Tape:
     tape = Tape()
-    shard_bytes = ring.keys_and_values * ring.width
+    shard_bytes = ring.shard_bytes
     held = {"shard": tape.allocate(shard_bytes)}  # the rank's own, made contiguous
     for turn in range(_turns(ring)):
         held["last shard"] = held["shard"]
@@ -102,7 +108,7 @@ def _merged(tape: Tape, queries: int, all_queries: int) -> Storage:
 
 def _backward(ring: Ring, kernel_scratch: int, *, is_last_rank: bool) -> Tape:
     tape = Tape()
-    shard_bytes = ring.keys_and_values * ring.width
+    shard_bytes = ring.shard_bytes
     gradient_bytes = ring.keys_and_values * SINGLE
     held = {
         "query gradient": tape.allocate(ring.queries * SINGLE),

@@ -37,6 +37,9 @@ class PassFootprint(NamedTuple):
     before_forward: HeldPerUnit | None = None
     before_backward: HeldPerUnit | None = None
 
+    # What the head starts to gather when its own backward begins. A loss that runs inside the head meets that too.
+    prefetched_by_head: int = 0
+
 
 class HostFootprint(NamedTuple):
     """The tensors of the trained model that are in one node's host memory."""
@@ -74,6 +77,7 @@ class FrozenFootprint(NamedTuple):
 
     weights: int = 0  # resident
     gathered: int = 0  # beside that, while it runs
+    fetched: int = 0  # in all, from the other shards, by each of its passes
     # Host memory of one node.
     host_resident: int = 0
     host_load: int = 0
@@ -90,6 +94,10 @@ class Traffic(NamedTuple):
     copied: float = 0  # on the GPU, into and out of the collectives' buffers
     collectives: float = 0  # how many there are
     hooks: float = 0  # how many Python hooks run in the training thread
+
+    def with_gathers(self, size: float) -> "Traffic":
+        """With so many more bytes of weights gathered among the shards."""
+        return self._replace(overlapped=self.overlapped + size, copied=self.copied + size)
 
 
 def sums_of_later_units(sizes: Sequence[int]) -> list[int]:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from operator import add, sub
 from typing import Literal, NamedTuple
 
-from ckptlaunch.estimate.strategies import fsdp_host, host_loading, replicated
+from ckptlaunch.estimate.strategies import fsdp_host, host_loading
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
@@ -21,6 +21,7 @@ from ckptlaunch.estimate.strategies.footprint import (
 from ckptlaunch.estimate.strategies.strategy_settings import (
     StrategySettings,
     optimizer_state,
+    pinned_shards,
     step_temporaries,
     stored_bytes,
     whole_load_peak,
@@ -197,13 +198,16 @@ def footprint(
 
 def reference_footprint(settings: StrategySettings, weights: Weights, *, gathered: int) -> FrozenFootprint:
     """A reference, which TRL shards over the same ranks as the trained model. It gathers so much as it runs."""
-    model = replicated.frozen_bytes(settings, weights)
     # Without resharding after forward it stays gathered, as no backward comes to release it.
     stays_gathered = whole_bytes(settings, weights) if settings.strategy.keeps_gathered_weights else 0
+    shard = stored_bytes(settings.recipe, weights) // settings.shards
+    on_host = settings.local_ranks * pinned_shards(settings, weights) if settings.weights_on_host else 0
     return FrozenFootprint(
-        weights=model // settings.shards + stays_gathered,
+        weights=(0 if settings.weights_on_host else shard) + weights.scales + stays_gathered,
         gathered=max(gathered - stays_gathered, 0),
-        host_load=host_loading.loading_peak(settings, weights),
+        fetched=whole_bytes(settings, weights) - stays_gathered,
+        host_resident=on_host,
+        host_load=on_host + host_loading.loading_peak(settings, weights),
     )
 
 

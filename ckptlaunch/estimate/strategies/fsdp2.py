@@ -87,10 +87,12 @@ class _Turns:
         return unit.weights + staging_buffer + self._later_reduce_input(unit)
 
     def backward(self, unit: _Unit) -> int:
-        # A head that is wrapped by itself starts to prefetch only after the loss's backward, where its peak is.
-        prefetches_late = unit.place == "head" and self.settings.fsdp2_splits_root
-        prefetched = 0 if prefetches_late else self._prefetched(unit)
+        prefetched = self._prefetched(unit) - self.prefetched_late(unit)
         return unit.weights + prefetched + self._later_reduce_input(unit)
+
+    def prefetched_late(self, unit: _Unit) -> int:
+        """A head that is wrapped by itself starts to prefetch only after the loss's backward, where its peak is."""
+        return self._prefetched(unit) if unit.place == "head" and self.settings.fsdp2_splits_root else 0
 
     def after_backward(self, unit: _Unit) -> int:
         # The unit's whole weights are gone by now, and so is the later unit's reduce input. Its new gradients
@@ -183,7 +185,7 @@ def _pass(
         [of_unit[unit] for unit in units],
         whole_width=settings.reduce_width,
         keeps_gradients=turns.keeps_gradients,
-    )
+    )._replace(prefetched_by_head=turns.prefetched_late(_Unit(*units[-1])))
 
 
 def footprint(settings: StrategySettings, weights: Weights) -> Footprint:

@@ -45,7 +45,9 @@ class StrategySettings(NamedTuple):
 
     ddp_bucket_view: bool
     fsdp_version: int
-    fsdp2_splits_root: bool  # accelerate makes the embeddings and the head units of their own
+    fsdp2_splits_root: (
+        bool  # accelerate makes the embeddings and the head units of their own; a script may not
+    )
     zero: ZeroSettings | None
 
     @property
@@ -88,7 +90,7 @@ def settings_for(spec: Spec, recipe: Recipe, *, under_run: bool = True) -> Strat
         zero3_reads_on_one_rank=training.has("zero3_reads_on_one_rank"),
         ddp_bucket_view=layout.ddp_bucket_view,
         fsdp_version=layout.fsdp_version,
-        fsdp2_splits_root=training.has("fsdp2_splits_root"),
+        fsdp2_splits_root=training.uses_accelerate and training.has("fsdp2_splits_root"),
         zero=zero,
     )
 

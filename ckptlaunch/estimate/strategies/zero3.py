@@ -144,6 +144,7 @@ def frozen_footprint(settings: StrategySettings, weights: Weights, *, is_referen
     return FrozenFootprint(
         weights=0 if settings.weights_on_host else shard,
         gathered=running_and_prefetched,
+        fetched=model,
         host_resident=on_host,
         host_load=on_host + zero_host.partitioned_loading_peak(settings, weights),
     )
