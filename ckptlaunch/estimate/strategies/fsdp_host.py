@@ -32,13 +32,13 @@ def footprint(settings: StrategySettings, weights: Weights) -> HostFootprint:
         resident += shards + kept_for_reuse
         step = gradients - kept_for_reuse + ranks * _step(settings, weights)
 
-    return HostFootprint(
-        load=load,
-        resident=resident,
-        step=step,
-        save=max(_saved_weights(settings, weights), whole_moments),
-        resume=resident + _resuming(settings, weights, whole_moments),
-    )
+    if settings.saves_shards:
+        resuming = _copied_shards(settings, weights, whole_moments)
+        save = max(resuming, _final_weights_from_shards(settings, weights))
+    else:
+        resuming = _resuming(settings, weights, whole_moments)
+        save = max(_saved_weights(settings, weights), whole_moments)
+    return HostFootprint(load=load, resident=resident, step=step, save=save, resume=resident + resuming)
 
 
 def _load(settings: StrategySettings, weights: Weights) -> int:
@@ -73,6 +73,20 @@ def _resuming(settings: StrategySettings, weights: Weights, whole_moments: int) 
         return whole + ranks * (whole // settings.shards + being_sent)
     new_shards = ranks * whole_moments // settings.shards if settings.weights_on_host else 0
     return max(ranks * whole_weights, whole_moments + new_shards)
+
+
+def _copied_shards(settings: StrategySettings, weights: Weights, whole_moments: int) -> int:
+    """To write or read a sharded checkpoint, each rank has a copy of its weights, and then of its moments."""
+    whole = max(_state_dict(settings, weights, trained_only=False), whole_moments)
+    in_the_files_buffer = weights.largest * max(settings.recipe.widths.trained, settings.recipe.widths.frozen)
+    return settings.local_ranks * (whole + in_the_files_buffer) // settings.shards
+
+
+def _final_weights_from_shards(settings: StrategySettings, weights: Weights) -> int:
+    """Under FSDP2, `run` gathers the trained model into a file, one weight at a time, and maps that."""
+    if settings.fsdp_version == 1:
+        return _saved_weights(settings, weights)
+    return max(weights.largest * settings.recipe.widths.trained, _separated_experts(settings, weights))
 
 
 def _pinned_shards_and_gradients(settings: StrategySettings, weights: Weights) -> tuple[int, int]:
@@ -119,7 +133,11 @@ def _state_dict(settings: StrategySettings, weights: Weights, *, trained_only: b
 
 
 def _saved_weights(settings: StrategySettings, weights: Weights) -> int:
-    """The whole model is gathered even to save adapters. To be written, fused experts are copied apart."""
+    """The whole model is gathered even to save adapters."""
+    return _state_dict(settings, weights, trained_only=False) + _separated_experts(settings, weights)
+
+
+def _separated_experts(settings: StrategySettings, weights: Weights) -> int:
+    """To be written, fused experts are copied apart, all at once."""
     recipe = settings.recipe
-    separated = weights.fused * recipe.widths.trained if recipe.full else 0
-    return _state_dict(settings, weights, trained_only=False) + separated
+    return weights.fused * recipe.widths.trained if recipe.full else 0

@@ -1,10 +1,11 @@
 """What a node's host memory holds while `from_pretrained` runs, under every strategy that loads the whole model.
 
 transformers reads the checkpoint on every rank. A weight that it can use as it is stored stays mapped from the
-file, and the kernel may drop those pages, so they are not counted. One that it converts, fuses or quantises is
-a copy. Each rank has its own, unless `ckptlaunch run` makes them share it (`runtime/lean_loading.py`).
+file, and the kernel may drop those pages, so they are not counted. One that it converts, fuses, quantises or
+dequantises is a copy. Each rank has its own, unless `ckptlaunch run` makes them share it (`runtime/lean_loading.py`).
 """
 
+from ckptlaunch.estimate.dequantising import dequantising_bytes
 from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings
 from ckptlaunch.estimate.weights import Weights
 from ckptlaunch.job.choices import CALIBRATED_QUANTS
@@ -69,7 +70,8 @@ def _making_a_blocks_weight(settings: StrategySettings, weights: Weights) -> int
     until_it_is_shared = converted if settings.shares_loaded_weights else 0
     fusing = _FUSING_COPIES * largest * settings.loaded_width if weights.fused else 0
     if settings.recipe.quant is None:
-        return max(until_it_is_shared, fusing)
+        dequantising = dequantising_bytes(settings.recipe, weights, settings.loaded_width)
+        return max(until_it_is_shared, fusing) + dequantising
     if settings.quantises_on_card:
         return max(converted, weights.largest_packed, fusing)
     elements = weights.largest_packed * 8 // settings.recipe.quant.bits

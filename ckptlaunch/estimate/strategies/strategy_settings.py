@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptlaunch.estimate import margin
+from ckptlaunch.estimate.dequantising import dequantising_bytes, is_dequantised
 from ckptlaunch.estimate.recipe import Recipe
 from ckptlaunch.estimate.weights import Weights, weights_of
 from ckptlaunch.job.choices import Dtype
@@ -42,6 +43,7 @@ class StrategySettings(NamedTuple):
     fsdp_zeroes_other_ranks: bool  # transformers replaces what they loaded
     fsdp2_upcasts_on_one_rank: bool
     zero3_reads_on_one_rank: bool
+    saves_shards: bool  # each rank writes and reads its own part of a checkpoint
 
     ddp_bucket_view: bool
     fsdp_version: int
@@ -53,6 +55,11 @@ class StrategySettings(NamedTuple):
     @property
     def loaded_width(self) -> int:
         return WIDTHS[self.loaded_dtype]
+
+    @property
+    def escapes_zero_init(self) -> bool:
+        """Whether the model loads whole even under ZeRO-3, as any does that has a quantisation config."""
+        return self.recipe.quant is not None or is_dequantised(self.recipe)
 
     def pinned(self, size: int) -> int:
         """The host memory that an offloaded tensor takes. Without a GPU nothing is pinned."""
@@ -88,6 +95,7 @@ def settings_for(spec: Spec, recipe: Recipe, *, under_run: bool = True) -> Strat
         fsdp_zeroes_other_ranks=asks_one_rank_to_load and not training.has("fsdp_keeps_loaded_weights"),
         fsdp2_upcasts_on_one_rank=training.uses_accelerate and training.has("fsdp2_upcasts_on_one_rank"),
         zero3_reads_on_one_rank=training.has("zero3_reads_on_one_rank"),
+        saves_shards=layout.checkpoint_format == "sharded",
         ddp_bucket_view=layout.ddp_bucket_view,
         fsdp_version=layout.fsdp_version,
         fsdp2_splits_root=training.uses_accelerate and training.has("fsdp2_splits_root"),
@@ -124,6 +132,7 @@ def stored_bytes(recipe: Recipe, weights: Weights) -> int:
 def whole_load_peak(recipe: Recipe, weights: Weights, loaded_width: int) -> int:
     """The most that an unsharded model holds as it loads. A weight that is to be packed arrives unquantised."""
     arriving = weights.largest * loaded_width if recipe.quant else 0
+    arriving += dequantising_bytes(recipe, weights, loaded_width)  # on the card, if the script loads it there
     return stored_bytes(recipe, weights) + weights.scales + arriving
 
 

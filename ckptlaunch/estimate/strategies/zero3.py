@@ -47,7 +47,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
     step_temporaries = sub_group * (SINGLE + max(zero.step_temporary_width(settings), width))
 
     load = resident + 2 * weights.largest * settings.loaded_width  # one weight is whole while it is cut up
-    if recipe.quant:  # zero.Init does not apply, so the model is whole on the GPU until the engine shards it
+    if settings.escapes_zero_init:  # it is whole on the GPU until the engine shards it
         load = whole_load_peak(recipe, weights, settings.loaded_width)
 
     one_pass = _pass(settings, weights, gradient_partition, bucket_buffer)

@@ -107,7 +107,7 @@ def _pinned_sub_groups(settings: StrategySettings, weights: Weights) -> int:
 
 def partitioned_loading_peak(settings: StrategySettings, weights: Weights) -> int:
     """Under zero.Init the checkpoint stays mapped, and only fused experts are copies, in its own dtype."""
-    if settings.recipe.quant:  # zero.Init does not apply
+    if settings.escapes_zero_init:
         return host_loading.loading_peak(settings, weights)
     stored_width = HALF if settings.recipe.shape.stored_dtype in ("bf16", "fp16") else SINGLE
     being_fused = weights.largest_in_a_block if weights.fused else 0
