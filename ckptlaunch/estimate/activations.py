@@ -49,16 +49,27 @@ class Activations(NamedTuple):
 @lru_cache(maxsize=256)
 def profiles_of(workload: Workload, checkpointed: int, *, training: bool) -> tuple[Profile, ...]:
     """The profile in each slot. The first `checkpointed` blocks are checkpointed, as they hold memory longest."""
-    recipe = workload.recipe
-    if recipe.shape.is_traced:
-        from ckptlaunch.estimate.traced_profiles import traced_profiles
-
-        return traced_profiles(workload, checkpointed, training=training)
-
     workload = _as_replayed(workload, training=training)
     # Each part is keyed by what it reads, so that a search replays it once for all that differs only in the rest.
     at_the_head = workload._replace(mlp_tiles=1, padded=False)
     workload = workload._replace(loss="none", keep_logits=False)
+    shape = workload.recipe.shape
+    if shape.tracer is None:
+        return _by_formula(workload, at_the_head, checkpointed, training=training)
+    from ckptlaunch.estimate import traced_profiles as traced
+
+    of_units = traced.traced_profiles if shape.is_traced else _by_formula
+    first, *rest = of_units(workload, at_the_head, checkpointed, training=training)
+    if workload.images and shape.vision:  # the tower counts as part of the embeddings
+        tower = traced.tower_profile(workload, checkpointed=checkpointed > 0, training=training)
+        first = traced.in_turn([tower, first])
+    return first, *rest
+
+
+def _by_formula(
+    workload: Workload, at_the_head: Workload, checkpointed: int, *, training: bool
+) -> tuple[Profile, ...]:
+    recipe = workload.recipe
 
     def profile(layer: int, *, is_checkpointed: bool) -> Profile:
         block = recipe.shape.blocks[layer]
@@ -69,7 +80,7 @@ def profiles_of(workload: Workload, checkpointed: int, *, training: bool) -> tup
     blocks = of_each_block(recipe.shape, checkpointed, profile)
     # With frozen embeddings the first block's input needs no gradient, so that block saves less.
     # Checkpointing turns that gradient on.
-    if training and not recipe.trains_embedding and not checkpointed:
+    if training and not recipe.trains_embedding and not checkpointed and not workload.images:
         first = recipe.shape.blocks[0]
         blocks[0] = block_profile(workload, first, checkpointed=False, input_needs_grad=False, training=True)
     return (

@@ -61,25 +61,28 @@ _INDICES_TRIED = 128
 _SECONDS_FOR_A_LAYER = 0.2
 
 
-@lru_cache(maxsize=4096)
-def is_target(targets: tuple[str, ...], model_type: str, name: str) -> bool:
-    """Whether the linear layer with this path in its block gets an adapter."""
+@lru_cache(maxsize=8192)
+def is_target(targets: tuple[str, ...], model_type: str, name: str, path: str = "") -> bool:
+    """Whether a linear layer gets an adapter in any block. It is then counted as getting one in all."""
     if targets == ALL_LINEAR:
         return name != HEAD
     if targets == PEFT_DEFAULT_TARGETS:
         targets = PEFT_DEFAULTS.get(model_type, _QUERIES_AND_VALUES)
-    is_pattern = len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0])
-    if is_pattern:
-        return _matches(targets[0], name)
-    path = name if name == HEAD else f"model.layers.0.{name}"
-    parts = path.split(".")
-    return any(".".join(parts[start:]) in targets for start in range(len(parts)))
+    paths = _paths(name, path, with_every_number=any(re.search(r"\d", target) for target in targets))
+    if is_pattern(targets):
+        return _matches(targets[0], paths)
+    endings = tuple(f".{target}" for target in targets)
+    return any(f".{each}".endswith(endings) for each in paths)
 
 
-def _matches(pattern: str, name: str) -> bool:
-    """Whether a pattern takes the layer in any block. It is then counted as taking it in all."""
+def is_pattern(targets: tuple[str, ...]) -> bool:
+    is_a_word = targets in (ALL_LINEAR, PEFT_DEFAULT_TARGETS)
+    return len(targets) == 1 and not is_a_word and not re.fullmatch(r"[\w.]+", targets[0])
+
+
+def _matches(pattern: str, paths: list[str]) -> bool:
     try:
-        matches = map(re.compile(pattern).fullmatch, _paths(name, pattern))
+        matches = map(re.compile(pattern).fullmatch, paths)
         with processor_time_limit(_SECONDS_FOR_A_LAYER):
             return any(matches)
     except (re.error, OverflowError, RecursionError) as error:
@@ -91,9 +94,12 @@ def _matches(pattern: str, name: str) -> bool:
         ) from None
 
 
-def _paths(name: str, pattern: str) -> list[str]:
+def _paths(name: str, path: str, *, with_every_number: bool) -> list[str]:
     if name == HEAD:
         return [name]
-    # A pattern with no digit in it can tell two indices apart only by their length.
-    indices = range(_INDICES_TRIED) if re.search(r"\d", pattern) else (0, 10, 100)
-    return [f"{stack}.{index}.{name}" for stack in _STACKS for index in indices]
+    if path and "{}" not in path:
+        return [path]
+    # Targets with no digit in them can tell two indices apart only by their length.
+    indices = range(_INDICES_TRIED) if with_every_number else (0, 10, 100)
+    templates = [path] if path else [f"{stack}.{{}}.{name}" for stack in _STACKS]
+    return [template.replace("{}", str(index)) for template in templates for index in indices]

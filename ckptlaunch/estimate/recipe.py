@@ -3,15 +3,17 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from ckptlaunch.estimate.lora_targets import HEAD, is_target
+from ckptlaunch.estimate.lora_targets import HEAD, is_pattern, is_target
 from ckptlaunch.job.tasks import Objective
-from ckptlaunch.models.block_parts import Experts, Linear
+from ckptlaunch.models.block_parts import BareWeight, Experts, Linear
 from ckptlaunch.models.quantization import Quantization
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.models.vision import is_in_tower
 from ckptlaunch.spec import Training
 from ckptlaunch.spec.widths import SINGLE, Widths
 
 _SCORE_HEAD = "score"
+_CLASSIFIERS = frozenset({_SCORE_HEAD, "classifier"})  # PEFT trains these whole, unasked
 _HEAD_NAMES = frozenset({HEAD, "embed_out"})
 _EMBEDDING_NAMES = frozenset({"embed_tokens", "wte", "embed_in"})
 
@@ -39,13 +41,17 @@ class Adapters(NamedTuple):
         """Whether PEFT trains a whole copy of a layer."""
         if linear.name == HEAD:
             return self.saves_head
-        return linear.name == _SCORE_HEAD or linear.short_name in self.saved_modules
+        return linear.name in _CLASSIFIERS or linear.short_name in self.saved_modules
 
     def rank_on(self, linear: Linear) -> int:
         """The rank of the adapter on a layer; 0 for none."""
-        if is_target(self.targets, self.model_type, linear.name) and not self.saves(linear):
+        if is_target(self.targets, self.model_type, linear.name, linear.path) and not self.saves(linear):
             return self.rank
         return 0
+
+    def rank_on_bare(self, weight: BareWeight) -> int:
+        """The rank for each slice of a bare weight, which stands for as many layers as it has old names."""
+        return sum(map(self.rank_on, weight.old_layers)) if self.reach_fused_experts else 0
 
     def rank_on_fused(self, experts: Experts, part: Linear) -> int:
         """The rank, for each expert, on the router or on a 3-D tensor of fused experts.
@@ -73,6 +79,7 @@ class Recipe(NamedTuple):
     quant: Quantization | None
     labels: int  # the outputs of a classifier's or reward model's head; 0 for the vocabulary's head
     fused_experts: bool  # transformers 5 holds all of a block's experts in two 3-D tensors
+    trains_tower: bool  # as it trains the rest
 
     def trains(self, linear: Linear) -> bool:
         return self.adapters.saves(linear) if self.adapters else self.full
@@ -82,6 +89,13 @@ class Recipe(NamedTuple):
 
     def rank_on_fused(self, experts: Experts, part: Linear) -> int:
         return self.adapters.rank_on_fused(experts, part) if self.adapters else 0
+
+    def rank_on_bare(self, weight: BareWeight) -> int:
+        return self.adapters.rank_on_bare(weight) if self.adapters else 0
+
+    @property
+    def of_tower(self) -> "Recipe":
+        return self if self.trains_tower else self._replace(full=False, adapters=None)
 
     def fuses(self, experts: Experts) -> bool:
         return self.fused_experts or experts.always_fused
@@ -139,6 +153,7 @@ def recipe_for(training: Training, shape: ModelShape, widths: Widths) -> Recipe:
         quant=_quantisation(training, shape),
         labels=training.head_outputs if training.task.objective is Objective.SEQUENCE_SCORE else 0,
         fused_experts=training.has("fused_experts"),
+        trains_tower=training.train_vision,
     )
 
 
@@ -150,7 +165,7 @@ def frozen_recipe(trained: Recipe, shape: ModelShape) -> Recipe:
 
 
 def _adapters(training: Training, shape: ModelShape) -> Adapters:
-    return Adapters(
+    adapters = Adapters(
         rank=training.lora_rank,
         targets=training.lora_targets,
         model_type=shape.model_type,
@@ -158,6 +173,17 @@ def _adapters(training: Training, shape: ModelShape) -> Adapters:
         dora=training.lora_dora,
         saved_modules=training.lora_modules_to_save,
         reach_fused_experts=training.has("lora_reaches_fused_experts"),
+    )
+    old_layers = [old for block in shape.kinds for bare in block.bare_weights for old in bare.old_layers]
+    if not (old_layers and adapters.reach_fused_experts and is_pattern(adapters.targets)):
+        return adapters
+    # In a model whose experts it adapts, PEFT cuts a pattern down to the last names of what it matches.
+    layers = (
+        *old_layers,
+        *(linear for part in (*shape.kinds, shape.tower, shape.others) for linear in part.linears),
+    )
+    return adapters._replace(
+        targets=tuple(sorted({each.short_name for each in layers if adapters.rank_on(each)}))
     )
 
 
@@ -176,7 +202,9 @@ class AdapterPlacement(NamedTuple):
 
     attached: bool = False  # some layer gets an adapter
     on_experts: bool = False  # some expert's matrix does, fused or separate
-    on_fused_experts: bool = False
+    on_fused_experts: bool = False  # or some other bare weight, which takes no dropout and no DoRA either
+    on_tower: bool = False  # whatever `train_vision` says
+    refused: tuple[str, ...] = ()  # those of the shape's `refused_targets` that they name
 
 
 def adapter_placement(training: Training, shape: ModelShape) -> AdapterPlacement:
@@ -184,10 +212,15 @@ def adapter_placement(training: Training, shape: ModelShape) -> AdapterPlacement
     if not training.has_adapters:
         return AdapterPlacement()
     adapters = _adapters(training, shape)._replace(saved_modules=())
-    on_other_layers = any(map(adapters.rank_on, (shape.head, *shape.tower.linears)))
+    linears = (
+        shape.head,
+        *(each for part in (*shape.kinds, shape.tower, shape.others) for each in part.linears),
+    )
+    adapted = list(filter(adapters.rank_on, linears))
+    on_other_layers = bool(adapted)
     on_fused = on_separate = False
     for block in shape.kinds:
-        on_other_layers |= any(map(adapters.rank_on, block.linears))
+        on_fused |= any(map(adapters.rank_on_bare, block.bare_weights))
         experts = block.experts
         if experts and (training.has("fused_experts") or experts.always_fused):
             on_other_layers |= adapters.rank_on_fused(experts, experts.router) > 0
@@ -199,4 +232,6 @@ def adapter_placement(training: Training, shape: ModelShape) -> AdapterPlacement
         attached=on_other_layers or on_fused or on_separate,
         on_experts=on_fused or on_separate,
         on_fused_experts=on_fused,
+        on_tower=any(is_in_tower(linear.path) for linear in adapted),
+        refused=tuple(sorted({linear.short_name for linear in adapted} & set(shape.refused_targets))),
     )

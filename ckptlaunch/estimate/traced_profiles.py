@@ -1,162 +1,188 @@
-"""Profiles for an architecture with no formula, scaled from its trace.
-
-The trace has one batch at three lengths, which fix each figure as a + b × length + c × length². The constant is
-copies and gradients of weights; the rest grows with the batch. Where the trace does not tell cases apart, as
-for a fused loss or for gradients that are added in place, the larger is taken.
-"""
+"""Profiles for an architecture that has no formula, and for any model's vision tower, by replaying their traces."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
-from ckptlaunch.estimate.profile import Profile, Work, of_each_block
-from ckptlaunch.estimate.weights import UnitWeights, weights_of
+from ckptlaunch.estimate.liger import NO_LIGER_LAYERS
+from ckptlaunch.estimate.profile import (
+    Profile,
+    block_profile_of,
+    of_each_block,
+    replayed_profile,
+    total_work,
+)
+from ckptlaunch.estimate.replay.head import head
+from ckptlaunch.estimate.replay.ops import Ops
+from ckptlaunch.estimate.replay.tape import Tensor
+from ckptlaunch.estimate.replay.traced import Scale, TracedUnit
 from ckptlaunch.estimate.workload import Workload
 from ckptlaunch.models.block_parts import OpaqueBlock
-from ckptlaunch.models.trace_protocol import (
-    BATCH,
-    LENGTHS,
-    TracedAdapters,
-    TracedPass,
-    TraceSetting,
-    UnitFigures,
-)
-from ckptlaunch.spec.widths import HALF, SINGLE, Widths
-
-_KERNELS_PER_BLOCK = 150  # about what a replayed block launches
+from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.models.trace_protocol import Setting, Trace, Unit
+from ckptlaunch.spec import Spec
 
 
-def traced_profiles(workload: Workload, checkpointed: int, *, training: bool) -> tuple[Profile, ...]:
-    passes = _traced_passes(workload)
-    _, *block_weights, head_weights = weights_of(workload.recipe).units
-    of_kind = {
-        kind: _scaled_figures([traced["blocks"][kind] for traced in passes], workload)
-        for kind in passes[0]["blocks"]
-    }
-    embeddings = _embedding_profile(
-        workload, shared=_scaled([traced["shared"] for traced in passes], workload)
-    )
+def slow_kernels(spec: Spec, shape: ModelShape) -> tuple[str, ...]:
+    """The packages for want of which some of a model's layers run torch's slow and hungry fallback."""
+    running = shape.kernels_that_run(from_hub=spec.relies_on_hub_kernels)
+    return tuple(package for package in shape.kernel_packages if package not in running)
 
-    def profile(layer: int, *, is_checkpointed: bool) -> Profile:
-        block, weights = workload.recipe.shape.blocks[layer], block_weights[layer]
+
+def traced_profiles(
+    workload: Workload, at_the_head: Workload, checkpointed: int, *, training: bool
+) -> tuple[Profile, ...]:
+    recipe = workload.recipe
+
+    def profile(layer: int, *, is_checkpointed: bool, input_needs_grad: bool = True) -> Profile:
+        block = recipe.shape.blocks[layer]
         assert isinstance(block, OpaqueBlock)
-        dequantised = weights.largest * workload.recipe.widths.weights if workload.recipe.quant else 0
-        figures = of_kind[block.trace_name]
-        return _profile(
-            workload, figures, weights, dequantised, recomputed=is_checkpointed, training=training
-        )
+        return _block(workload, block.trace_name, is_checkpointed, input_needs_grad, training)
 
-    blocks = of_each_block(workload.recipe.shape, checkpointed, profile)
-    figures = _scaled_figures([traced["head"] for traced in passes], workload)
-    head = _profile(workload, figures, head_weights, dequantised=0, recomputed=False, training=training)
-    return embeddings, *blocks, head._replace(left=_left_by_head(workload))
+    blocks = of_each_block(recipe.shape, checkpointed, profile)
+    first, feeds_gradients = _before_blocks(workload, training)
+    if training and not feeds_gradients and not checkpointed and not workload.images:
+        blocks[0] = profile(0, is_checkpointed=False, input_needs_grad=False)
+    return first, *blocks, _head(at_the_head, training)
 
 
-def _traced_passes(workload: Workload) -> list[TracedPass]:
-    """Fetches this workload's trace, and names the others that a search around it will ask for."""
+def _setting(workload: Workload) -> Setting:
     recipe = workload.recipe
-    assert recipe.shape.tracer is not None
-    sharded_widths = recipe.widths._replace(weights=HALF, adapters=HALF, autocast=False)
-    likely: list[TraceSetting] = []
-    for widths in (recipe.widths, sharded_widths):
-        for padded in (False, True):
-            if (setting := _setting(workload, widths, padded=padded)) not in likely:
-                likely.append(setting)
-    return recipe.shape.tracer.passes(_setting(workload, recipe.widths, padded=workload.padded), likely)
-
-
-def _setting(workload: Workload, widths: Widths, *, padded: bool) -> TraceSetting:
-    adapters = None
-    if lora := workload.recipe.adapters:
-        adapters = TracedAdapters(
-            rank=lora.rank, targets=list(lora.targets), dropout=lora.dropout, width=widths.adapters
-        )
-    return TraceSetting(
-        weight_width=widths.weights,
-        autocast=widths.autocast,
-        adapters=adapters,
-        attention=workload.attention,
-        padded=padded,
+    return Setting(
+        weight_width=recipe.widths.weights,
+        autocast=recipe.widths.autocast,
+        trained=recipe.full,
+        linears_keep_dtype=recipe.widths.autocast and recipe.quant is not None,
     )
 
 
-def _scaled(at_lengths: Sequence[int], workload: Workload) -> int:
-    """A figure at the workload's batch and length, from the parabola through its three traced values."""
-    short, middle, long = LENGTHS
-    at_short, at_middle, at_long = at_lengths
-    step = middle - short
-    square = max((at_long - 2 * at_middle + at_short) / (2 * step**2), 0)
-    linear = max((at_long - at_middle) / step - square * (long + middle), 0)
-    constant = max(at_long - linear * long - square * long**2, 0)
-    return int(constant + workload.tokens * (linear + square * workload.length) / BATCH)
+def _language_model(workload: Workload) -> tuple[Trace, Scale]:
+    shape = workload.recipe.shape
+    assert shape.tracer is not None
+    assert shape.structure is not None
+    eager = workload.attention == "eager" and shape.structure["has_own_attention"]
+    kernels = shape.kernels_that_run(from_hub=workload.hub_kernels)
+    trace = shape.tracer.trace(_setting(workload)._replace(eager=eager, kernels=kernels))
+    return trace, Scale.of(trace, batch=workload.batch, length=workload.length)
 
 
-def _scaled_figures(at_lengths: Sequence[UnitFigures], workload: Workload) -> UnitFigures:
-    return UnitFigures(
-        forward_peak=_scaled([figures["forward_peak"] for figures in at_lengths], workload),
-        kept=_scaled([figures["kept"] for figures in at_lengths], workload),
-        backward_peak=_scaled([figures["backward_peak"] for figures in at_lengths], workload),
-        input=_scaled([figures["input"] for figures in at_lengths], workload),
-        flops=_scaled([figures["flops"] for figures in at_lengths], workload),
-    )
-
-
-def _profile(
-    workload: Workload,
-    figures: UnitFigures,
-    weights: UnitWeights,
-    dequantised: int,
-    *,
-    recomputed: bool,
-    training: bool,
+def _unit_profile(
+    ops: Ops, unit: Unit, scale: Scale, *, checkpointed: bool, input_needs_grad: bool
 ) -> Profile:
-    """The profile of a block or the head. The trace is not quantised, so one `dequantised` weight is added."""
-    widths = workload.recipe.widths
-    recomputation = figures["forward_peak"] + figures["input"]  # beside the gradient of its output
-    backward_peak = max(figures["backward_peak"], recomputation) + dequantised
-    end_of_backward = weights.trained * widths.weights + 2 * figures["input"]
-    return Profile(
-        forward_peak=figures["forward_peak"] + dequantised,
-        kept=figures["input"] if recomputed else figures["kept"],
-        cached=weights.trained * HALF if recomputed and widths.autocast else 0,
-        backward_peak=backward_peak,
-        backward_peak_with_gradients=max(backward_peak, end_of_backward),
-        left=0,
-        work=_work(workload, figures, recomputed=recomputed, training=training),
+    forward = TracedUnit(ops, unit, scale)
+    if unit["input"] is None:
+        return replayed_profile(ops, forward)
+    return block_profile_of(
+        ops,
+        forward,
+        checkpointed=checkpointed,
+        input_needs_grad=input_needs_grad,
+        x_numel=scale(unit["input"]["numel"]),
+        x_width=unit["input"]["width"],
     )
 
 
-def _work(workload: Workload, figures: UnitFigures, *, recomputed: bool, training: bool) -> Work:
-    """The work of a unit, as a number of its forwards."""
-    forwards = 1
-    if training:
-        forwards += 2 if workload.recipe.full else 1  # the gradients of its input, and of its weights
-        if recomputed:
-            forwards += 1
-    work = Work(bytes_written=figures["forward_peak"] * forwards, kernels=_KERNELS_PER_BLOCK)
-    widths = workload.recipe.widths
-    if widths.weights == SINGLE and not widths.autocast:
-        return work._replace(single_flops=figures["flops"] * forwards)
-    return work._replace(half_flops=figures["flops"] * forwards)
+@lru_cache(maxsize=1024)
+def _block(
+    workload: Workload, kind: str, checkpointed: bool, input_needs_grad: bool, training: bool
+) -> Profile:
+    trace, scale = _language_model(workload)
+    # A kind that did not run, such as cross-attention with nothing to attend to, is counted as one that did.
+    unit = trace["blocks"].get(kind) or trace["blocks"][trace["order"][0]]
+    ops = Ops(workload, training=training)
+    return _unit_profile(ops, unit, scale, checkpointed=checkpointed, input_needs_grad=input_needs_grad)
 
 
-def _left_by_head(workload: Workload) -> int:
-    recipe = workload.recipe
-    logits = workload.tokens * recipe.shape.vocab * recipe.widths.weights if workload.keep_logits else 0
-    return recipe.tied_gradient_bytes + logits
+@lru_cache(maxsize=256)
+def _before_blocks(workload: Workload, training: bool) -> tuple[Profile, bool]:
+    """The embeddings with all that lies between the blocks, and whether they have anything to train."""
+    trace, scale = _language_model(workload)
+    ops = Ops(workload._replace(compiled=False), training=training)
+    embeddings = replayed_profile(ops, TracedUnit(ops, trace["before"], scale))
+    between = _between_blocks(workload, trace, scale, training=training, needs_grad=True)
+    whole = in_turn([embeddings, *between])
+    return whole._replace(kept=whole.kept + scale(trace["shared"])), ops.gradients > 0
 
 
-def _embedding_profile(workload: Workload, *, shared: int) -> Profile:
-    """The embeddings are not traced. Their sum, its norm and its dropout may each save a tensor."""
-    recipe = workload.recipe
-    hidden = workload.hidden_bytes
-    saved = 3 * hidden
-    table = recipe.shape.vocab * recipe.shape.hidden * recipe.widths.weights
-    backward_peak = hidden + table if recipe.trains_embedding else hidden
+def _between_blocks(
+    workload: Workload, trace: Trace, scale: Scale, *, training: bool, needs_grad: bool
+) -> list[Profile]:
+    plain = workload._replace(compiled=False)
+    return [
+        _unit_profile(
+            Ops(plain, training=training), unit, scale, checkpointed=False, input_needs_grad=needs_grad
+        )
+        for unit in trace["between"]
+    ]
+
+
+@lru_cache(maxsize=256)
+def _head(workload: Workload, training: bool) -> Profile:
+    trace, scale = _language_model(workload)
+    ops = Ops(workload._replace(compiled=False), training=training)
+    structure = workload.recipe.shape.structure
+    assert structure is not None
+    last_layers = TracedUnit(ops, trace["after"], scale)
+
+    def forward(x: Tensor) -> Tensor:
+        if not structure["has_head"]:  # the trace went on to the loss
+            return last_layers(x)
+        if trace["own_loss"] and workload.loss == "cross_entropy":
+            return TracedUnit(ops, trace["own_loss"], scale)(last_layers(x))
+        output = head(ops, last_layers(x))
+        if output.logits and workload.keep_logits:
+            ops.until_backward_ends.append(output.logits.storage)
+        return output.loss
+
+    x = trace["after"]["input"]
+    assert x is not None
+    return block_profile_of(
+        ops, forward, checkpointed=False, input_needs_grad=True, x_numel=scale(x["numel"]), x_width=x["width"]
+    )
+
+
+@lru_cache(maxsize=256)
+def tower_profile(workload: Workload, *, checkpointed: bool, training: bool) -> Profile:
+    """The vision tower on all the images of a pass, up to the tokens that it hands to the language model."""
+    shape = workload.recipe.shape
+    assert shape.tracer is not None
+    assert shape.vision is not None
+    sequences, patches = shape.vision.tower_input(workload.image_pixels)
+    recipe = workload.recipe.of_tower
+    workload = workload._replace(recipe=recipe, compiled=False, liger=NO_LIGER_LAYERS, mlp_tiles=1)
+    trace = shape.tracer.trace(
+        _setting(workload)._replace(of_tower=True, eager=workload.attention == "eager")
+    )
+    scale = Scale.of(trace, batch=workload.images * sequences, length=patches)
+    # transformers' checkpointing makes the tower's first activations need a gradient, even in a frozen tower.
+    has_graph = recipe.full or checkpointed or any(map(recipe.rank_on, shape.tower.linears))
+
+    def profile(unit: Unit, *, is_checkpointed: bool = False) -> Profile:
+        ops = Ops(workload, training=training)
+        return _unit_profile(ops, unit, scale, checkpointed=is_checkpointed, input_needs_grad=has_graph)
+
+    of_kind = {kind: profile(unit, is_checkpointed=checkpointed) for kind, unit in trace["blocks"].items()}
+    between = _between_blocks(workload, trace, scale, training=training, needs_grad=has_graph)
+    blocks = [of_kind[kind] for kind in trace["order"]]
+    whole = in_turn([profile(trace["before"]), *blocks, *between, profile(trace["after"])])
+    features = trace["after"]["output"]
+    return whole._replace(cached=whole.cached + scale(features["numel"]) * features["width"])
+
+
+def in_turn(profiles: Sequence[Profile]) -> Profile:
+    """Several units as one, each of which runs while those before it hold what they keep."""
+    kept = cached = forward_peak = backward_peak = with_gradients = 0
+    for profile in profiles:
+        forward_peak = max(forward_peak, kept + cached + profile.forward_peak)
+        backward_peak = max(backward_peak, kept + profile.backward_peak)
+        with_gradients = max(with_gradients, kept + profile.backward_peak_with_gradients)
+        kept += profile.kept
+        cached += profile.cached
     return Profile(
-        forward_peak=saved + hidden,
-        kept=shared + saved if recipe.full else shared,
-        cached=0,
+        forward_peak=forward_peak,
+        kept=kept,
+        cached=cached,
         backward_peak=backward_peak,
-        backward_peak_with_gradients=backward_peak,
-        left=0,
-        work=Work(),
+        backward_peak_with_gradients=with_gradients,
+        left=sum(profile.left for profile in profiles),
+        work=total_work(profiles, [1] * len(profiles)),
     )

@@ -7,7 +7,7 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.estimate.recipe import Recipe, recipe_for
 from ckptlaunch.job.choices import CALIBRATED_QUANTS
 from ckptlaunch.libraries.optimizers import Optimizer
-from ckptlaunch.models.block_parts import Block, Experts, Linear, OpaqueBlock
+from ckptlaunch.models.block_parts import BareWeight, Block, Experts, Linear, OpaqueBlock
 from ckptlaunch.models.quantization import Quantization
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec
@@ -69,7 +69,9 @@ def trainable_parameters(spec: Spec, shape: ModelShape) -> int:
 def weights_of(recipe: Recipe) -> Weights:
     shape = recipe.shape
     of_kind = [_block_weights(recipe, block) for block in shape.kinds]
-    blocks = map(of_kind.__getitem__, shape.order_of_kinds)
+    blocks = list(map(of_kind.__getitem__, shape.order_of_kinds))
+    if recipe.quant and recipe.quant.skipped:  # which may name single blocks
+        of_kind = blocks = [_block_weights(recipe, block, layer) for layer, block in enumerate(shape.blocks)]
     units = [_embedding_weights(recipe), *blocks, _head_weights(recipe)]
     return Weights(
         units=tuple(units),
@@ -88,18 +90,20 @@ def weights_of(recipe: Recipe) -> Weights:
 
 
 def _embedding_weights(recipe: Recipe) -> UnitWeights:
-    """The first unit. A tied head's tensor is counted here, and so is a vision tower."""
+    """The first unit. A tied head's tensor is counted here, and so is all that lies outside the blocks."""
     shape = recipe.shape
     tally = _Tally(recipe)
     tally.add_tensor(shape.vocab, shape.hidden, trained=recipe.trains_embedding)
     tally.add_tensor(shape.positions, shape.hidden, trained=recipe.full)
+    tally.add_block(shape.others)
+    tally.recipe = recipe.of_tower
     tally.add_block(shape.tower)
     return tally.total()
 
 
-def _block_weights(recipe: Recipe, block: Block | OpaqueBlock) -> UnitWeights:
+def _block_weights(recipe: Recipe, block: Block | OpaqueBlock, layer: int = 0) -> UnitWeights:
     tally = _Tally(recipe)
-    tally.add_block(block)
+    tally.add_block(block, layer)
     return tally.total()
 
 
@@ -108,6 +112,8 @@ def _head_weights(recipe: Recipe) -> UnitWeights:
     tally = _Tally(recipe)
     if shape.final_norm:
         tally.add_vector(shape.final_norm.parameters, trained=recipe.full)
+    if recipe.scores and shape.structure and not shape.structure["has_head"]:
+        return tally.total()  # the checkpoint has a classifier of its own, among the other weights
     if not shape.tied or recipe.scores:
         tally.add_linear(recipe.head, quant=None)
         return tally.total()
@@ -144,15 +150,29 @@ class _Tally:
             fused=self.fused,
         )
 
-    def add_block(self, block: Block | OpaqueBlock) -> None:
+    def add_block(self, block: Block | OpaqueBlock, layer: int = 0) -> None:
+        quant = self.recipe.quant
         for linear in block.linears:
-            self.add_linear(linear, self.recipe.quant)
+            is_skipped = quant is not None and quant.skips(self._path(linear, layer))
+            self.add_linear(linear, None if is_skipped else quant)
+        for weight in block.bare_weights:
+            self._add_bare_weight(weight)
         if experts := block.experts:
             if self.recipe.fuses(experts):
                 self._add_fused_experts(experts)
             else:
                 self._add_separate_experts(experts)
         self.add_vector(block.other_parameters, trained=self.recipe.full)
+
+    def _path(self, linear: Linear, layer: int) -> str:
+        stack = "model.language_model.layers" if self.recipe.shape.has_vision_tower else "model.layers"
+        return (linear.path or f"{stack}.{{}}.{linear.name}").replace("{}", str(layer))
+
+    def _add_bare_weight(self, weight: BareWeight) -> None:
+        self.add_tensor(weight.rows, weight.columns, trained=self.recipe.full, stacked=weight.stacked)
+        self.add_adapter(weight.slice, weight.stacked * self.recipe.rank_on_bare(weight))
+        if weight.stacked > 1 and "expert" in weight.name:
+            self.fused += weight.parameters
 
     def _add_fused_experts(self, experts: Experts) -> None:
         """These are bare parameters, which bitsandbytes leaves alone."""

@@ -45,6 +45,7 @@ _SINCE = {
     "activation_checkpointing_argument": ("transformers", "5.23"),  # was gradient_checkpointing
     "hub_kernels_by_default": ("transformers", "5.25"),  # on a GPU, from_pretrained fetches them unasked
     "experts_unsort_before_weighting": ("transformers", "5.25"),  # and save their rows in both orders
+    "experts_summed_in_chunks": ("transformers", "5.27"),
     "weight_converters": ("transformers", "5.0"),  # from_pretrained makes one weight at a time
     "fsdp_keeps_loaded_weights": ("transformers", "5.27"),  # before, other ranks replaced theirs with zeros
     "zero3_reads_on_one_rank": ("transformers", "5.27"),

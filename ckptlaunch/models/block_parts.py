@@ -39,6 +39,7 @@ class Linear(NamedTuple):
     inputs: int
     outputs: int
     bias: bool = False
+    path: str = ""  # in the whole model, with `{}` for the block's number; empty where that is not known
 
     @property
     def short_name(self) -> str:
@@ -166,6 +167,7 @@ class Mlp(NamedTuple):
     activation: str
     gate: Linear | None = None
     gate_in_up: bool = False  # `up` is twice as wide, and half of its output is the gate
+    dropout: bool = False  # the branch's dropout is inside this module, and so inside its tiles
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -254,6 +256,21 @@ class Block(NamedTuple):
         return self.feed_forward if isinstance(self.feed_forward, Experts) else None
 
     @property
+    def attentions(self) -> tuple[SelfAttention, ...]:
+        mixers: tuple[object, ...] = (self.mixer,)
+        return tuple(mixer for mixer in mixers if isinstance(mixer, SelfAttention))
+
+    @property
+    def has_known_mlp(self) -> bool:
+        """Whether it has a dense MLP, which can run in tiles."""
+        return isinstance(self.feed_forward, Mlp)
+
+    @property
+    def bare_weights(self) -> tuple["BareWeight", ...]:
+        """It has none but its experts', which `experts` describes."""
+        return ()
+
+    @property
     def other_parameters(self) -> int:
         """Those outside linear layers and experts: norms, mostly."""
         return self.mixer.other_parameters + _NORMS_OF_A_BLOCK[self.wiring] * self.norm.parameters
@@ -264,17 +281,56 @@ class Block(NamedTuple):
         return sum(linear.parameters for linear in self.linears) + routed + self.other_parameters
 
 
-class OpaqueBlock(NamedTuple):
-    """Weights whose code is not replayed: a block of a traced model, or a vision tower."""
+class BareWeight(NamedTuple):
+    """A weight of two or more dimensions that is no linear layer's, such as a stack of fused experts."""
 
-    linears: tuple[Linear, ...] = ()
-    other_parameters: int = 0
-    trace_name: str = ""  # which of the traced blocks this one is like
-
-    @property
-    def experts(self) -> None:
-        """A trace counts fused experts among the other parameters."""
+    name: str
+    path: str  # as a `Linear`'s
+    rows: int
+    columns: int
+    stacked: int = 1
+    old_names: tuple[
+        str, ...
+    ] = ()  # of the layers that it was in transformers 4, by which PEFT still adapts it
 
     @property
     def parameters(self) -> int:
-        return sum(linear.parameters for linear in self.linears) + self.other_parameters
+        return self.rows * self.columns * self.stacked
+
+    @property
+    def slice(self) -> Linear:
+        return Linear(self.name, self.columns, self.rows)
+
+    @property
+    def old_layers(self) -> tuple[Linear, ...]:
+        """Under the names and paths that `lora_targets` is matched against."""
+
+        def renamed(path: str, old_name: str) -> str:
+            return f"{path.removesuffix('.weight').rpartition('.')[0]}.{old_name}"
+
+        return tuple(
+            self.slice._replace(name=renamed(self.name, old), path=renamed(self.path, old))
+            for old in self.old_names
+        )
+
+
+class OpaqueBlock(NamedTuple):
+    """Weights whose code has no formula: a block of a traced model, or a vision tower."""
+
+    linears: tuple[Linear, ...] = ()
+    bare_weights: tuple[BareWeight, ...] = ()
+    other_parameters: int = 0
+
+    # Of a traced block.
+    trace_name: str = ""  # which of the traced blocks it is like
+    attentions: tuple[SelfAttention, ...] = ()
+    has_known_mlp: bool = False
+
+    @property
+    def experts(self) -> None:
+        """Its fused experts are among the bare weights."""
+
+    @property
+    def parameters(self) -> int:
+        in_linears = sum(linear.parameters for linear in self.linears)
+        return in_linears + sum(weight.parameters for weight in self.bare_weights) + self.other_parameters

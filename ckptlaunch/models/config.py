@@ -35,6 +35,18 @@ def _untagged(mapping: dict[str, Any]) -> Any:
     return mapping
 
 
+def with_its_real_head(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Unties a head that only a default ties. Mistral Small's checkpoints hold one of their own, which is loaded."""
+    text = config.get("text_config")
+    if (
+        config.get("model_type") != "mistral3"
+        or "tie_word_embeddings" in config
+        or not isinstance(text, Mapping)
+    ):
+        return config
+    return {**config, "tie_word_embeddings": text.get("tie_word_embeddings", False)}
+
+
 def max_positions(config: Mapping[str, Any]) -> int | None:
     """The longest sequence that a config provides for, with the stretching of its rotary positions."""
     text = config.get("text_config")
@@ -49,6 +61,23 @@ def max_positions(config: Mapping[str, Any]) -> int | None:
         if _is_positive(factor) and _is_positive(before):
             return int(max(stated, factor * before))
     return int(stated)
+
+
+def processor_pixels(folder: str | Path | None) -> int | None:
+    """The most pixels that a model's processor leaves an image, if the model's folder has settings that say."""
+    for name in ("processor_config.json", "preprocessor_config.json"):
+        if not isinstance(folder, Path) or not (folder / name).is_file():
+            continue
+        whole = read_model_config(folder / name)
+        settings = whole.get("image_processor", whole)
+        if not isinstance(settings, dict):
+            continue
+        size = settings.get("size")
+        # Qwen's processors, the ones that merge patches, count pixels under this name. Others mean a side.
+        longest = size.get("longest_edge") if isinstance(size, dict) and "merge_size" in settings else None
+        if _is_positive(pixels := settings.get("max_pixels") or longest):
+            return int(pixels)
+    return None
 
 
 def _is_positive(value: Any) -> TypeGuard[float]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckptlaunch.common.errors import CannotEstimateError, InputError, did_you_mean, shown
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
-from ckptlaunch.models.config import max_positions, read_model_config
+from ckptlaunch.models.config import max_positions, processor_pixels, read_model_config, with_its_real_head
 from ckptlaunch.models.families import FAMILIES, known_shape
 from ckptlaunch.models.quantization import read_quantization, stated_dtype
 from ckptlaunch.models.shape import ModelShape
@@ -84,15 +84,22 @@ def shape_from_config(
         )
     _refuse_misspelt_type(name, config)
     shape = known_shape(name, config)
-    if shape is None:
+    if shape is None or shape.vision:
         from ckptlaunch.models.trace_protocol import RemoteCode
         from ckptlaunch.models.traced_shape import traced_shape
+        from ckptlaunch.models.tracer import Tracer
 
         remote = None
         if trust_remote_code and location:
-            remote = RemoteCode(location=str(location), revision=revision)
-        shape = traced_shape(name, config, remote)
-        origin += f"; {shape.model_type} has no formula, so its real code was traced"
+            whole = location.absolute() if isinstance(location, Path) else location
+            remote = RemoteCode(location=str(whole), revision=revision)
+        tracer = Tracer(name, with_its_real_head(config), remote)
+        shape = replace(shape, tracer=tracer) if shape else traced_shape(name, tracer)
+    if shape.structure:
+        release = shape.structure["traced_with"]
+        origin += f"; {shape.model_type} has no formula, so its code in transformers {release} was traced"
+    if shape.vision and (pixels := processor_pixels(location)):
+        shape = replace(shape, vision=shape.vision._replace(processor_pixels=pixels))
     quantization = read_quantization(config, name)
     is_dequantised = quantization is not None and not quantization.stays_packed
     stored_dtype = None if is_dequantised else stated_dtype(config)

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ckptlaunch.job.choices import Dtype
-from ckptlaunch.models.block_parts import Block, Linear, Mlp, Norm, OpaqueBlock, SelfAttention
+from ckptlaunch.models.block_parts import Block, Linear, Norm, OpaqueBlock, SelfAttention
 from ckptlaunch.models.quantization import Quantization
 from ckptlaunch.models.vision import Vision
 
 if TYPE_CHECKING:
-    from ckptlaunch.models.traced_shape import Tracer
+    from ckptlaunch.models.trace_protocol import Structure
+    from ckptlaunch.models.tracer import Tracer
 
 _NO_WEIGHTS = OpaqueBlock()
 
@@ -38,19 +39,23 @@ class ModelShape:
     blocks: tuple[Block | OpaqueBlock, ...]
 
     # After the blocks.
-    final_norm: Norm | None = None  # a traced model's is counted in `tower`
+    final_norm: Norm | None = None  # a traced model's is among `others`
     tied: bool  # the head uses the embedding's weight
     head_bias: bool = False
     scaled_logits: bool = False
     logit_softcap: bool = False
 
-    tower: OpaqueBlock = _NO_WEIGHTS  # weights beside the decoder, such as a vision tower
+    tower: OpaqueBlock = _NO_WEIGHTS  # the vision tower
+    others: OpaqueBlock = _NO_WEIGHTS  # any further weights outside the blocks, such as the tower's projector
     vision: Vision | None = None  # None also for a tower whose images cannot be counted
     max_positions: int | None = None  # the longest sequence that the config provides for, if it says
     buffer_bytes: int = 0
     stored_dtype: Dtype | None = None  # of the checkpoint's weights, if that is known
     quantization: Quantization | None = None
-    tracer: "Tracer | None" = None  # for an architecture that has no formula
+
+    tracer: "Tracer | None" = None  # for an architecture that has no formula, and for any vision tower
+    structure: "Structure | None" = None  # of an architecture that has no formula
+    installed_kernels: tuple[str, ...] = ()  # of `kernel_packages`, those that need no hub
 
     @property
     def head(self) -> Linear:
@@ -77,8 +82,7 @@ class ModelShape:
     @cached_property
     def attentions(self) -> tuple[SelfAttention, ...]:
         """The softmax attention of each distinct block that is known to have it."""
-        mixers = (block.mixer for block in self.kinds if isinstance(block, Block))
-        return tuple(mixer for mixer in mixers if isinstance(mixer, SelfAttention))
+        return tuple(attention for block in self.kinds for attention in block.attentions)
 
     @cached_property
     def parameters(self) -> int:
@@ -87,20 +91,35 @@ class ModelShape:
         final_norm = self.final_norm.parameters if self.final_norm else 0
         shared_with_embeddings = self.vocab * self.hidden if self.tied else 0
         head = self.head.parameters - shared_with_embeddings
-        return embeddings + blocks + final_norm + head + self.tower.parameters
+        return embeddings + blocks + final_norm + head + self.tower.parameters + self.others.parameters
 
     @property
     def is_traced(self) -> bool:
         """Whether the architecture has no formula, so that its memory comes from a trace of its code."""
-        return self.tracer is not None
+        return self.structure is not None
 
     @cached_property
     def has_experts(self) -> bool:
+        if self.structure:
+            return self.structure["has_experts"]
         return any(block.experts for block in self.kinds)
 
     @property
     def has_vision_tower(self) -> bool:
-        return not self.is_traced and self.tower.parameters > 0
+        return self.tower.parameters > 0
+
+    @property
+    def kernel_packages(self) -> tuple[str, ...]:
+        """The packages that have kernels for its linear-attention or state-space layers."""
+        return tuple(self.structure["kernel_packages"]) if self.structure else ()
+
+    def kernels_that_run(self, *, from_hub: bool) -> tuple[str, ...]:
+        return tuple(each for each in self.kernel_packages if from_hub or each in self.installed_kernels)
+
+    @property
+    def refused_targets(self) -> Mapping[str, str]:
+        """The `linear_names` that cannot take an adapter, each with the reason."""
+        return self.structure["refused_targets"] if self.structure else {}
 
     @property
     def overflows_in_fp16(self) -> bool:
@@ -109,14 +128,18 @@ class ModelShape:
     @cached_property
     def supports_context_parallel(self) -> bool:
         """Whether every block is known to mix tokens by plain causal attention alone, which is all that a ring does."""
-        if self.is_traced:
+        if self.structure and (
+            self.structure["has_own_attention"] or not self.structure["supports_context_parallel"]
+        ):
+            return False
+        if not all(len(block.attentions) == 1 for block in self.kinds) or self.kernel_packages:
             return False
         return not any(each.window or each.sinks or each.softcap for each in self.attentions)
 
     @cached_property
     def can_tile_mlp(self) -> bool:
         """Whether some block is known to have a dense MLP."""
-        return any(isinstance(block, Block) and isinstance(block.feed_forward, Mlp) for block in self.kinds)
+        return any(block.has_known_mlp for block in self.kinds)
 
     @property
     def has_grouped_queries(self) -> bool:
@@ -136,8 +159,9 @@ class ModelShape:
 
     @property
     def linear_names(self) -> list[str]:
-        """The blocks' linear layers as `lora_targets` names them, sorted."""
-        return sorted({linear.short_name for block in self.kinds for linear in block.linears})
+        """The linear layers but the head, as `lora_targets` names them, sorted."""
+        parts = (*self.kinds, self.tower, self.others)
+        return sorted({linear.short_name for part in parts for linear in part.linears})
 
     @property
     def uses_every_weight(self) -> bool:

@@ -2,6 +2,13 @@
 
 from typing import NamedTuple
 
+TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vision_encoder")  # of the module that is the tower
+
+
+def is_in_tower(path: str) -> bool:
+    """Whether a module or weight of this path belongs to a vision tower."""
+    return any(name in TOWER_NAMES for name in path.split("."))
+
 
 class TowerInput(NamedTuple):
     """What the tower gets for one image."""
@@ -15,6 +22,7 @@ class Vision(NamedTuple):
     patches_per_token: int
     tile_patches: int = 0  # of a tower that takes one size only; 0 for one that takes any
     cuts_tiles: bool = False  # a larger image is cut into tiles beside a shrunk copy, and not just shrunk
+    needs_mask: bool = False  # an image's tokens see each other both ways, for which attention needs a mask
     processor_pixels: int | None = None  # the largest image that the processor passes on, if that is known
 
     def tower_input(self, pixels: int) -> TowerInput:

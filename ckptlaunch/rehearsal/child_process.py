@@ -18,6 +18,7 @@ from ckptlaunch.common.secrets import hide
 from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job.strategies import Backend
 from ckptlaunch.libraries.versions import require
+from ckptlaunch.models.traced_shape import KERNEL_PACKAGES
 from ckptlaunch.planning.plan import Plan, job_as_stored
 from ckptlaunch.rehearsal.containment.downloads import hub_cache, keep_downloads
 from ckptlaunch.rehearsal.containment.scratch import new_scratch
@@ -73,6 +74,7 @@ class Rehearsed:
     longest_sample: int = 0  # that the model got or will get, before any stretching
     read_all_lengths: bool = True
     trace: Trace | None = None
+    kernel_packages: Sequence[str] = ()  # whose kernels had stand-ins in it
     containment: str | None = None  # None if the child never said
     failure: str | None = None  # script, exit, weightless, refused, unprotected, library or limit
     detail: str = ""
@@ -96,11 +98,14 @@ class Rehearsed:
         return heading.get(self.failure, "") + self.detail.rstrip()
 
 
-def rehearse_plan(plan: Plan, words: Sequence[str], *, steps: int, limits: Limits, say: Say) -> Rehearsed:
+def rehearse_plan(
+    plan: Plan, words: Sequence[str], *, steps: int, kernel_packages: Sequence[str], limits: Limits, say: Say
+) -> Rehearsed:
     """Runs a script as rank 0 of a plan."""
     variables = _rank_variables(plan.spec.machine) if not plan.spec.layout.strategy.one_process else {}
     variables |= _plan_variables(plan)
-    return _rehearse(plan.spec, {"plan": plan.to_dict(), "steps": steps}, words, variables, limits, say)
+    request = {"plan": plan.to_dict(), "steps": steps, "kernel_packages": kernel_packages}
+    return _rehearse(plan.spec, request, words, variables, limits, say)
 
 
 def rehearse_unplanned(
@@ -109,7 +114,9 @@ def rehearse_unplanned(
     """Runs a script with its own settings, as rank 0 of a job's GPUs. With no `steps` it is only read."""
     is_a_rank = spec.machine.gpus > 1 or not spec.training.uses_accelerate
     variables = _rank_variables(spec.machine) if is_a_rank else {}
-    return _rehearse(spec, {"job": job_as_stored(spec), "steps": steps}, words, variables, limits, say)
+    # The kernels' fallbacks loop over the sequence, which would make this slow and show nothing more.
+    request = {"job": job_as_stored(spec), "steps": steps, "kernel_packages": list(KERNEL_PACKAGES)}
+    return _rehearse(spec, request, words, variables, limits, say)
 
 
 def _rehearse(
@@ -186,7 +193,11 @@ def _plan_variables(plan: Plan) -> dict[str, str]:
     """What `accelerate launch` would make of the plan's config."""
     variables = {"ACCELERATE_MIXED_PRECISION": str(plan.spec.training.mixed_precision)}
     if plan.spec.launched_backend is Backend.FSDP:
-        for key, value in yaml.safe_load(render_files(plan)["accelerate.yaml"])["fsdp_config"].items():
+        config = yaml.safe_load(render_files(plan)["accelerate.yaml"])
+        parallelism = config.get("parallelism_config") or {}
+        if parallelism:
+            variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
+        for key, value in (config["fsdp_config"] | parallelism).items():
             name = key.upper().replace("LAYER_CLS", "CLS")
             variables[name] = str(value).lower() if isinstance(value, bool) else str(value)
         # There are no weights to broadcast.

@@ -30,7 +30,7 @@ _SHARE_OF_THE_STATE = 0.002
 _LEAST_BYTES = 2**19
 
 _SHOWN_BY_THE_TRACE = ("keep_logits", "padded", "teacher", "task", "trainer")
-_MAY_HAVE_A_STAND_IN = ("strategy", "offload", "quant", "loss", "optimizer", "micro_batch")
+_MAY_HAVE_A_STAND_IN = ("strategy", "offload", "quant", "loss", "optimizer", "micro_batch", "compile")
 
 
 class StandIn(NamedTuple):
@@ -49,6 +49,8 @@ def traceable(plan: Plan) -> Plan:
     """The nearest plan that runs without weights, a GPU or other ranks."""
     training, strategy = plan.spec.training, plan.spec.layout.strategy
     nearest: dict[str, Any] = {"strategy": strategy.rehearsal_stand_in or strategy.name, "offload": ()}
+    if training.compile:
+        nearest["compile"] = False
     if training.quant not in (None, *FOUR_BIT_QUANTS):
         nearest |= {"quant": "nf4", "double_quant": False}
     if plan.spec.liger_arguments or training.kernels == "hub":
@@ -76,6 +78,13 @@ def spec_as_traced(spec: Spec, rehearsed: Rehearsed) -> Spec:
     ran = parse_values(rehearsed.ran)
     ran["optimizer"] = ran.get("optimizer") or spec.training.optimizer
     return with_keys(spec, ran | NO_EXTRAS | {"eval_batch": 0})
+
+
+def shape_as_traced(shape: ModelShape, rehearsed: Rehearsed) -> ModelShape:
+    """The model with the kernels that had stand-ins in a trace."""
+    if not shape.kernel_packages:
+        return shape
+    return replace(shape, installed_kernels=tuple(rehearsed.kernel_packages))
 
 
 def extras_of(ran: Spec, shape: ModelShape, trace: Trace) -> dict[str, int]:
@@ -109,10 +118,11 @@ def compare(plan: Plan, rehearsed: Rehearsed, trace: Trace) -> Comparison:
     if shape.parameters == estimate.shapes.trained.parameters:
         shape = estimate.shapes.trained
 
-    extras = extras_of(ran, shape, trace)
+    traced_shape = shape_as_traced(shape, rehearsed)
+    extras = extras_of(ran, traced_shape, trace)
     spec = with_keys(without_extras, extras)
     formula = _formula(without_extras, shape, kernel_scratch=True)
-    as_traced = _formula(ran, shape, kernel_scratch=False)
+    as_traced = _formula(ran, traced_shape, kernel_scratch=False)
     phases = {
         phase: traced + formula.phases[phase] - as_traced.phases[phase]
         for phase, traced in trace["phases"].items()
@@ -139,6 +149,8 @@ def _shown_by_the_trace(planned: Spec, ran: Spec, rehearsed: Rehearsed) -> dict[
     traced = keys_of(ran)
     shown = {key: traced[key] for key in _SHOWN_BY_THE_TRACE}
     shown["seq_len"] = max(planned.training.seq_len, ran.training.seq_len)
+    if ran.training.images and not planned.training.images:
+        shown |= {key: traced[key] for key in ("images", "image_pixels")}
     shown["quant"] = (rehearsed.stated or {}).get("quant")  # not the kind that stood in for it
     return shown
 

@@ -18,7 +18,7 @@ from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.resolution import Resolution, resolve
 from ckptlaunch.rehearsal.child_process import Rehearsed, Trace, rehearse_unplanned
-from ckptlaunch.rehearsal.comparison import extras_of, loaded_shape, spec_as_traced
+from ckptlaunch.rehearsal.comparison import extras_of, loaded_shape, shape_as_traced, spec_as_traced
 from ckptlaunch.rehearsal.limits import Limits
 from ckptlaunch.spec.job_keys import with_keys
 
@@ -82,7 +82,7 @@ def discovered(
     shape = loaded_shape(name, found.config, with_keys(outline.spec, source).training)
     notes = list(found.notes)
     if found.trace is not None:
-        keys |= _extras(keys, outline.spec.machine, shape, found, found.trace)
+        keys |= _extras(keys, outline.spec.machine, shape_as_traced(shape, found), found, found.trace)
     elif trace:
         why = found.why_not().splitlines()[-1]
         notes.append(f"The script's steps could not be traced, so the plan rests on the formula alone. {why}")

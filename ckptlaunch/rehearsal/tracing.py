@@ -49,7 +49,8 @@ def _trace(plan: Plan, script: Script, limits: Limits, say: Say) -> tuple[Rehear
     say(f"rehearsing as rank 0 of {plan.spec.machine.gpus}, under {strategy.name}")
     steps = 3 if strategy.uses_ddp else 2  # DDP rebuilds its buckets in the second
     words = script_words(script, nearest.spec, nearest.origins, nearest.shape)
-    rehearsed = rehearse_plan(nearest, words, steps=steps, limits=limits, say=say)
+    packages = plan.shape.kernels_that_run(from_hub=plan.spec.relies_on_hub_kernels) if plan.shape else ()
+    rehearsed = rehearse_plan(nearest, words, steps=steps, kernel_packages=packages, limits=limits, say=say)
     if rehearsed.trace is not None and not rehearsed.failure:
         return rehearsed, rehearsed.trace
     if rehearsed.failure in ("script", "exit", "library"):  # a real run may well fail the same way

@@ -1,259 +1,294 @@
-"""Trace an architecture that has no formula, for `models.traced_shape`, which starts this as a child process.
+"""Trace an architecture that has no formula. `models.trace_protocol` says what a trace holds."""
 
-It reads a request from one file and writes the answer to another; `models.trace_protocol` has their form.
-Blocks of one kind are alike, so each list of blocks is cut down to its first few of each kind before it is traced.
-"""
-
-import json
-import sys
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
-from transformers.pytorch_utils import Conv1D
 
-from ckptlaunch.common.patching import MissingNameError
-from ckptlaunch.models.trace_protocol import (
-    BATCH,
-    LENGTHS,
-    Structure,
-    TraceAnswer,
-    TracedAdapters,
-    TracedLinear,
-    TracedPass,
-    TracedWeights,
-    TraceRequest,
-    TraceSetting,
-    UnitFigures,
-)
-from ckptlaunch.runtime.adapters import lora_config
-from ckptlaunch.runtime.blocks import find_blocks, find_stacks
-from ckptlaunch.spec.widths import HALF, SINGLE
+from ckptlaunch.models.trace_protocol import Kind, RemoteCode, Setting, Structure, Trace, Unit
+from ckptlaunch.runtime.blocks import find_stacks
+from ckptlaunch.runtime.pieces import find_mlps
+from ckptlaunch.weightless.block_kinds import kinds_of
+from ckptlaunch.weightless.condense import UnevenError, condensed
 from ckptlaunch.weightless.cuda_paths import cuda_paths
-from ckptlaunch.weightless.fake import WeightlessMode, config_from, make_fake, meta_model
-from ckptlaunch.weightless.meter import Meter
+from ckptlaunch.weightless.fake import DTYPES, config_from, meta_model
+from ckptlaunch.weightless.hollow import HollowMode, hollow
+from ckptlaunch.weightless.images import images_for
+from ckptlaunch.weightless.known_parts import KnownParts, mlp_part, norm_part
+from ckptlaunch.weightless.recurrent_kernels import kernel_packages, use_kernels_of
+from ckptlaunch.weightless.unit_by_unit import Logs, UnitByUnit
+from ckptlaunch.weightless.unit_log import Recorder
+from ckptlaunch.weightless.weight_lists import WeightLists
 
-_DTYPES = {HALF: torch.bfloat16, SINGLE: torch.float32}
-_ANY_DROPOUT = 0.1  # its rate changes no size
+_BATCH = 2  # with one sequence, some copies would be views
+_LENGTH = 256  # a whole number of any kernel's chunks
+_MULTIPLES = (1, 2, 3)
+_USUAL_LOSSES = ("ForCausalLMLoss",)
 
 
-def _build(request: TraceRequest, dtype: torch.dtype = torch.bfloat16, attention: str = "sdpa") -> Any:
-    remote = request["remote"]
-    if remote and request["config"].get("auto_map"):
+class Architecture:
+    """One model, built once and traced under any setting."""
+
+    def __init__(self, values: Mapping[str, Any], remote: RemoteCode | None, *, eager: bool) -> None:
+        self.model = _build(values, remote, eager=eager).train()
+        self._lists = WeightLists(self.model)
+        self._kinds = kinds_of(self._lists.blocks, _layer_types(self.model))
+        others = [block for stack in find_stacks(self.model) for block in stack if block not in self._kinds]
+        self._tower_kinds = kinds_of(others, _tower_layer_types(self.model, len(others)))
+        self._images = images_for(self.model)
+        self._length = _shortest_length(self.model.config)
+        self._refused_targets = self._lists.refused_targets()
+
+        firsts = [*_firsts(self._kinds).values(), *_firsts(self._tower_kinds).values()]
+        skipped = {module for block in {*self._kinds, *others} - {*firsts} for module in block.modules()}
+        self._running = [module for module in self.model.modules() if module not in skipped]
+        self._known = self._find_known_modules(firsts)
+        self._built = [
+            (tensors, name, tensor)
+            for module in self._running
+            for tensors in (module._parameters, module._buffers)
+            for name, tensor in tensors.items()
+            if tensor is not None
+        ]
+        self._mode = HollowMode()  # it remembers the shapes of results from one trace to the next
+        self._mode.reading_data = False
+
+        # What the latest trace showed.
+        self._has_own_attention = False
+        self._logit_operations: set[str] = set()
+        self._image_tokens = 0
+
+    def _find_known_modules(self, blocks: Sequence[nn.Module]) -> dict[nn.Module, dict[str, Any]]:
+        tiled = set(find_mlps(self.model))
+        known = {module: part for module in self._running if (part := norm_part(module))}
+        for block in blocks:
+            for module in block.modules():
+                if module is not block and (part := mlp_part(module, self._lists)):
+                    known[module] = part | {"is_tiled": module in tiled}
+        return known
+
+    def structure(self) -> tuple[Structure, Setting, Trace]:
+        """Lists the model's parts. That takes a trace, so it gives the one that a plan most often needs as well."""
+        packages = kernel_packages(self.model)
+        setting = Setting(kernels=tuple(packages))
+        trace = self.trace(setting)
+        lists = self._lists
+        vocab, hidden = lists.embedding.weight.shape
+        counted = {lists.embedding.weight, *([lists.head.weight] if lists.head else [])}
+        kinds = {
+            kind: self._kind(block, trace["blocks"].get(kind)) for kind, block in _firsts(self._kinds).items()
+        }
+        counted.update(weight for block in lists.blocks for weight in block.parameters())
+        structure = Structure(
+            traced_with=transformers.__version__,
+            model_type=self.model.config.model_type,
+            vocab=vocab,
+            hidden=hidden,
+            tied=lists.head is None or lists.head.weight is lists.embedding.weight,
+            has_head=lists.head is not None,
+            scaled_logits=_scales(self._logit_operations),
+            logit_softcap="tanh" in self._logit_operations,
+            kinds=kinds,
+            order=list(self._kinds.values()),
+            tower=lists.weights_in(lists.tower(), counted),
+            others=lists.weights_in(list(self.model.modules()), counted),
+            has_experts=any("Experts" in type(module).__name__ for module in self._running),
+            has_own_attention=self._has_own_attention,
+            supports_context_parallel=bool(getattr(self.model, "supports_context_parallel", False)),
+            kernel_packages=packages,
+            refused_targets=self._refused_targets,
+            vision=self._vision(),
+        )
+        return structure, setting, trace
+
+    def _kind(self, block: nn.Module, unit: Unit | None) -> Kind:
+        parts = [step["part"] for step in (unit["forward"] if unit else ()) if step["step"] == "call"]
+        return Kind(
+            weights=self._lists.weights_in(list(block.modules()), set()),
+            attentions=[part for part in parts if part["kind"] == "attention"],
+            has_known_mlp=any(part.get("is_tiled") for part in parts),
+        )
+
+    def _vision(self) -> dict[str, Any] | None:
+        """Tries the tower on one size. A text job does not need it, so its failure is not the model's."""
+        if self._images is None or not self._tower_kinds:
+            return None
+        try:
+            self._logs(Setting(of_tower=True), multiples=[1])
+        except Exception:  # any model's code can fail in any way on made-up images
+            return None
+        patches = self._images.batch * self._images.length
+        return self._images.vision | {"patches_per_token": max(patches // self._image_tokens, 1)}
+
+    def trace(self, setting: Setting) -> Trace:
+        passes = self._logs(setting, _MULTIPLES)
+        first = passes[0]
+        if any(logs.order != first.order for logs in passes):
+            raise UnevenError
+        if not setting.of_tower and len(first.order) > len(self._kinds):
+            raise ValueError("it runs its blocks more than once in a pass")
+        outside = [condensed(logs) for logs in zip(*(each.outside for each in passes), strict=True)]
+        before, *between, after = outside[: len(first.order) + 1]
+        images = self._images if setting.of_tower else None
+        return Trace(
+            batch=images.batch if images else _BATCH,
+            length=images.length if images else self._length,
+            pools_batch=images.pools_batch if images else False,
+            before=before,
+            blocks={kind: condensed([logs.blocks[kind] for logs in passes]) for kind in first.blocks},
+            order=first.order,
+            between=[unit for unit in between if _does_something(unit)],
+            after=after,
+            own_loss=outside[-1] if len(outside) > len(first.order) + 1 else None,
+            shared=[sum(logs.shared.values()) for logs in passes],
+        )
+
+    def _logs(self, setting: Setting, multiples: Sequence[int]) -> list[Logs]:
+        recorder = Recorder()
+        parts = KnownParts(recorder, self._lists, self._known, setting)
+        kinds = self._tower_kinds if setting.of_tower else self._kinds
+        in_blocks = {module for block in kinds for module in block.modules()}
+        run = self._run_tower if setting.of_tower else self._run_language_model
+        passes = []
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._hollow_weights(setting))
+            stack.enter_context(cuda_paths(padded=True))
+            stack.enter_context(use_kernels_of(setting.kernels, self.model))
+            stack.enter_context(parts.installed())
+            stack.enter_context(self._mode)
+            stack.enter_context(recorder.running())
+            # Cached copies of weights would count as held. Those that backward needs are saved anyway.
+            stack.enter_context(torch.autocast("cpu", torch.bfloat16, setting.autocast, cache_enabled=False))
+            outside = (module for module in self._running if module not in in_blocks)
+            weights = list(
+                {weight: None for module in outside for weight in module.parameters(recurse=False)}
+            )
+            for multiple in multiples:
+                parts.length = self._length * multiple
+                units = UnitByUnit(recorder, parts, kinds, weights)
+                with units.installed():
+                    run(recorder, units, multiple)
+                passes.append(units.logs)
+        if not setting.of_tower:
+            self._has_own_attention = parts.has_own_attention
+        return passes
+
+    @contextlib.contextmanager
+    def _hollow_weights(self, setting: Setting) -> Iterator[None]:
+        """Gives the modules that will run hollow weights of the setting's dtype, and then their meta ones back."""
+        for tensors, name, meta in self._built:
+            dtype = DTYPES[setting.weight_width] if meta.dtype == torch.bfloat16 else meta.dtype
+            weight = hollow(meta.shape, dtype)
+            is_trained = setting.trained and meta.requires_grad
+            tensors[name] = nn.Parameter(weight, is_trained) if isinstance(meta, nn.Parameter) else weight
+        try:
+            yield
+        finally:
+            for tensors, name, meta in self._built:
+                tensors[name] = meta
+
+    def _run_language_model(self, recorder: Recorder, units: UnitByUnit, multiple: int) -> None:
+        ids = torch.ones(_BATCH, self._length * multiple, dtype=torch.long)
+        mask = torch.ones_like(ids)
+        mask[-1, -1] = 0  # some layers blank the padding out, which takes a copy
+        labels = {} if "Classification" in type(self.model).__name__ else {"labels": ids.clone()}
+
+        def before_head(_: nn.Module, args: Any) -> Any:
+            units.cut(args[0])
+            return recorder.start(like=args[0])
+
+        with contextlib.ExitStack() as stack:
+            if self._lists.head is not None:
+                stack.enter_context(self._lists.head.register_forward_pre_hook(before_head))
+                stack.enter_context(_stopping_at_the_usual_loss(self.model))
+            recorder.start()
+            output = self.model(input_ids=ids, attention_mask=mask, **labels)
+            self._logit_operations = set()
+            units.cut(output.loss if labels else output.logits.sum())
+            return
+        self._logit_operations = recorder.log.forward.operations
+
+    def _run_tower(self, recorder: Recorder, units: UnitByUnit, multiple: int) -> None:
+        assert self._images is not None
+        inputs = self._images.inputs(multiple)
+        recorder.start()
+        inputs["pixel_values"] = inputs["pixel_values"].clone()  # so that the first unit counts them
+        result = self.model.get_image_features(**inputs, return_dict=True)
+        features = torch.cat([each.flatten(end_dim=-2) for each in tree_leaves(result.pooler_output)])
+        del result
+        self._image_tokens = len(features)
+        units.cut(features)
+
+
+class _UsualLossError(Exception):
+    """Ends a pass where the model calls the loss that the estimator knows."""
+
+
+@contextlib.contextmanager
+def _stopping_at_the_usual_loss(model: Any) -> Iterator[None]:
+    usual = model.loss_function
+
+    def stop(*_: Any, **__: Any) -> None:
+        raise _UsualLossError
+
+    if getattr(usual, "__name__", "") in _USUAL_LOSSES:
+        model.loss_function = stop
+    try:
+        with contextlib.suppress(_UsualLossError):
+            yield
+    finally:
+        model.loss_function = usual
+
+
+def _build(values: Mapping[str, Any], remote: RemoteCode | None, *, eager: bool) -> Any:
+    if remote and values.get("auto_map"):
         config = transformers.AutoConfig.from_pretrained(
             remote["location"], revision=remote["revision"], trust_remote_code=True
         )
     else:
-        config = config_from(request["config"])
+        config = config_from(copy.deepcopy(values))
     for part in (config, config.get_text_config()):
         part.use_cache = False
-    return meta_model(config, dtype, attention, trust_remote_code=bool(remote))
+    return meta_model(config, torch.bfloat16, "eager" if eager else "sdpa", trust_remote_code=bool(remote))
 
 
-def _linears(module: nn.Module, skipped: set[nn.Module]) -> Iterator[TracedLinear]:
-    for name, layer in module.named_modules():
-        if isinstance(layer, nn.Linear | Conv1D) and layer not in skipped:
-            outputs, inputs = layer.weight.shape if isinstance(layer, nn.Linear) else layer.weight.T.shape
-            yield TracedLinear(name=name, inputs=inputs, outputs=outputs, bias=layer.bias is not None)
+def _shortest_length(config: Any) -> int:
+    """Halved until the longest trace fits a table of learned positions, some of which start two rows in."""
+    text = config.get_text_config()
+    names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+    limits = [limit for name in names if isinstance(limit := getattr(text, name, None), int) and limit > 0]
+    length = _LENGTH
+    while length > 1 and limits and length * max(_MULTIPLES) + 2 > min(limits):
+        length //= 2
+    return length
 
 
-def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+def _layer_types(model: Any) -> list[str]:
+    return list(getattr(model.config.get_text_config(), "layer_types", None) or ())
 
 
-def _kind(block: nn.Module) -> str:
-    return f"{type(block).__name__}-{_size(block)}"
+def _tower_layer_types(model: Any, layers: int) -> list[str]:
+    """Qwen2.5-VL's blocks are all built alike, and only its config says which see a whole image."""
+    whole = getattr(getattr(model.config, "vision_config", None), "fullatt_block_indexes", None) or ()
+    return ["whole" if layer in whole else "usual" for layer in range(layers)]
 
 
-def structure(model: Any) -> Structure:
-    """Lists the weights: each kind of block, the embeddings and head, and everything else."""
-    blocks = find_blocks(model)
-    embedding = model.get_input_embeddings()
-    head = model.get_output_embeddings()
-    if not blocks or not isinstance(embedding, nn.Embedding):
-        raise ValueError("it has no list of blocks over a token embedding")
-    vocab, hidden = embedding.weight.shape
-    has_own_head = (
-        head is not None
-        and head.weight is not embedding.weight
-        and head.weight.shape == embedding.weight.shape
-    )
-    vocabulary_weights = 2 * vocab * hidden if has_own_head else vocab * hidden
-    inside_blocks = {module for block in blocks for module in block.modules()}
-    return Structure(
-        model_type=model.config.model_type,
-        vocab=vocab,
-        hidden=hidden,
-        tied=not has_own_head,
-        order=[_kind(block) for block in blocks],
-        kinds={
-            _kind(block): TracedWeights(linears=list(_linears(block, set())), parameters=_size(block))
-            for block in blocks
-        },
-        rest=TracedWeights(
-            linears=list(_linears(model, inside_blocks | {head})),
-            parameters=_size(model) - sum(map(_size, blocks)) - vocabulary_weights,
-        ),
-    )
+def _firsts(kinds: Mapping[nn.Module, str]) -> dict[str, nn.Module]:
+    firsts: dict[str, nn.Module] = {}
+    for block, kind in kinds.items():
+        firsts.setdefault(kind, block)
+    return firsts
 
 
-def _shorten(model: nn.Module) -> None:
-    """Cuts each list of blocks off one block after the first of its last kind."""
-    blocks = set(find_blocks(model))
-    for stack in find_stacks(model):
-        kinds = [_kind(block) for block in stack]
-        if stack[0] in blocks:
-            del stack[max(kinds.index(kind) for kind in kinds) + 2 :]
+def _scales(operations: set[str]) -> bool:
+    """Whether the logits are scaled, other than around a soft cap."""
+    return "tanh" not in operations and not operations.isdisjoint({"mul", "div"})
 
 
-class _Start(NamedTuple):
-    """The counters as a unit's forward begins. `live` leaves out the unit's input, which counts as its own."""
-
-    live: int
-    flops: int
-
-
-class _PassObserver:
-    """Hooks that split one pass into the figures of each block, and of the head that follows the last."""
-
-    def __init__(self, meter: Meter, flops: FlopCounterMode) -> None:
-        self.meter = meter
-        self.flops = flops
-        self.blocks: dict[nn.Module, UnitFigures] = {}
-        self.head = _no_figures()
-        self.shared: dict[int, int] = {}  # the bytes of each other tensor that blocks take, by its storage
-        self._starts: dict[nn.Module, _Start] = {}
-        self._head_start = _Start(live=0, flops=0)
-        self._in_backward: UnitFigures | None = None
-        self._live_beside_backward = 0
-
-    def enter(self, block: nn.Module, args: Any, kwargs: Any) -> None:
-        x = args[0] if args else kwargs["hidden_states"]
-        self._starts[block] = self._start_with(x)
-        self.blocks[block] = _no_figures()
-        self.blocks[block]["input"] = x.nbytes
-        for other in tree_leaves((args, kwargs)):
-            if isinstance(other, torch.Tensor) and other is not x and other.ndim > 1:
-                storage = other.untyped_storage()
-                for_each_sequence = other.nbytes * BATCH if len(other) == 1 else 0
-                self.shared[storage._cdata] = max(storage.nbytes(), for_each_sequence)
-        self.meter.reset_peak()
-
-    def leave(self, block: nn.Module, args: Any, output: Any) -> None:
-        x = output[0] if isinstance(output, tuple | list) else output
-        figures = self.blocks[block]
-        self._end_forward(figures, self._starts[block], output_bytes=x.nbytes)
-        self._head_start = self._start_with(x)  # unless another block follows
-        self.meter.reset_peak()
-        if x.requires_grad:
-            x.register_hook(lambda grad: self._start_backward(self.blocks[block], grad.nbytes))
-
-    def run_backward(self, loss: torch.Tensor) -> None:
-        self._end_forward(self.head, self._head_start, output_bytes=0)
-        self._start_backward(self.head, gradient_bytes=0)
-        loss.backward()
-        self._end_backward()
-
-    def _start_with(self, x: torch.Tensor) -> _Start:
-        return _Start(live=self.meter.live - x.nbytes, flops=self.flops.get_total_flops())
-
-    def _end_forward(self, figures: UnitFigures, start: _Start, *, output_bytes: int) -> None:
-        figures["forward_peak"] = self.meter.peak - start.live
-        figures["kept"] = max(self.meter.live - start.live - output_bytes, 0)
-        figures["flops"] = self.flops.get_total_flops() - start.flops
-
-    def _start_backward(self, figures: UnitFigures, gradient_bytes: int) -> None:
-        self._end_backward()
-        self._in_backward = figures
-        self._live_beside_backward = self.meter.live - figures["kept"] - gradient_bytes
-        self.meter.reset_peak()
-
-    def _end_backward(self) -> None:
-        if self._in_backward is not None:
-            self._in_backward["backward_peak"] = self.meter.peak - self._live_beside_backward
-
-
-def _no_figures() -> UnitFigures:
-    return UnitFigures(forward_peak=0, kept=0, backward_peak=0, input=0, flops=0)
-
-
-def _one_pass(
-    model: Any, kinds: dict[nn.Module, str], length: int, setting: TraceSetting, mode: WeightlessMode
-) -> TracedPass:
-    meter = Meter()
-    flops = FlopCounterMode(display=False)
-    observer = _PassObserver(meter, flops)
-    hooks = [block.register_forward_pre_hook(observer.enter, with_kwargs=True) for block in kinds]
-    hooks += [block.register_forward_hook(observer.leave) for block in kinds]
-    with mode, flops, meter.running():
-        meter.track([*model.parameters(), *model.buffers()])
-        ids = torch.zeros(BATCH, length, dtype=torch.long)
-        mask = torch.ones_like(ids) if setting["padded"] else None
-        observer.run_backward(_loss(model, ids, mask, autocast=setting["autocast"]))
-        model.zero_grad()
-    for hook in hooks:
-        hook.remove()
-    # Of the blocks of one kind the last is kept: its input needs a gradient, as most do.
-    blocks = {kinds[block]: figures for block, figures in observer.blocks.items()}
-    return TracedPass(blocks=blocks, head=observer.head, shared=sum(observer.shared.values()))
-
-
-def _loss(model: Any, ids: torch.Tensor, mask: torch.Tensor | None, *, autocast: bool) -> Any:
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    # Cached weight copies would count as held; those that backward needs are saved anyway.
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast, cache_enabled=False):
-        if "Classification" in type(base).__name__:
-            return model(input_ids=ids, attention_mask=mask).logits.sum()
-        return model(input_ids=ids, attention_mask=mask, labels=ids.clone()).loss
-
-
-def _with_adapters(model: Any, adapters: TracedAdapters) -> Any:
-    from peft import get_peft_model
-
-    config = lora_config(
-        model,
-        rank=adapters["rank"],
-        alpha=32,
-        dropout=_ANY_DROPOUT if adapters["dropout"] else 0,
-        targets=tuple(adapters["targets"]),
-        modules_to_save=(),
-    )
-    return get_peft_model(model, config, autocast_adapter_dtype=adapters["width"] == SINGLE)
-
-
-def passes(request: TraceRequest, setting: TraceSetting) -> list[TracedPass]:
-    """Traces one pass at each length."""
-    model = _build(request, _DTYPES[setting["weight_width"]], setting["attention"]).train()
-    _shorten(model)
-    kinds = {block: _kind(block) for block in find_blocks(model)}
-    model.enable_input_require_grads()
-    if setting["adapters"]:
-        model = _with_adapters(model, setting["adapters"])
-    mode = WeightlessMode()
-    make_fake(model, mode)
-    with cuda_paths(padded=setting["padded"]):
-        return [_one_pass(model, kinds, length, setting, mode) for length in LENGTHS]
-
-
-def main(request_file: str, answer_file: str) -> None:
-    request: TraceRequest = json.loads(Path(request_file).read_text())
-    try:
-        answer = TraceAnswer(
-            structure=structure(_build(request)),
-            passes=[passes(request, setting) for setting in request["settings"]],
-        )
-    except MissingNameError as error:
-        answer = TraceAnswer(missing_name=str(error))
-    except Exception as error:  # any model's code can fail in any way on fake tensors
-        first_line = str(error).strip().partition("\n")[0]
-        answer = TraceAnswer(error=f"{type(error).__name__}: {first_line[:200]}")
-    Path(answer_file).write_text(json.dumps(answer))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _does_something(unit: Unit) -> bool:
+    return any(step["step"] in ("call", "make") or step.get("peaks") for step in unit["forward"])

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from ckptlaunch.common import patching
 from ckptlaunch.libraries.versions import installed_has
 
 FLASH_STAND_IN = "weightless_fused"  # transformers looks any name with "flash" in it up as a package
+_LARGEST_FLASH_HEAD = 256
+_LOSS_CONTEXT = "torch.nn.modules.linear_cross_entropy:_ChunkContext"
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -52,6 +55,7 @@ def _sdpa(has_flash: bool) -> Callable[..., Any]:
         if mask is not None and mask.dtype == torch.bool:
             mask = q.new_zeros(mask.shape)  # the kernel takes a bias to add
         flash = has_flash and mask is None and q.dtype != torch.float32 and q.shape[-1] == v.shape[-1]
+        flash = flash and q.shape[-1] <= _LARGEST_FLASH_HEAD
         return _FusedAttention.apply(q, k, v, mask, flash)
 
     return attend
@@ -145,6 +149,22 @@ def _patch_torch(has_flash: bool) -> Iterator[contextlib.ExitStack]:
     # Asked about no device in particular, torch answers for CUDA.
     yield patching.around("torch:is_autocast_enabled")(lambda is_enabled, device="cpu": is_enabled(device))
     yield patching.replace("torch.optim.optimizer:_get_foreach_kernels_supported_devices", by=lambda: ["cpu"])
+    if installed_has("linear_cross_entropy"):
+        yield patching.around(f"{_LOSS_CONTEXT}.build")(_with_cudas_buffers)
+        # Only CUDA multiplies into a buffer of another dtype. The product allocates nothing.
+        yield patching.replace(f"{_LOSS_CONTEXT}.mm", by=lambda *_, **__: None)
+
+
+class _CpuThatSaysCuda(str):
+    type = "cuda"
+
+
+def _with_cudas_buffers(build: Any, kind: Any, hidden: Any, *args: Any, **kwargs: Any) -> Any:
+    """Sets torch's chunked loss up as for CUDA. For the CPU it would make an fp32 copy of the head's weight."""
+    on_cuda = SimpleNamespace(device=_CpuThatSaysCuda("cpu"), dtype=hidden.dtype, shape=hidden.shape)
+    context = build(kind, on_cuda, *args, **kwargs)
+    context.input = hidden
+    return context
 
 
 def _patch_transformers(padded: bool, has_flash: bool, real_batches: bool) -> Iterator[contextlib.ExitStack]:
@@ -161,7 +181,8 @@ def _patch_transformers(padded: bool, has_flash: bool, real_batches: bool) -> It
     def groups_queries(mask: Any, key: Any, *rest: Any) -> bool:
         """Groups them as `ckptlaunch run` does: only where the flash kernel will take them."""
         is_16_bit = key.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
-        return has_flash and mask is None and is_16_bit
+        fits_flash = key.shape[-1] <= _LARGEST_FLASH_HEAD
+        return has_flash and mask is None and is_16_bit and fits_flash
 
     yield patching.replace("transformers.masking_utils:_ignore_causal_mask_sdpa", by=needs_no_causal_mask)
     yield patching.replace("transformers.masking_utils:_ignore_bidirectional_mask_sdpa", by=needs_no_mask)

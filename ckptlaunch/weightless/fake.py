@@ -9,7 +9,10 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from ckptlaunch.common import patching
+from ckptlaunch.spec.widths import HALF, SINGLE
 from ckptlaunch.weightless.cuda_paths import FLASH_STAND_IN
+
+DTYPES = {HALF: torch.bfloat16, SINGLE: torch.float32}  # by width
 
 # Each Auto class with transformers' table of the configs that it takes. The first that fits is used.
 _LANGUAGE_MODELS = {

@@ -22,6 +22,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def sums_gradients(func: Any) -> bool:
+    """Whether autograd is adding up two gradients. It does so in place, except under a dispatch mode."""
+    return func is torch.ops.aten.add.Tensor and not torch.is_grad_enabled() and in_backward()
+
+
 @dataclass
 class Allocation:
     """One live storage, with its size as CUDA would round it."""
@@ -100,11 +105,7 @@ class Meter(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if not self._paused:
             self.track((result,), func)
-            # Autograd sums gradients in place, except under a dispatch mode. An operand is about to go.
-            sums_gradients = (
-                func is torch.ops.aten.add.Tensor and not torch.is_grad_enabled() and in_backward()
-            )
-            if not sums_gradients:
+            if not sums_gradients(func):
                 self._check_peak()
         return result
 

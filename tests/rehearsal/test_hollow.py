@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 
-from ckptlaunch.rehearsal.child.hollow import HollowMode, NeedsValuesError, hollow, is_hollow
+from ckptlaunch.weightless.hollow import HollowMode, NeedsValuesError, hollow, is_hollow
 from ckptlaunch.weightless.meter import Meter
 
 

@@ -39,9 +39,10 @@ def _gpt2(config: ModelConfig, *, is_bigcode: bool = False) -> ModelShape | None
         fp32_softmax=is_bigcode,
     )
     width = config.size("n_inner", 4 * hidden)
+    mlp = plain_mlp(config, "mlp.c_fc", "mlp.c_proj", hidden=hidden, width=width)
     block = Block(
         mixer=attention,
-        feed_forward=plain_mlp(config, "mlp.c_fc", "mlp.c_proj", hidden=hidden, width=width),
+        feed_forward=mlp._replace(dropout=config.has_residual_dropout),
         norm=Norm("layer", hidden),
         dropout=config.has_residual_dropout,
         holds_mixer_output=True,

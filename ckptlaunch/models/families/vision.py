@@ -1,4 +1,4 @@
-"""The families that put a vision tower beside a known decoder. Only the tower's weights are counted."""
+"""The families that put a vision tower beside a known decoder. The tower's activations come from a trace."""
 
 from dataclasses import replace
 
@@ -26,17 +26,24 @@ def _gemma3(config: ModelConfig) -> ModelShape | None:
         patch_pixels=siglip.size("patch_size") ** 2,
         patches_per_token=max(patches // config.size("mm_tokens_per_image", 256), 1),
         tile_patches=patches,
+        needs_mask=True,
     )
-    tower = _siglip(siglip, decoder.hidden)
-    return replace(decoder, model_type=config.get("model_type"), tower=tower, vision=images)
+    projector_and_its_norm = siglip.size("hidden_size") * (decoder.hidden + 1)
+    return replace(
+        decoder,
+        model_type=config.get("model_type"),
+        tower=_siglip(siglip),
+        others=OpaqueBlock(other_parameters=projector_and_its_norm),
+        vision=images,
+    )
 
 
 def _patches(config: ModelConfig) -> int:
     return max(config.size("image_size") // config.size("patch_size"), 1) ** 2
 
 
-def _siglip(config: ModelConfig, text_hidden: int) -> OpaqueBlock:
-    """A SigLIP encoder, and the projector from it to the decoder."""
+def _siglip(config: ModelConfig) -> OpaqueBlock:
+    """The weights of a SigLIP encoder."""
     hidden = config.size("hidden_size")
     patch = config.size("patch_size")
     layers = config.layers()
@@ -48,11 +55,12 @@ def _siglip(config: ModelConfig, text_hidden: int) -> OpaqueBlock:
     patch_convolution = (_COLOURS * patch**2 + 1) * hidden
     positions = _patches(config) * hidden
     norms = (2 * layers + 1) * 2 * hidden
-    projector_and_its_norm = hidden * text_hidden + hidden
-    return OpaqueBlock(
-        linears=attention * layers + mlp.linears * layers,
-        other_parameters=patch_convolution + positions + norms + projector_and_its_norm,
+    linears = (
+        linear._replace(path=f"model.vision_tower.encoder.layers.{layer}.{linear.name}")
+        for layer in range(layers)
+        for linear in attention + mlp.linears
     )
+    return OpaqueBlock(linears=tuple(linears), other_parameters=patch_convolution + positions + norms)
 
 
 VISION_FAMILIES = {"gemma3": Family(_gemma3)}

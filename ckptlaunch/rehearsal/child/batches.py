@@ -12,7 +12,8 @@ from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import DataLoader
 
 from ckptlaunch.common import patching
-from ckptlaunch.rehearsal.child.hollow import HollowMode, is_hollow
+from ckptlaunch.rehearsal.child.batch_images import ImageLoad, heaviest, images_in
+from ckptlaunch.weightless.hollow import HollowMode, is_hollow
 
 _SURVEY_SECONDS = 5
 _SURVEY_BATCHES = 5000
@@ -28,6 +29,8 @@ class Survey:
     padding: bool = False
     always_pads: bool = False  # even the longest sample of a batch, as `padding="max_length"` does
     complete: bool = False
+    images: ImageLoad | None = None  # the most in one sample
+    saw_all_images: bool = False
 
 
 def token_ids(batch: Any) -> torch.Tensor | None:
@@ -58,6 +61,8 @@ def stretched(batch: Any, old: int, new: int) -> Any:
 
     def longer(value: Any, name: str = "") -> Any:
         if not isinstance(value, torch.Tensor) or value.ndim < 2 or value.shape[1] != old:
+            return value
+        if name.startswith(("pixel_", "image_")):  # whose sizes match the length only by chance
             return value
         more = value[:, -1:].repeat_interleave(new - old, dim=1)
         if name == "position_ids":
@@ -169,6 +174,7 @@ def _survey(loader: Any) -> Survey:
         if (ids := token_ids(batch)) is None:
             return survey
         survey.batches += 1
+        survey.images = survey.images or images_in(batch, samples=1)
         survey.lengths.add(int(batch["max_length_q"]) if is_flattened(batch) else ids.shape[1])
         if (mask := attention_mask(batch)) is not None and not mask.all():
             survey.padding = True
@@ -183,7 +189,24 @@ def _survey(loader: Any) -> Survey:
         if (ids := token_ids(loader.collate_fn([longest_sample]))) is not None:
             survey.lengths.add(ids.shape[1])
         survey.complete = True
+    if survey.images:
+        _survey_images(survey, data, loader)
     return survey
+
+
+def _survey_images(survey: Survey, data: Any, loader: Any) -> None:
+    """Collates the samples one by one, since a batch does not say which of them an image belongs to."""
+    samples = DataLoader(data, _batch_size(loader) and 1, collate_fn=loader.collate_fn)._get_iterator()
+    deadline = time.monotonic() + _SURVEY_SECONDS
+    loads = []
+    for sample in samples:
+        ids = token_ids(sample)
+        loads.append(images_in(sample, samples=1 if _batch_size(loader) or ids is None else len(ids)))
+        if time.monotonic() > deadline:
+            break
+    else:
+        survey.saw_all_images = True
+    survey.images = heaviest(loads) or survey.images
 
 
 def _sample_lengths(data: Any) -> list[int]:

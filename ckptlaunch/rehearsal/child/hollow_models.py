@@ -1,5 +1,6 @@
 """Make `from_pretrained` build the real model around hollow weights, and read or download none."""
 
+import copy
 import re
 import weakref
 from collections.abc import Callable
@@ -14,10 +15,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from ckptlaunch.common import patching
 from ckptlaunch.libraries.trainer_table import USE_KERNELS, readable_job_keys
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
-from ckptlaunch.rehearsal.child.hollow import hollow
+from ckptlaunch.models.config import with_its_real_head
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.auto_classes import pass_dtype_on
 from ckptlaunch.weightless.cuda_paths import FLASH_STAND_IN
+from ckptlaunch.weightless.hollow import hollow
 
 _MODEL = "transformers:PreTrainedModel"
 _DOWNLOAD_OPTIONS = {
@@ -144,14 +146,15 @@ def _empty_report(report_class: Any) -> Any:
 
 def _config_or_the_catalogue(read: Any, cls: Any, name: Any, **kwargs: Any) -> Any:
     try:
-        return read(cls, name, **kwargs)
+        config, unused = read(cls, name, **kwargs)
+        return with_its_real_head(config), unused
     except OSError:  # the model is gated, or the hub is out of reach
         if (entry := catalogue_name(str(name))) is None:
             raise
         own = {key: value for key, value in kwargs.items() if key not in _DOWNLOAD_OPTIONS}
         config = CATALOGUE[entry]
-        class_name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]
-        return config | {"architectures": [class_name]}, own  # TRL picks the model's class by it
+        classes = config.get("architectures") or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
+        return copy.deepcopy(config) | {"architectures": classes}, own  # TRL picks the model's class by it
 
 
 def _give_hollow_weights(model: Any, dtype_plan: dict[str, torch.dtype]) -> None:

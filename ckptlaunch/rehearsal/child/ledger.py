@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ckptlaunch.rehearsal.child.hollow import HollowMode, is_hollow, is_view
 from ckptlaunch.runtime.blocks import find_blocks
+from ckptlaunch.weightless.hollow import HollowMode, is_hollow, is_view
 from ckptlaunch.weightless.meter import Allocation, Meter, in_backward
 
 _TIMELINE_COLUMNS = 64

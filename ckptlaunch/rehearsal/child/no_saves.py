@@ -6,7 +6,7 @@ from typing import Any
 from huggingface_hub import hf_api
 
 from ckptlaunch.common import patching
-from ckptlaunch.rehearsal.child.hollow import NeedsValuesError
+from ckptlaunch.weightless.hollow import NeedsValuesError
 
 _HUB_CHANGES = r"(create|upload|delete|update|move|super_squash|preupload)_\w+"
 

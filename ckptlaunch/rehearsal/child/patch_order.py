@@ -18,12 +18,12 @@ turn what the plan has chosen into something that runs without weights. These na
 from pathlib import Path
 
 from ckptlaunch.rehearsal.child.devices import become_rank_zero
-from ckptlaunch.rehearsal.child.hollow import guard_direct_access
 from ckptlaunch.rehearsal.child.no_saves import save_nothing
 from ckptlaunch.rehearsal.child.session import Session
 from ckptlaunch.runtime.__main__ import apply_plan
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.recorder import Recorder
+from ckptlaunch.weightless.hollow import guard_direct_access
 
 
 def install_patches(session: Session, rank: Rank | None, scratch: Path) -> None:

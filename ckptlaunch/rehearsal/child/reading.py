@@ -16,6 +16,7 @@ from ckptlaunch.job.tasks import (
 )
 from ckptlaunch.libraries.live_arguments import read_live_arguments, trainer_kind
 from ckptlaunch.libraries.understanding import unknown_in_live_objects
+from ckptlaunch.rehearsal.child.batch_images import ImageLoad, heaviest
 from ckptlaunch.rehearsal.child.batches import Survey
 from ckptlaunch.rehearsal.child.hollow_models import Loaded
 from ckptlaunch.runtime import observe
@@ -129,6 +130,30 @@ class Reading:
             self.stated["padded"] = True
         elif not masked or (fixed and not survey.padding and longest >= self.stated["seq_len"]):
             self.stated["padded"] = False
+
+    def images_of_pass(self, load: ImageLoad | None) -> None:
+        """Notes the images of the pass that is traced."""
+        patch_side = self._patch_side()
+        self.ran |= load.as_job_keys(patch_side) if load and patch_side else {"images": 0}
+
+    def images(self, survey: Survey | None, first: ImageLoad | None) -> None:
+        """Reads the most images that a sample has. `first` is the first batch's."""
+        load = heaviest([first, survey.images if survey else None])
+        if load is None or not (patch_side := self._patch_side()):
+            return
+        keys = load.as_job_keys(patch_side)
+        if not (survey and survey.saw_all_images):
+            self.note(
+                f"images: the samples that were read have up to {keys['images']}, of {keys['image_pixels']:,} "
+                "pixels. Later ones may be larger, so the plan is for the largest that the processor allows. "
+                "Give --images and --image-pixels if you know them."
+            )
+            del keys["image_pixels"]
+        self.stated |= keys
+
+    def _patch_side(self) -> int:
+        side = ((self.config or {}).get("vision_config") or {}).get("patch_size")
+        return side if isinstance(side, int) else 0
 
 
 def _task_of(trainer: object) -> Task:

@@ -11,13 +11,13 @@ import ckptlaunch
 from ckptlaunch.common.patching import MissingNameError
 from ckptlaunch.job import Job
 from ckptlaunch.libraries.script import read_script
-from ckptlaunch.rehearsal.child.hollow import NeedsValuesError
 from ckptlaunch.rehearsal.child.native_files import redirect_native_files
 from ckptlaunch.rehearsal.child.no_saves import keep_off_the_hub
 from ckptlaunch.rehearsal.child.parent import Parent
 from ckptlaunch.rehearsal.containment.file_view import FileView
 from ckptlaunch.rehearsal.containment.scratch import Scratch
 from ckptlaunch.spec.job_keys import spec_from_keys
+from ckptlaunch.weightless.hollow import NeedsValuesError
 
 _NO_GPU = ("not compiled with CUDA", "No CUDA GPUs", "no NVIDIA driver", "active drivers", "'CUDA' backend")
 _REFUSALS = (errno.EACCES, errno.EROFS, errno.EOVERFLOW, errno.EXDEV)  # how containment says no
@@ -64,7 +64,14 @@ def rehearse(
 
     rank = Rank(request["plan"], read_script(words), ignore_fit=True) if "plan" in request else None
     spec = rank.planned if rank else spec_from_keys(Job(**request["job"]).given())
-    session = Session(spec, planned=rank is not None, steps=request["steps"], say=parent.say, end=end)
+    session = Session(
+        spec,
+        planned=rank is not None,
+        steps=request["steps"],
+        kernel_packages=request["kernel_packages"],
+        say=parent.say,
+        end=end,
+    )
     install_patches(session, rank, scratch.path)
     if view is not None:
         redirect_native_files(view)

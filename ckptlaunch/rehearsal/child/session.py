@@ -5,7 +5,7 @@ import gc
 import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -14,8 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ckptlaunch.common import patching
 from ckptlaunch.job.tasks import SUPERVISED, task_named
+from ckptlaunch.rehearsal.child.batch_images import images_in
 from ckptlaunch.rehearsal.child.batches import Batches, attention_mask, is_flattened, token_ids
-from ckptlaunch.rehearsal.child.hollow import HollowMode
 from ckptlaunch.rehearsal.child.hollow_models import Models
 from ckptlaunch.rehearsal.child.ledger import Ledger
 from ckptlaunch.rehearsal.child.reading import Reading
@@ -23,7 +23,9 @@ from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.accelerator import trained_model
 from ckptlaunch.spec import Spec
 from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
+from ckptlaunch.weightless.hollow import HollowMode
 from ckptlaunch.weightless.meter import in_backward
+from ckptlaunch.weightless.recurrent_kernels import use_kernels_of
 
 _MOST_PASSES = 2  # every later pass of a step holds what the second does
 
@@ -34,6 +36,7 @@ class Session:
     Args:
         planned: Whether the plan is applied. If not, the script runs as it stands, unsharded.
         steps: How many optimizer steps to trace. With none, the script's job is only read.
+        kernel_packages: Those whose kernels for linear-attention and state-space layers get stand-ins.
         say: Reports progress.
         end: Takes the result as keywords, and ends the process.
     """
@@ -44,12 +47,14 @@ class Session:
         *,
         planned: bool,
         steps: int,
+        kernel_packages: Sequence[str],
         say: Callable[[str], None],
         end: Callable[..., NoReturn],
     ) -> None:
         self.spec = spec
         self.planned = planned
         self.steps = steps
+        self.kernel_packages = kernel_packages
         self.say = say
         self._end = end
 
@@ -66,6 +71,7 @@ class Session:
         self.accelerator: Any = None
         self.steps_done = 0
         self._passes_of_earlier_steps = 0
+        self._context_ranks = spec.mesh.context if planned else 1  # each gets a piece of a sequence
         self._has_optimizer = False
         self._padded = False
         self._most_tokens = 0  # in one pass of this step
@@ -126,6 +132,8 @@ class Session:
         self.model = model
         self.mode.reading_data = False
         self.reading.model(model, self.models.loaded)
+        for each in (model, *self._loaded_models()):
+            self.patches.enter_context(use_kernels_of(self.kernel_packages, each))
         if "trl.kernels.chunked_logprob" in sys.modules:
             self.patches.enter_context(trl_kernels())
 
@@ -167,7 +175,8 @@ class Session:
             self._use_cuda_paths(padded=True)
         task = task_named(reading.ran.get("task", SUPERVISED.name))
         rows = max(len(ids) // task.sequences_per_sample, 1)
-        length = ids.shape[1]
+        length = ids.shape[1] * self._context_ranks
+        images = images_in(inputs, samples=len(ids))
         if is_flattened(inputs) and self.trainer is not None:
             rows = self.trainer.args.per_device_train_batch_size
             length = math.ceil(length / rows)
@@ -178,7 +187,9 @@ class Session:
                 "seq_len": length,
                 "padded": self._padded and mask is not None,
             }
+            reading.images_of_pass(images)
         if self.batches.passes == 0:
+            reading.images(self.batches.latest, images)
             self._first_pass(rows, length, masked=mask is not None)
         self.ledger.phase = "forward"
 
@@ -272,6 +283,7 @@ class Session:
             longest_sample=reading.longest_sample,
             read_all_lengths=reading.read_all_lengths,
             trace=self._trace,
+            kernel_packages=self.kernel_packages,
             **failure,
         )
 

@@ -73,6 +73,12 @@ def hollow(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         )
 
 
+def hollow_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A hollow tensor with the shape, the strides and the dtype of any other."""
+    with torch._C._DisableTorchDispatch():
+        return _give_hollow_storage(torch.empty(0, dtype=tensor.dtype), _layout(tensor))
+
+
 @cache
 def is_view(func: Any) -> bool:
     """Whether an operation only changes how a storage is read."""
