@@ -17,8 +17,20 @@ class LigerLayers(NamedTuple):
 NO_LIGER_LAYERS = LigerLayers()
 
 _WITH_EVERY_LAYER = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "granite", "olmo2", "olmo3"),
-    *("gemma", "gemma2", "gemma3", "gemma3_text"),
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "phi3",
+    "granite",
+    "olmo2",
+    "olmo3",
+    "gemma",
+    "gemma2",
+    "gemma3",
+    "gemma3_text",
 )
 _OF_MODEL_TYPE = {
     **dict.fromkeys(_WITH_EVERY_LAYER, LigerLayers(norms=True, rotary=True, gates=True)),

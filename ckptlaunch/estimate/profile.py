@@ -107,13 +107,13 @@ def _reentrant_profile(ops: Ops, forward: Callable[[Tensor], Tensor], *, held: d
     def run_again() -> None:
         ops.grad_enabled = True
         held["gradient"] = ops.new(held["input"].numel, held["input"].width)
-        held["output"] = forward(held["input"])
+        held["output"] = forward(held["input"].alias())
         ops.until_forward_ends.clear()
         assert held["output"].node is not None
         held["output"].node.grad = held["gradient"]
 
     ops.grad_enabled = False
-    profile = replayed_profile(ops, lambda: forward(held["input"]), start_backward=run_again)
+    profile = replayed_profile(ops, lambda: forward(held["input"].alias()), start_backward=run_again)
     held.clear()
     return profile._replace(left=ops.live)
 

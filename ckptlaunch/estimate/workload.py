@@ -85,12 +85,14 @@ def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) 
     training = spec.training
     recipe = recipe_for(training, shape, spec.widths)
     context = spec.mesh.context
+    images_need_mask = training.images > 0 and shape.vision is not None and shape.vision.needs_mask
+    may_have_mask = spec.padded or images_need_mask
     return Workload(
         recipe=recipe,
         batch=spec.sequences_per_pass,
         length=_share_of_sequence(training.seq_len, context),
         context=context,
-        padded=spec.padded and context == 1,  # ring attention takes no mask
+        padded=may_have_mask and context == 1,  # ring attention takes none
         images=training.images * spec.sequences_per_pass,
         image_pixels=_image_pixels(training, shape),
         attention=attention_used(training, shape),
@@ -99,7 +101,7 @@ def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) 
         keep_logits=training.keep_logits,
         hub_kernels=spec.relies_on_hub_kernels,
         liger=liger_layers_of(training, shape.model_type),
-        compiled=training.compile,
+        compiled=counts_compile(training),
         mlp_tiles=spec.layout.mlp_tiles,
         reentrant=spec.layout.reentrant,
         linears_save_inputs=spec.layout.strategy.partitions_on_load,
@@ -108,6 +110,11 @@ def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) 
         always_expands_keys=not training.has("sdpa_groups_queries"),
         caches_while_training=not training.has("bigcode_drops_cache"),
     )
+
+
+def counts_compile(training: Training) -> bool:
+    """Whether what compiling saves is counted. Quantised layers and DoRA may break the graph, so there it is not."""
+    return training.compile and not training.is_quantised and not training.lora_dora
 
 
 def _image_pixels(training: Training, shape: ModelShape) -> int:

@@ -28,7 +28,6 @@ from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
 from ckptlaunch.weightless.fake import WeightlessMode, config_from, make_fake, meta_model
 from ckptlaunch.weightless.meter import Meter
 from tests.oracle import real_training
-from tests.oracle.cuda_loss import cuda_chunked_loss
 
 
 def load(job, name, mode, trained):
@@ -66,7 +65,6 @@ def metered_step(plan, real):
         own_attention = torch.nn.functional.scaled_dot_product_attention
         padded = job.padded and job.context_parallel == 1
         stack.enter_context(cuda_paths(padded=padded, has_flash=find_gpu(job.gpu_type).has_flash_attention))
-        stack.enter_context(cuda_chunked_loss())
         if job.context_parallel > 1:  # the ring is made of calls to torch's own kernel
             stack.enter_context(
                 patching.replace("torch.nn.functional:scaled_dot_product_attention", by=own_attention)

@@ -61,14 +61,17 @@ def _eager(ops: Ops, q: Tensor, k: Tensor, v: Tensor, attention: SelfAttention) 
     scores = ops.matmul(
         operand(q, contiguous=joined), operand(k, contiguous=repeated or joined), pairs, inner=heads.size
     )
-    scores = ops.scale(scores)
-    if attention.softcap:
+    if not workload.compiled:
         scores = ops.scale(scores)
-        scores = ops.saving_output(scores)  # tanh
-        scores = ops.scale(scores)
-    scores = ops.add(scores, ops.shared_table(ops.widths.weights))  # the mask
+        if attention.softcap:
+            scores = ops.scale(scores)
+            scores = ops.saving_output(scores)  # tanh
+            scores = ops.scale(scores)
+        scores = ops.add(scores, ops.shared_table(ops.widths.weights))  # the mask
 
-    if attention.sinks:
+    if workload.compiled:  # one kernel makes the weights, and its backward works from the scores
+        weights = ops.dropout(ops.fused((scores,), scores.width, saved=(scores,)), active=attention.dropout)
+    elif attention.sinks:
         with_sinks = ops.cat(scores, ops.weight(rows, scores.width, trained=False))
         with_sinks = ops.add(with_sinks, ops.mean(with_sinks, rows))  # less each row's maximum
         weights = ops.slice(_softmax_in_own_dtype(ops, with_sinks, pairs), pairs)

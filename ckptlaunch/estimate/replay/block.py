@@ -38,8 +38,14 @@ def decoder_block(ops: Ops, x: Tensor, block: Block) -> Tensor:
         residual = ops.add(x, mixed)
         if not block.holds_mixer_output:
             del mixed
+        if _drops_inside_tiles(ops, block):
+            block = block._replace(dropout=False)
         fed = _leave_branch(ops, feed(ops, _enter_branch(ops, residual, block), block.feed_forward), block)
         return ops.add(residual, fed)
+
+
+def _drops_inside_tiles(ops: Ops, block: Block) -> bool:
+    return ops.workload.mlp_tiles > 1 and isinstance(block.feed_forward, Mlp) and block.feed_forward.dropout
 
 
 def _enter_branch(ops: Ops, x: Tensor, block: Block) -> Tensor:

@@ -99,9 +99,7 @@ def weighted_sum(ops: Ops, hidden: Tensor, shares: Tensor, *, like: Tensor) -> T
 def _weighted_and_unsorted(ops: Ops, hidden: Tensor, shares: Tensor, *, like: Tensor) -> Tensor:
     """Earlier releases weight all the rows at once, put them back in token order, and add up each token's."""
     weighted = ops.mul(hidden, shares)
-    gather_backward = ops.with_temporaries(
-        weighted.numel * weighted.width
-    )  # it adds into zeros, out of place
+    gather_backward = ops.with_temporaries(weighted.numel * weighted.width)
     weighted = ops.new(weighted.numel, weighted.width, ops.node((weighted,), gather_backward))
     return ops.cast(ops.mean(weighted, like.numel), like.width)
 

@@ -15,7 +15,8 @@ def block_mlp(ops: Ops, x: Tensor, part: Mlp) -> Tensor:
 
     def run(tile_ops: Ops, tile: Tensor) -> Tensor:
         # A tile of several sequences is made contiguous.
-        return mlp(tile_ops, tile_ops.copy(tile) if ops.workload.batch > 1 else tile, part)
+        output = mlp(tile_ops, tile_ops.copy(tile) if ops.workload.batch > 1 else tile, part)
+        return tile_ops.dropout(output, active=part.dropout)
 
     return in_pieces(ops, x, run, pieces=tiles)
 

@@ -57,6 +57,10 @@ class Tensor:
         self.node = node
         self.converted: Tensor | None = None  # compiled code makes its copy in the other width only once
 
+    def alias(self) -> "Tensor":
+        """The same tensor as one call sees it, so that no copy outlives the call."""
+        return Tensor(self.storage, self.numel, self.width, self.node)
+
 
 # Given the gradient of a node's output, makes one for each input that needs it.
 Backward = Callable[[Tensor, "Node"], list[Tensor]]
@@ -161,13 +165,13 @@ class Tape:
     def checkpoint(self, block: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Keeps the input alone, and runs the block again when backward first needs a saved tensor."""
         dropped = self._dropped = []
-        output = block(x)
+        output = block(x.alias())
         self._dropped = None
 
         def recompute() -> None:
             self._refilling = dropped[::-1]
             try:
-                block(x)
+                block(x.alias())
             except _RecomputedError:
                 self.until_forward_ends.clear()
             self._refilling = None
