@@ -57,7 +57,11 @@ def check_machine(plan: Plan, script: Script, node: Node, ignore_fit: bool = Fal
 
     Raises InputError, with every problem at once, if the launch would fail.
     """
-    missing = (*missing_libraries(plan.spec, script), *missing_compilers(plan.spec, script))
+    stored = plan.shape and plan.shape.quantization
+    missing = (
+        *missing_libraries(plan.spec, script, stored.method if stored else None),
+        *missing_compilers(plan.spec, script),
+    )
     problems = [
         *_gpus(plan),
         *_host_memory(plan),

@@ -22,6 +22,8 @@ _RANK_KEYS = (
     "own_split_stood",
     "own_split_reason",
     "checkpointed_blocks",
+    "compiled_blocks",
+    "trained_dtype",
     "chunked_loss",
     "mlp_tiles",
     "context_parallel",

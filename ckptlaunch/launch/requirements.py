@@ -20,8 +20,11 @@ from ckptlaunch.spec import Spec
 _FOR_TRITON = "Triton compiles its kernels on first use"
 
 
-def missing_libraries(spec: Spec, script: Script) -> Iterator[str]:
-    """Yields a message for each library that the job needs and that is absent or of the wrong release."""
+def missing_libraries(spec: Spec, script: Script, stored_as: str | None = None) -> Iterator[str]:
+    """Yields a message for each library that the job needs and that is absent or of the wrong release.
+
+    `stored_as` is the checkpoint's format, if it is quantised.
+    """
     training = spec.training
     strategy = spec.layout.strategy
     needs = {"torch": "Launching", "accelerate": "Launching"}
@@ -43,6 +46,10 @@ def missing_libraries(spec: Spec, script: Script) -> Iterator[str]:
         )
     if training.attention == "flash" and installed().keys().isdisjoint(("kernels", "flash_attn_3")):
         needs["flash_attn"] = "attention flash"
+    if training.attention == "flash3" and "kernels" not in installed():
+        needs["flash_attn_3"] = "attention flash3, unless the kernels package fetches it from the hub,"
+    if stored_as == "compressed-tensors":
+        needs["compressed_tensors"] = "Dequantising the checkpoint"
     for library, purpose in needs.items():
         try:
             require(library, purpose)
@@ -85,6 +92,8 @@ def _compilers_needed(spec: Spec, script: Script, variables: dict[str, str]) -> 
             cuda = Path(variables.get("CUDA_HOME") or variables.get("CUDA_PATH") or "/usr/local/cuda")
             if not (cuda / "bin/nvcc").exists():
                 needs["nvcc"] = purpose
+    if spec.training.compile and not on_gpus:
+        needs[variables.get("CXX", "g++")] = "torch.compile builds its kernels on first use"
     if _uses_triton(spec, script):
         compiler = variables.get("CC") or ("clang" if shutil.which("clang") else "gcc")
         needs[compiler] = _FOR_TRITON
@@ -97,6 +106,7 @@ def _uses_triton(spec: Spec, script: Script) -> bool:
     compiles = (
         spec.fused_loss in ("trl", "liger")
         or training.kernels == "liger"
+        or training.compile
         or is_on(script.settings, "torch_compile")
     )
     return compiles and not spec.machine.on_cpu

@@ -22,7 +22,14 @@ from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import keys_of
 
-_ADAPTER_KEYS = {"lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_modules_to_save"}
+_ADAPTER_KEYS = {
+    "lora_rank",
+    "lora_alpha",
+    "lora_dropout",
+    "lora_dora",
+    "lora_targets",
+    "lora_modules_to_save",
+}
 _FOUR_BIT_KEYS = {"quant", "double_quant"}
 
 

@@ -17,7 +17,7 @@ _HUB_KERNELS_ON = {HUB_KERNELS: Variable("1", "the plan's kernels come from the 
 
 
 def hub_kernels_off(spec: Spec) -> dict[str, Variable]:
-    if spec.training.attention == "flash":
+    if spec.training.uses_flash_attention:
         return {KEEP_PLAIN_LAYERS: Variable("1", "only flash attention may come from the hub")}
     return {HUB_KERNELS: Variable("0", "the plan has no hub kernels")}
 

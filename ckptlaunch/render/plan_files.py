@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ckptlaunch.common.mappings import merged, section
 from ckptlaunch.job.job_files import data_folder
 from ckptlaunch.job.withholding import lacking_in_the_file, without_references
+from ckptlaunch.libraries.dequantising import DEQUANTISED_ON_LOAD
 from ckptlaunch.libraries.script_arguments import as_flags
 from ckptlaunch.libraries.variables import ALLOCATOR_VARIABLES
 from ckptlaunch.libraries.zero_settings import zero_settings
@@ -16,7 +17,7 @@ from ckptlaunch.planning.plan import Plan
 from ckptlaunch.render.checksums import with_checksums
 from ckptlaunch.render.environment import assumed_variables
 from ckptlaunch.render.script_duties import script_must_set
-from ckptlaunch.render.training_args import training_arguments
+from ckptlaunch.render.training_args import rendered_precision, training_arguments
 
 if TYPE_CHECKING:
     import jinja2
@@ -25,10 +26,15 @@ _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL = 4096
 
 
 def render_files(plan: Plan) -> dict[str, str]:
-    """Text by file name: plan.json, accelerate.yaml, training_args.yaml, launch.sh and ZeRO's deepspeed.json."""
+    """Text by file name: plan.json, accelerate.yaml, training_args.yaml, launch.sh and ZeRO's deepspeed.json.
+
+    A checkpoint that must be dequantised also gets dequantised.py, since no flag asks transformers for that.
+    """
     spec, overrides = plan.spec, plan.spec.overrides.public
     deepspeed = without_references(overrides.deepspeed)
     arguments = training_arguments(plan)
+    stored = plan.shape and plan.shape.quantization
+    dequantised = stored.method if stored and stored.method in DEQUANTISED_ON_LOAD else None
     files = {
         "plan.json": json.dumps(plan.to_dict(), indent=2, ensure_ascii=False) + "\n",
         "accelerate.yaml": render_template(
@@ -41,11 +47,16 @@ def render_files(plan: Plan) -> dict[str, str]:
             "launch.sh",
             plan,
             flags=[as_flags({argument.name: argument.value}) for argument in arguments],
+            dequantises=dequantised is not None,
             assumed=assumed_variables(spec),
             newer_names=dict([ALLOCATOR_VARIABLES]),
             secret_settings=lacking_in_the_file(overrides.deepspeed) if spec.launches_deepspeed else [],
         ),
     }
+    if dequantised:
+        files["dequantised.py"] = render_template(
+            "dequantised.py", plan, method=dequantised, switches=DEQUANTISED_ON_LOAD[dequantised]
+        )
     if spec.launches_deepspeed:
         hidden = plan.shape.hidden if plan.shape else _HIDDEN_SIZE_OF_AN_UNKNOWN_MODEL
         ours = render_template("deepspeed.json", plan, zero=zero_settings(deepspeed, hidden))
@@ -66,6 +77,7 @@ def render_template(name: str, plan: Plan, **values: Any) -> str:
             layout=spec.layout,
             strategy=spec.layout.strategy,
             mesh=spec.mesh,
+            precision=rendered_precision(spec),
             overrides=spec.overrides.public,
             **values,
         )

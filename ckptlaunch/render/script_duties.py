@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckptlaunch.job.choices import FOUR_BIT_QUANTS
-from ckptlaunch.libraries.trainer_table import TORCH_DTYPES
+from ckptlaunch.libraries.trainer_table import TORCH_DTYPES, as_arguments
 from ckptlaunch.spec import Spec
 
 
@@ -15,8 +15,19 @@ def script_must_set(spec: Spec) -> Iterator[str]:
     if spec.mesh.context > 1:
         multiple = "" if training.uses_trl else f", to a multiple of {2 * spec.mesh.context} tokens"
         yield f"one sample in a row, padded on the right{multiple}: ring attention has no mask"
+    if training.has_adapters and training.adapter_dtype:
+        yield f"adapters cast to torch.{TORCH_DTYPES[training.adapter_dtype]}"
+    if spec.layout.checkpoint_format == "sharded" and not training.is_own_loop:
+        yield "a checkpoint at the last step, for `accelerate merge-weights`, as save_model() writes no weights"
     if training.uses_trl:
         return
+    if training.labels:
+        yield f"from_pretrained(num_labels={training.labels})"
+    if training.uses_flash_attention:
+        (name,) = as_arguments(attention=training.attention).values()
+        yield f'from_pretrained(attn_implementation="{name}")'
+    if training.compile and training.is_own_loop:
+        yield "torch.compile of each block"
     if training.is_own_loop:
         yield from loop_must_set(spec)
         if spec.layout.strategy.shards_weights and training.uses_accelerate:
@@ -25,7 +36,8 @@ def script_must_set(spec: Spec) -> Iterator[str]:
     dtype = TORCH_DTYPES[spec.layout.dtype]
     yield f"from_pretrained(dtype=torch.{dtype}), and samples of at most {training.seq_len} tokens"
     if training.has_adapters:
-        yield f"LoRA of rank {training.lora_rank} on {', '.join(training.lora_targets)}"
+        kind = "DoRA" if training.lora_dora else "LoRA"
+        yield f"{kind} of rank {training.lora_rank} on {', '.join(training.lora_targets)}"
     if training.quant in FOUR_BIT_QUANTS:
         storage = TORCH_DTYPES[spec.quant_storage]
         yield f"{training.quant} weights with bnb_4bit_quant_storage=torch.{storage}, or they are not sharded"

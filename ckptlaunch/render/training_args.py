@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ckptlaunch.job.choices import FOUR_BIT_QUANTS
+from ckptlaunch.job.choices import FOUR_BIT_QUANTS, Precision
 from ckptlaunch.libraries.trainer_table import (
     EVAL_BATCH,
     TORCH_DTYPES,
@@ -38,6 +38,13 @@ def training_arguments(plan: Plan) -> list[RenderedArgument]:
     return arguments
 
 
+def rendered_precision(spec: Spec) -> Precision:
+    """No switch keeps FSDP2's shards in bf16 under mixed precision. Without it, the arithmetic is the same."""
+    training = spec.training
+    is_all_bf16 = spec.keeps_half_shards and not training.has_adapters and not training.is_own_loop
+    return "no" if is_all_bf16 else training.mixed_precision
+
+
 def _because(reason: str, arguments: Mapping[str, Any]) -> Arguments:
     return (RenderedArgument(name, value, reason) for name, value in arguments.items())
 
@@ -46,7 +53,7 @@ def _step(plan: Plan) -> Arguments:
     spec = plan.spec
     yield from _because(plan.reasons["micro_batch"], as_arguments(micro_batch=spec.layout.micro_batch))
     yield from _because(plan.reasons["grad_accum"], as_arguments(grad_accum=spec.grad_accum))
-    bf16, fp16 = precision_switches(spec.training.mixed_precision).items()
+    bf16, fp16 = precision_switches(rendered_precision(spec)).items()
     yield RenderedArgument(*bf16, "the Trainer's own switch beats accelerate's")
     yield RenderedArgument(*fp16, "likewise")
     yield from _because(
@@ -94,6 +101,8 @@ def _trainer_options(plan: Plan) -> Arguments:
     elif layout.strategy.uses_fsdp and spec.grad_accum > 1:
         why = "gradients are reduced once a step; the plan counts them whole in between"
         yield RenderedArgument("accelerator_config", accumulation, why)
+    if spec.training.compile:
+        yield RenderedArgument("torch_compile", True, "the whole model; `ckptlaunch run` compiles its blocks")
     yield from _because("the job's kernels; they need the liger-kernel package", spec.liger_arguments)
 
 
@@ -120,6 +129,8 @@ def _trl_adapters(spec: Spec) -> Arguments:
         lora_targets=training.lora_targets,
         lora_modules_to_save=training.lora_modules_to_save,
     )
+    if training.lora_dora:
+        adapters["use_dora"] = True
     yield from _because("the job's adapters", adapter_switch(training.mode) | adapters)
 
 

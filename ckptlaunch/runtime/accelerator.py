@@ -9,7 +9,7 @@ from typing import Any, get_args
 from weakref import WeakSet
 
 import torch
-from accelerate.utils import DistributedDataParallelKwargs
+from accelerate.utils import DistributedDataParallelKwargs, DynamoBackend
 from torch import nn
 
 from ckptlaunch.common import patching
@@ -19,15 +19,19 @@ from ckptlaunch.libraries.understanding import unknown_in_live_objects
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.blocks import checkpoints_itself, find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
+from ckptlaunch.runtime.compiling import compile_blocks
 from ckptlaunch.runtime.layer_kernels import confirm_kernels
 from ckptlaunch.runtime.pieces import tile_mlps
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.recorder import Recorder
 from ckptlaunch.runtime.ring.batches import padded_length
+from ckptlaunch.runtime.trained_dtypes import keep_half_shards, settle_adapter_dtype
 
 
 def install(rank: Rank, recorder: Recorder) -> None:
     watched: WeakSet[nn.Module] = WeakSet()
+    if rank.spec.keeps_half_shards:
+        keep_half_shards()
 
     @patching.around("accelerate:Accelerator.__init__")
     def configure(init: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
@@ -58,9 +62,11 @@ def install(rank: Rank, recorder: Recorder) -> None:
                 rank.note_unknown(unknown_in_live_objects(None, model))
             watch = _Watch(rank, recorder, model)
             watch.keep_own_checkpointing()
+            settle_adapter_dtype(rank, model)
             if is_first:
                 _compare(rank, accelerator, model, objects)
             _tile(rank, model)
+            _compile(rank, accelerator, model, watch.blocks)
             rank.confirm_fit()
             watch.start()
         elif not rank.spec.layout.reentrant:
@@ -78,6 +84,14 @@ def _tile(rank: Rank, model: nn.Module) -> None:
             "no MLP is tiled, as the model has no dense one that is known to treat each token by itself."
         )
         rank.note("mlp_tiles", 1)
+
+
+def _compile(rank: Rank, accelerator: Any, model: nn.Module, blocks: list[nn.Module]) -> None:
+    if accelerator.state.dynamo_plugin.backend != DynamoBackend.NO or hasattr(model, "_orig_mod"):
+        rank.confirm("compile", True)
+    elif rank.spec.training.compile and rank.asked_for("compile"):
+        compile_blocks(blocks)
+        rank.confirm("compile", bool(blocks))
 
 
 def _set_gradient_sync(rank: Rank, accelerator: Any) -> None:
@@ -117,6 +131,8 @@ def compare_model(rank: Rank, model: nn.Module) -> None:
         del keys["attention"]  # the estimator knows that it falls back
     if rank.spec.layout.strategy.partitions_on_load:
         keys.pop("dtype", None)  # zero.Init has cast the weights already
+    if keys.get("labels") == rank.spec.training.head_outputs:
+        del keys["labels"]
     if "kbit_upcast" in keys:
         rank.note("kbit_upcast", keys.pop("kbit_upcast"))
     for key, value in keys.items():

@@ -14,7 +14,12 @@ from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.spec.training import Training
 
 # LoraConfig's fields, by job key.
-_NUMBERS = {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
+_VALUES = {
+    "lora_rank": "r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "lora_dora": "use_dora",
+}
 _NAME_LISTS = {"lora_targets": "target_modules", "lora_modules_to_save": "modules_to_save"}
 
 
@@ -24,7 +29,7 @@ def settle_own_adapters(rank: Rank) -> None:
     @patching.around("peft:LoraConfig.__post_init__")
     def settle(post_init: Any, config: Any) -> None:
         fields = vars(config)
-        for key, name in _NUMBERS.items():
+        for key, name in _VALUES.items():
             if rank.asked_for(key):
                 default = type(config).__dataclass_fields__[name].default
                 fields[name] = rank.settle(key, fields[name], explicit=fields[name] != default)
@@ -79,6 +84,7 @@ def lora_config_for(training: Training, model: Any) -> Any:
         dropout=training.lora_dropout,
         targets=training.lora_targets,
         modules_to_save=training.lora_modules_to_save,
+        dora=training.lora_dora,
     )
 
 
@@ -90,6 +96,7 @@ def lora_config(
     dropout: float,
     targets: tuple[str, ...],
     modules_to_save: tuple[str, ...],
+    dora: bool = False,
 ) -> Any:
     from peft import LoraConfig
 
@@ -98,6 +105,7 @@ def lora_config(
         r=rank,
         lora_alpha=alpha,
         lora_dropout=dropout,
+        use_dora=dora,
         target_modules=_as_peft_takes(targets),
         modules_to_save=_as_peft_takes(modules_to_save),
     )

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,7 @@ from ckptlaunch.runtime.offload.kv_cache import holds_tokens, is_kv_cache
 from ckptlaunch.runtime.offload.link import BlockingLink, overlapping_link
 from ckptlaunch.runtime.offload.outline import put_tensors, take_tensors
 from ckptlaunch.runtime.offload.scheduler import LinkFactory, Scheduler
-
-# Kept apart from `forward`, which other libraries may wrap again.
-_MARKER = "_checkpointed_forward"
+from ckptlaunch.runtime.stand_ins import ForwardStandIn
 
 
 class Checkpointing:
@@ -69,9 +67,7 @@ def checkpoint_blocks(
         real_link = overlapping_link if overlap else BlockingLink
         scheduler = Scheduler(link or real_link, overlap=overlap, keep_last=keep_last, verify=verify)
     for index, module in enumerate(modules):
-        if not is_checkpointed(module):
-            vars(module)["forward"] = vars(module)[_MARKER] = _CheckpointedForward(module)
-        forward = vars(module)[_MARKER]
+        forward = _CheckpointedForward.put_on(module)
         forward.scheduler = scheduler
         forward.name = f"block {index} ({type(module).__name__})"
         forward.last = module is modules[-1]
@@ -80,7 +76,7 @@ def checkpoint_blocks(
 
 def is_checkpointed(module: nn.Module) -> bool:
     """Whether `checkpoint_blocks` has been applied to this very module."""
-    return _MARKER in vars(module)
+    return _CheckpointedForward.of(module) is not None
 
 
 def _distinct_modules(blocks: Iterable[nn.Module]) -> list[nn.Module]:
@@ -114,23 +110,10 @@ class _Running(threading.local):
 _running = _Running()
 
 
-class _CheckpointedForward:
-    """Stands in for one module's `forward`, so that the hooks of FSDP and DeepSpeed stay outside it.
-
-    It is an object rather than a closure so that a copy of the module gets one bound to the copy.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._instance_forward: Callable[..., Any] | None = vars(module).get("forward")
-        self.scheduler: Scheduler | None = None
-        self.name = ""
-        self.last = False
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The plain forward, under the name that `inspect.signature` follows."""
-        return self._instance_forward or partial(type(self._module).forward, self._module)
+class _CheckpointedForward(ForwardStandIn):
+    scheduler: Scheduler | None = None
+    name = ""
+    last = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or _running.inside_block:

@@ -31,7 +31,7 @@ def send_from_rank_zero(weights: Weights, receivers: list[int], device: torch.de
     with _file_in_memory() as path:
         kept = {}
         if own == keeper:
-            os.truncate(path, sum(map(_room_for, shapes.values())))
+            os.truncate(path, sum(map(room_for, shapes.values())))
             kept = _mapped(path, shapes, mmap.ACCESS_WRITE)
         for name, shape in shapes.items():  # one at a time, so that the GPU never holds more
             tensor = (
@@ -67,14 +67,18 @@ def _file_in_memory() -> Iterator[Path]:
         yield Path(f"/proc/{os.getpid()}/fd/{file_in_memory.fileno()}")
 
 
-def _room_for(shape: torch.Tensor) -> int:
+def room_for(shape: torch.Tensor) -> int:
     return (shape.nbytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
 
 
 def _mapped(path: Path, shapes: Weights, access: int) -> Weights:
     with path.open("r+b") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=access)
-    offsets = accumulate(map(_room_for, shapes.values()), initial=0)
+        return views_of(mmap.mmap(file.fileno(), 0, access=access), shapes)
+
+
+def views_of(memory: mmap.mmap, shapes: Weights) -> Weights:
+    """The tensors that lie one after another in a mapped file."""
+    offsets = accumulate(map(room_for, shapes.values()), initial=0)
     tensors = {}
     for (name, shape), offset in zip(shapes.items(), offsets, strict=False):
         if shape.numel():

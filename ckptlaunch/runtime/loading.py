@@ -13,7 +13,7 @@ from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.job.schema import parse_value
 from ckptlaunch.job.values import same_value
 from ckptlaunch.libraries.trainer_table import as_arguments, quant_switches
-from ckptlaunch.runtime import lean_loading, observe
+from ckptlaunch.runtime import dequantising, lean_loading, observe
 from ckptlaunch.runtime.adapters import add_adapters, settle_own_adapters
 from ckptlaunch.runtime.layer_kernels import set_kernels
 from ckptlaunch.runtime.rank import Rank
@@ -21,6 +21,7 @@ from ckptlaunch.runtime.sdpa import group_queries_only_for_flash
 from ckptlaunch.spec import Spec
 
 _TRAINER_TIMEOUT_SECONDS = 1800
+_DEFAULT_LABELS = 2
 _NOT_THIS_RANKS_GPU = (
     "auto",
     "balanced",
@@ -51,6 +52,7 @@ class Loader:
         if self.rank.loads_on_host and self.rank.spec.training.uses_accelerate:
             lean_loading.keep_quantised_weights_on_host()
         group_queries_only_for_flash()
+        dequantising.install(self.rank)
 
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
         if self._loading:  # a composite model is loading one of its parts
@@ -69,6 +71,8 @@ class Loader:
             self._set_dtype(kwargs)
             self._set_attention(kwargs)
             self._set_quantisation(kwargs)
+            if observe.is_classifier(cls):
+                self._set_labels(kwargs)
         set_kernels(self.rank, kwargs, trained=trained)
         if training.uses_accelerate:
             self._choose_own_gpu(kwargs)
@@ -145,11 +149,22 @@ class Loader:
         # An Auto class has moved the script's choice into the config.
         in_config = getattr(kwargs.get("config"), "_attn_implementation", None)
         own = kwargs.get("attn_implementation") or in_config
-        kind = "flash" if "flash" in str(own) else own
+        kind = observe.attention_kind(own) if "flash" in str(own) else own
         if own is None and rank.spec.training.attention == "sdpa":
             kwargs.pop("attn_implementation", None)  # the default, which falls back where a model lacks it
         elif own is None or rank.settle("attention", kind, explicit=True) != kind:
             kwargs |= as_arguments(attention=rank.spec.training.attention)
+
+    def _set_labels(self, kwargs: dict[str, Any]) -> None:
+        if not (self.rank.asked_for("labels") and self.rank.spec.training.labels):
+            return
+        config = kwargs.get("config")  # an Auto class has moved the script's number into it
+        own = kwargs.get("num_labels") or getattr(config, "num_labels", _DEFAULT_LABELS)
+        labels = self.rank.settle("labels", own, explicit=own != _DEFAULT_LABELS)
+        if hasattr(config, "num_labels") and "num_labels" not in kwargs:
+            kwargs["config"].num_labels = labels
+        else:
+            kwargs["num_labels"] = labels
 
     def _set_quantisation(self, kwargs: dict[str, Any]) -> None:
         rank = self.rank

@@ -1,5 +1,7 @@
 """Read job keys off the real model and optimizer."""
 
+import re
+from collections import Counter
 from typing import Any, cast
 
 import torch
@@ -42,6 +44,7 @@ def adapter_keys(model: nn.Module) -> dict[str, Any]:
     return {
         "lora_rank": config.r,
         "lora_dropout": config.lora_dropout,
+        "lora_dora": bool(getattr(config, "use_dora", False)),
         "lora_targets": tuple(names),
         "lora_modules_to_save": tuple(saved),
     }
@@ -66,14 +69,36 @@ def model_keys(model: nn.Module) -> dict[str, Any]:
             dtype = loaded_as
     if dtype:
         keys["dtype"] = dtype
+    if is_classifier(type(base_model(model))):
+        keys["labels"] = transformer.config.num_labels
     keys["attention"] = attention_kind(transformer.config._attn_implementation)
     return keys
+
+
+def base_model(model: Any) -> Any:
+    """The model without its adapters' wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_classifier(kind: type) -> bool:
+    return any(
+        each.__name__.endswith(("SequenceClassification", "TokenClassification")) for each in kind.__mro__
+    )
+
+
+def trained_dtype(model: nn.Module) -> str | None:
+    """That of most of the trained weights, as the model holds them."""
+    sizes: Counter[torch.dtype] = Counter()
+    for weight in model.parameters():
+        if weight.requires_grad:
+            sizes[weight.dtype] += getattr(weight, "ds_numel", weight.numel())
+    return DTYPE_NAMES.get(max(sizes, key=sizes.__getitem__)) if sizes else None
 
 
 def attention_kind(implementation: object) -> str:
     """The job's name for one of transformers' attention implementations."""
     if "flash" in str(implementation):
-        return "flash"
+        return "flash3" if re.search(r"(attention_|attn)3", str(implementation)) else "flash"
     return "eager" if implementation == "eager" else "sdpa"
 
 

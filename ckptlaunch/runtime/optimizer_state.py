@@ -26,7 +26,10 @@ def install() -> None:
             return original(trainer, checkpoint)
         _forget_replaced_parameters(trainer.optimizer)
         set_state = partial(_set_state, trainer.args.device)
-        with patching.around("torch.distributed.checkpoint.state_dict:set_optimizer_state_dict")(set_state):
+        with (
+            patching.around("torch.distributed.checkpoint:load")(_load_shards),
+            patching.around("torch.distributed.checkpoint.state_dict:set_optimizer_state_dict")(set_state),
+        ):
             return original(trainer, checkpoint)
 
 
@@ -37,13 +40,19 @@ def _forget_replaced_parameters(optimizer: Any) -> None:
         del optimizer.state[parameter]
 
 
+def _load_shards(load: Any, *, state_dict: dict[str, Any], storage_reader: Any, **kwargs: Any) -> None:
+    """torch makes up a state for every parameter, and demands to find each in the checkpoint."""
+    saved = {path[2] for path in storage_reader.read_metadata().planner_data.values() if path[1] == "state"}
+    states = state_dict["optimizer"]["state"]
+    for name in states.keys() - saved:
+        del states[name]
+    load(state_dict=state_dict, storage_reader=storage_reader, **kwargs)
+
+
 def _set_state(
     device: torch.device, original: Any, model: Any, optimizer: Any, saved: Any, *, options: Any
 ) -> None:
-    if not options.full_state_dict:
-        original(model, optimizer, saved, options=options)
-        return
-    # Only rank 0 has read the file.
+    # Only rank 0 has read a checkpoint that is not sharded.
     groups, with_state = from_first_rank(saved and (saved["param_groups"], set(saved["state"])), device)
     without_state = []
     for group, saved_group in zip(optimizer.param_groups, groups, strict=True):

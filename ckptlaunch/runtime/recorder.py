@@ -16,6 +16,7 @@ from ckptlaunch.common.run_folder import RunFolder
 from ckptlaunch.job.strategies import Strategy
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.checkpointing import is_checkpointed
+from ckptlaunch.runtime.compiling import count_compiled
 from ckptlaunch.runtime.pieces.tiled_mlp import tiles_in_use
 from ckptlaunch.runtime.steps import PeakMeter, Steps
 
@@ -58,6 +59,7 @@ class Recorder:
             "strategy": observe.strategy_in_force(accelerator, model).name,
             "mixed_precision": accelerator.mixed_precision,
             "local_parameters": observe.local_parameters(model),
+            "trained_dtype": observe.trained_dtype(model),
             "context_parallel": self._context,
             "grad_accum": settings.gradient_accumulation_steps,
         }
@@ -137,6 +139,7 @@ class Recorder:
                 "global_batch": self.micro_batch
                 and self.micro_batch * self.facts["grad_accum"] * self._ranks,
                 "checkpointed_blocks": _count_checkpointed(self.model),
+                "compiled_blocks": count_compiled(self.model),
                 "mlp_tiles": tiles_in_use(self.model),
                 "offloaded_bytes": self.checkpointed.offloaded_bytes if self.checkpointed else 0,
                 "peak_allocated_bytes": self.steps.peak,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptlaunch.common import patching
-from ckptlaunch.runtime import fsdp1_adapters, optimizer_state
+from ckptlaunch.runtime import fsdp1_adapters, optimizer_state, sharded_checkpoints
 from ckptlaunch.runtime.checkpoint_files import damage, own_checkpoints, stamp, step_of
 from ckptlaunch.runtime.preemption import surviving_sigterm
 from ckptlaunch.runtime.rank import Rank
@@ -30,6 +30,8 @@ class Checkpoints:
 
     def install(self) -> None:
         optimizer_state.install()
+        if self.rank.spec.layout.uses_fsdp2:
+            sharded_checkpoints.install(self.rank, self.recorder.folder.path)
         if self.rank.spec.layout.uses_fsdp1 and self.rank.spec.training.has_adapters:
             fsdp1_adapters.install(self.rank)
         patching.around("transformers:Trainer.train")(self._train)

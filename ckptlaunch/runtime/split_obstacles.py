@@ -14,6 +14,7 @@ from torch import nn
 
 from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER
 from ckptlaunch.libraries.versions import installed_has
+from ckptlaunch.runtime.observe import base_model
 from ckptlaunch.runtime.stock_code import is_stock, is_stock_class, names_used, own_methods
 
 # A script may replace these, since they see neither a batch nor a loss.
@@ -85,8 +86,7 @@ def rows_per_sample(trainer: Any) -> int:
 
 def inner_model(trainer: Any) -> Any:
     """The model without its adapters' wrapper, or a distributed one."""
-    model = trainer.accelerator.unwrap_model(trainer.model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    return base_model(trainer.accelerator.unwrap_model(trainer.model))
 
 
 def balances_experts(trainer: Any) -> bool:

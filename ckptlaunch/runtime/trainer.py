@@ -21,6 +21,7 @@ from ckptlaunch.models.families import known_shape
 from ckptlaunch.runtime.adapters import add_adapters
 from ckptlaunch.runtime.batch_split import Split, planned_split
 from ckptlaunch.runtime.evaluation_batch import settle_evaluation_batch
+from ckptlaunch.runtime.observe import base_model
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.recorder import Recorder
 from ckptlaunch.runtime.ring.trainers import RingTrainers
@@ -84,8 +85,7 @@ def install(rank: Rank, recorder: Recorder) -> None:
 
 def _is_stock(model: Any) -> bool:
     """Whether it is one of transformers' own classes. A subclass may hold weights that it never uses."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return type(base).__module__.startswith("transformers.")
+    return type(base_model(model)).__module__.startswith("transformers.")
 
 
 def _batch_of_the_flags(rank: Rank, own: LiveArguments) -> dict[str, Any]:
@@ -163,6 +163,8 @@ def _distribution(rank: Rank, args: Any) -> dict[str, Any]:
         if getattr(args, name):
             rank.say(f"the script's own `{name}` setting is replaced by the plan's {strategy.name}")
             arguments[name] = None
+    if args.save_only_model and rank.spec.layout.checkpoint_format == "sharded":
+        os.environ["FSDP_STATE_DICT_TYPE"] = "FULL_STATE_DICT"  # the Trainer refuses to pair it with shards
     if args.use_cpu and rank.is_launched and not rank.spec.machine.on_cpu:
         rank.stop(
             "the plan is for a GPU, but the script sets use_cpu. Remove it, or pass --gpu-type cpu.",

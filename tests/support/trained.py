@@ -20,7 +20,9 @@ class Trained:
         weights = load_file(saved)
         if saved.name == "model.safetensors":
             first = load_file(first_weights / "model.safetensors")
-            self.update = {name: weight.float() - first[name] for name, weight in weights.items()}
+            self.update = {
+                name: weight.float() - first[name] for name, weight in weights.items() if name in first
+            }
         else:  # an adapter's B starts at zero
             self.update = {name: weight.float() for name, weight in weights.items() if "lora_B" in name}
 

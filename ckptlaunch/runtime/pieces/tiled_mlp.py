@@ -1,8 +1,6 @@
 """Run each block's MLP on one piece of the sequence at a time, and again in backward."""
 
 import inspect
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ckptlaunch.runtime.blocks import find_blocks
 from ckptlaunch.runtime.pieces.splitting import split_evenly
+from ckptlaunch.runtime.stand_ins import ForwardStandIn
 from ckptlaunch.runtime.stock_code import is_stock_class
 
-_MARKER = "_tiled_forward"
 _SEQUENCE = -2
 _MLP_NAMES = ("MLP", "Mlp", "FeedForward", "FFN")
 # All that an MLP's code may call besides its own layers. None of these carries anything from token to token.
@@ -35,16 +33,13 @@ def tile_mlps(model: nn.Module, tiles: int) -> int:
     """
     mlps = find_mlps(model)
     for mlp in mlps:
-        if _MARKER not in vars(mlp):
-            vars(mlp)["forward"] = vars(mlp)[_MARKER] = _TiledForward(mlp)
-        vars(mlp)[_MARKER].tiles = tiles
+        _TiledForward.put_on(mlp).tiles = tiles
     return len(mlps)
 
 
 def tiles_in_use(model: nn.Module) -> int:
-    return max(
-        (vars(module)[_MARKER].tiles for module in model.modules() if _MARKER in vars(module)), default=1
-    )
+    stand_ins = filter(None, map(_TiledForward.of, model.modules()))
+    return max((each.tiles for each in stand_ins), default=1)
 
 
 def find_mlps(model: nn.Module) -> list[nn.Module]:
@@ -76,24 +71,16 @@ def _calls_only_what_is_known(module: nn.Module, method: Any) -> bool:
     return True
 
 
-class _TiledForward:
-    """Stands in for one MLP's `forward`. It is an object so that a copy of the MLP gets one bound to the copy."""
-
-    def __init__(self, mlp: nn.Module) -> None:
-        self._mlp = mlp
-        self._instance_forward: Callable[..., Any] | None = vars(mlp).get("forward")
-        self.tiles = 1
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self._instance_forward or partial(type(self._mlp).forward, self._mlp)
+class _TiledForward(ForwardStandIn):
+    tiles = 1
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Some MLPs are given the residual too, which is cut in the same way.
         are_alike = all(isinstance(each, torch.Tensor) and each.shape == args[0].shape for each in args)
-        is_decoding = not torch.is_grad_enabled() and are_alike and args and args[0].shape[_SEQUENCE] == 1
-        if self.tiles == 1 or kwargs or not are_alike or is_decoding:
+        if self.tiles == 1 or kwargs or not are_alike:
             return self.__wrapped__(*args, **kwargs)
+        if not torch.is_grad_enabled() and args[0].shape[_SEQUENCE] == 1:  # it is generating
+            return self.__wrapped__(*args)
         tiles = zip(*(split_evenly(each, self.tiles, _SEQUENCE) for each in args), strict=True)
         return torch.cat([self._run(*tile) for tile in tiles], _SEQUENCE)
 

@@ -67,6 +67,8 @@ if MODE != "full":
 tokenizer = AutoTokenizer.from_pretrained(script.model_name_or_path)
 if "left" in QUIRKS:
     setattr(tokenizer, "padding" + "_side", "left")  # unseen by whoever reads the source
+if "idle" in QUIRKS:  # a weight that never gets a gradient, and so has no state in the optimizer
+    model.model.idle = torch.nn.Linear(4, 4)
 if "reads" in QUIRKS:
     Trainer = type("Penalised", (Trainer,), {"compute" + "_loss": penalised_loss})
 trainer = Trainer(
