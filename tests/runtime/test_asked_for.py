@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.launching import Run, on_pretend_cards
-from tests.support.long_rows import assert_matches_one_process, habits, launch, one_process
+from tests.support.long_rows import assert_matches_one_process, found, habits, launch, one_process
 from tests.support.trained import Trained
 
 CLASSIFIER = """
@@ -70,8 +70,8 @@ def test_compiled_blocks_train_as_plain_ones(tiny, tmp_path):
         "--mlp-tiles",
         2,
     )
-    variables = habits() | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    variables = habits(quirks="compiles")
     run = launch(tiny / "model", tmp_path, variables, *options).ends_with(0)
     assert [rank["compiled_blocks"] for rank in run.record["ranks"]] == [4, 4]
-    assert list((tmp_path / "inductor").rglob("*.so"))
+    assert 0 < found(tmp_path)["graphs"] < 8, "the four blocks should share their graphs"
     assert_matches_one_process(tiny / "model", tmp_path, habits(), evaluation=1e-2)

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from ckptlaunch.runtime import checkpoint_blocks
 from ckptlaunch.runtime.blocks import find_blocks
-from ckptlaunch.runtime.pieces import chunk_loss, chunked_loss, find_mlps, tile_mlps
+from ckptlaunch.runtime.pieces import chunk_loss, chunked_head, find_mlps, tile_mlps
 
 VOCAB, INNER, ROWS, LENGTH = 211, 56, 2, 23
 SMALL = {
@@ -121,7 +121,7 @@ def test_the_chunked_loss_goes_through_adapters(adapters):
 def test_a_torch_without_its_own_chunked_loss_gives_the_same(monkeypatch):
     model = make("biased")
     plain = one_pass(model)
-    monkeypatch.setattr(chunked_loss, "installed_has", lambda feature: False)
+    monkeypatch.setattr(chunked_head, "installed_has", lambda feature: False)
     monkeypatch.delattr(torch.nn.functional, "linear_cross_entropy", raising=False)
     chunk_loss(model)
     chunked = one_pass(model)
@@ -259,7 +259,7 @@ def test_backward_sees_the_dropout_that_forward_drew(checkpointed, monkeypatch):
     tile_mlps(model, 4)
     chunk_loss(model)
     with monkeypatch.context() as patch:
-        for module in ("tiled_mlp", "chunked_loss"):
+        for module in ("tiled_mlp", "chunked_head"):
             patch.setattr(
                 f"ckptlaunch.runtime.pieces.{module}.checkpoint", lambda run, *args, **_: run(*args)
             )

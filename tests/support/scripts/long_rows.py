@@ -69,6 +69,8 @@ if "left" in QUIRKS:
     setattr(tokenizer, "padding" + "_side", "left")  # unseen by whoever reads the source
 if "idle" in QUIRKS:  # a weight that never gets a gradient, and so has no state in the optimizer
     model.model.idle = torch.nn.Linear(4, 4)
+if "compiles" in QUIRKS:  # inductor would take minutes
+    torch.compiler.set_stance(force_backend="aot_eager")
 if "reads" in QUIRKS:
     Trainer = type("Penalised", (Trainer,), {"compute" + "_loss": penalised_loss})
 trainer = Trainer(
@@ -84,6 +86,7 @@ trainer.train()
 trainer.save_model()
 trainer.save_state()
 found = {"eval_loss": trainer.evaluate()["eval_loss"]}
+found["graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
 if "predicts" in QUIRKS:
     predictions = torch.tensor(trainer.predict(rows(5, seed=2)).predictions)
     found["predictions"] = predictions[:, 8, :3].flatten().tolist()
