@@ -3,7 +3,7 @@
     python benchmarks/accuracy.py [FILE...] [--rows] [--plot docs/accuracy.png]
 
 A FILE holds one run a line, as `measured.jsonl` and the file of `ckptlaunch selftest --rows` do, or is a run's
-record.json. With no FILE, the errors are over `measured.jsonl`, and the verdicts over `recent.jsonl` too.
+record.json. With no FILE, `measured.jsonl` and `recent.jsonl` are scored apart, and their verdicts together.
 """
 
 import argparse
@@ -20,22 +20,36 @@ from statistics import median
 from ckptlaunch import InputError, Job, make_plan
 from ckptlaunch.common.cache import CACHE_VARIABLE
 from ckptlaunch.job.schema import KEYS
+from ckptlaunch.models.shape import ModelShape
 
 MEASURED = Path(__file__).with_name("measured.jsonl")
 RECENT = Path(__file__).with_name("recent.jsonl")
 VERDICTS = ("fits", "tight", "no", "unknown")
 GIB = 2**30
 SLOW_BY_DESIGN = ("ult",)  # its runs ask for deterministic algorithms, which a job cannot say
+# What is known of a source's script, and was not put in its rows. The recent runs are scored without and with it.
+KNOWN_OF_SOURCE = {
+    "idris": {
+        "loss": "half",
+        "uses_accelerate": False,
+    },  # it takes its own loss, and calls `fully_shard` itself
+    "ult": {"loss": "half"},
+}
 
 
 @dataclass
 class Scored:
     run: dict
     plan: dict
+    shape: ModelShape
 
     @property
     def tight(self):
         return self.run.get("grade", "tight") == "tight"
+
+    @property
+    def has_experts(self):
+        return self.shape.has_experts
 
     def error(self, section, key):
         measured = self.run.get(key)
@@ -69,21 +83,31 @@ def read_runs(paths):
 def plan_of(run):
     """A run whose model is gone carries its config."""
     if "model_config" not in run:
-        return make_plan(Job(**run["job"])).to_dict()
+        return make_plan(Job(**run["job"]))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(run["model_config"]))
-        return make_plan(Job(**run["job"] | {"model": folder})).to_dict()
+        return make_plan(Job(**run["job"] | {"model": folder}))
 
 
-def score_each(paths):
+def scored(run):
+    plan = plan_of(run)
+    return Scored(run, plan.to_dict(), plan.shape)
+
+
+def with_what_is_known(run):
+    return run | {"job": run["job"] | KNOWN_OF_SOURCE.get(source_of(run["id"]), {})}
+
+
+def score_each(paths, *, amended=False):
     """The runs that can be planned, each with its plan, and the others, each with what stands in the way."""
     rows, left_out = [], []
-    for run in read_runs(paths):
+    runs = read_runs(paths)
+    for run in map(with_what_is_known, runs) if amended else runs:
         if unknown := [key for key in run["job"] if key not in KEYS]:
             left_out.append((run, f"no job key {', '.join(unknown)}"))
             continue
         try:
-            rows.append(Scored(run, plan_of(run)))
+            rows.append(scored(run))
         except InputError as error:
             left_out.append((run, str(error)))
     return rows, left_out
@@ -91,7 +115,7 @@ def score_each(paths):
 
 def score(paths=(MEASURED,)):
     """Scores runs of which every one must be planned."""
-    return [Scored(run, plan_of(run)) for run in read_runs(paths)]
+    return [scored(run) for run in read_runs(paths)]
 
 
 def verdict_counts(rows, outcome):
@@ -148,6 +172,35 @@ def report(rows):
         print(f"  {name:12}{summary([row.speed_error for row in group])}   {right} of {total} pairs in order")
 
 
+def errors_of_all_grades(rows):
+    timed = [
+        row for row in rows if row.speed_error is not None and source_of(row.run["id"]) not in SLOW_BY_DESIGN
+    ]
+    return {
+        "memory": [row.memory_error for row in rows if row.memory_error is not None],
+        "speed": [row.speed_error for row in timed],
+        "MoE speed": [row.speed_error for row in timed if row.has_experts],
+    }
+
+
+def report_all_grades(title, rows):
+    print(title)
+    for name, errors in errors_of_all_grades(rows).items():
+        if errors:
+            print(f"  {name:12}{summary(errors)}")
+
+
+def report_rows(rows):
+    for row in rows:
+        memory, speed = (
+            "" if error is None else f"{error:+.1%}" for error in (row.memory_error, row.speed_error)
+        )
+        print(
+            f"{row.run['id']:40}{row.run.get('grade', ''):9}{row.plan['memory']['peak_phase']:10} "
+            f"memory {memory:>7}   speed {speed:>7}"
+        )
+
+
 def report_verdicts(rows, left_out, *, name_each):
     print(f"{'Verdicts':14}{''.join(f'{verdict:>8}' for verdict in VERDICTS)}{'left out':>10}")
     for outcome, opposite in (("oom", "fits"), ("ok", "no")):
@@ -193,17 +246,18 @@ def main():
     parser.add_argument("--rows", action="store_true", help="print every run too")
     parser.add_argument("--plot", metavar="PNG", help="draw predicted against measured")
     arguments = parser.parse_args()
-    rows, _ = score_each(arguments.files or [MEASURED])
-    for row in rows if arguments.rows else []:
-        memory, speed = (
-            "" if error is None else f"{error:+.1%}" for error in (row.memory_error, row.speed_error)
-        )
-        print(
-            f"{row.run['id']:40}{row.run.get('grade', ''):9}{row.plan['memory']['peak_phase']:10} "
-            f"memory {memory:>7}   speed {speed:>7}"
-        )
+    rows, left_out = score_each(arguments.files or [MEASURED])
+    recent, recent_left_out = ([], []) if arguments.files else score_each([RECENT])
+    if arguments.rows:
+        report_rows(rows + recent)
     report(rows)
-    report_verdicts(*score_each(arguments.files or [MEASURED, RECENT]), name_each=arguments.rows)
+
+    name, of_all_grades = ("All runs", rows) if arguments.files else ("Recent runs", recent)
+    report_all_grades(f"{name}, as their rows stand", of_all_grades)
+    if any(source_of(row.run["id"]) in KNOWN_OF_SOURCE for row in of_all_grades):
+        amended, _ = score_each(arguments.files or [RECENT], amended=True)
+        report_all_grades(f"{name}, with what else is known of their scripts", amended)
+    report_verdicts(rows + recent, left_out + recent_left_out, name_each=arguments.rows)
     if arguments.plot:
         plot(rows, arguments.plot)
 

@@ -4,7 +4,7 @@ gradient_accumulation_steps: 8  # 1 × 1 × 8 makes the global batch of 8
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise
 optim: "adamw_torch_fused"  # the optimizer whose state the plan counts
-activation_checkpointing: true  # without it this would need 808.4 GiB
+activation_checkpointing: true  # without it this would need 806.8 GiB
 activation_checkpointing_kwargs: {"use_reentrant": false, "offload": true}  # left unsaid, use_reentrant turns true beside other options
 per_device_eval_batch_size: 1  # the default of 8 may not fit
 max_length: 98304  # the longest sample that the plan counts

@@ -59,13 +59,13 @@ def _adapter(ops: Ops, x: Tensor, layer: Linear, rank: int) -> Tensor:
     """`lora_B(lora_A(dropout(x))) * scaling`."""
     assert ops.recipe.adapters is not None
     x = ops.dropout(x, active=ops.recipe.adapters.dropout)
-    return ops.scale(_low_rank(ops, x, layer, rank))
+    x = _factor(ops, x, layer.inputs, rank)
+    return ops.scale(_factor(ops, x, rank, layer.outputs))
 
 
-def _low_rank(ops: Ops, x: Tensor, layer: Linear, rank: int) -> Tensor:
-    width = ops.widths.adapters
-    x = dense(ops, x, ops.weight(layer.inputs * rank, width, trained=True), layer.inputs)
-    return dense(ops, x, ops.weight(rank * layer.outputs, width, trained=True), rank)
+def _factor(ops: Ops, x: Tensor, inputs: int, outputs: int) -> Tensor:
+    """`lora_A` or `lora_B`."""
+    return dense(ops, x, ops.weight(inputs * outputs, ops.widths.adapters, trained=True), inputs)
 
 
 def _is_dora(ops: Ops) -> bool:
@@ -81,7 +81,7 @@ def _with_dora(ops: Ops, x: Tensor, result: Tensor, layer: Linear, rank: int, *,
     with hold(still_named):
         magnitudes = ops.weight(layer.outputs, ops.widths.adapters, trained=True)
         scales = ops.fused((magnitudes,), max(magnitudes.width, x.width))
-        adapted = _low_rank(ops, x, layer, rank)
+        adapted = _factor(ops, _factor(ops, x, layer.inputs, rank), rank, layer.outputs)
         if drops:
             frozen = dense(ops, x, weight, layer.inputs)
         else:

@@ -36,7 +36,8 @@ def in_pieces(ops: Ops, x: Tensor, run: Callable[[Ops, Tensor], Tensor], *, piec
     tokens = ops.workload.tokens
     rows = -(-tokens // pieces)
     piece = _PieceOps(ops)
-    piece_input = Tensor(None, x.numel // tokens * rows, x.width, piece.leaf(_discard) if x.node else None)
+    piece_input = Tensor(piece.reserve(0), x.numel // tokens * rows, x.width)  # a view of `x`
+    piece_input.node = piece.leaf(_discard) if x.node else None
     last = piece.checkpoint(lambda each: run(piece, each), piece_input)
     last.storage = None
     output_numel = last.numel // rows * tokens

@@ -1,8 +1,9 @@
 """torch's ring attention: what its loops hold, beside what one call of the attention kernel saves and returns.
 
-Keys and values travel from rank to rank, one shard at a time (`cp_comm_strategy: alltoall`). Each rank has an early
-and a late chunk of the sequence. A shard from an earlier rank shows half its keys to all the queries, and one
-from a later rank shows all its keys to half of them. The first and the last rank are the two extremes.
+Keys and values travel from rank to rank, one shard at a time (`cp_comm_strategy: alltoall`), or are all
+gathered first (`allgather`). Each rank has an early and a late chunk of the sequence. A shard from an earlier rank
+shows half its keys to all the queries, and one from a later rank shows all its keys to half of them. The first
+and the last rank are the two extremes.
 """
 
 from functools import lru_cache
@@ -21,6 +22,7 @@ class Ring(NamedTuple):
     keys_and_values: int  # likewise
     width: int
     ranks: int
+    gathers: bool = False  # all the shards arrive at once
 
     @property
     def shard_bytes(self) -> int:
@@ -68,10 +70,13 @@ def _turns(ring: Ring) -> int:
     return min(ring.ranks, _UNLIKE_TURNS)
 
 
-def _passed_on(tape: Tape, size: int) -> Storage:
-    """Joins two tensors to send them, and gives the buffer into which the previous rank's arrive."""
-    with hold(tape.allocate(size)):
-        return tape.allocate(size)
+def _exchange(tape: Tape, ring: Ring, held: dict[str, Storage]) -> None:
+    """Joins the keys and values to send them, and makes the buffer into which others arrive."""
+    held["sent"] = tape.allocate(ring.shard_bytes)
+    if not ring.gathers:
+        held["arriving"] = tape.allocate(ring.shard_bytes)
+    elif "arriving" not in held:
+        held["arriving"] = tape.allocate(ring.ranks * ring.shard_bytes)
 
 
 def _forward(ring: Ring, *, is_last_rank: bool) -> Tape:
@@ -83,7 +88,8 @@ def _forward(ring: Ring, *, is_last_rank: bool) -> Tape:
         if turn > 0:
             held["shard"] = held["arriving"]
         if turn < _turns(ring) - 1:
-            held["arriving"] = _passed_on(tape, shard_bytes)
+            _exchange(tape, ring, held)
+            del held["sent"]
         del held["last shard"]
 
         queries = ring.queries if turn == 0 or is_last_rank else ring.queries // 2
@@ -120,8 +126,7 @@ def _backward(ring: Ring, kernel_scratch: int, *, is_last_rank: bool) -> Tape:
         if turn > 0:
             held["shard"] = held["arriving"]
         if turn < _turns(ring) - 1:
-            held["sent"] = tape.allocate(shard_bytes)
-            held["arriving"] = tape.allocate(shard_bytes)
+            _exchange(tape, ring, held)
         del held["last shard"]
 
         halves_keys = turn > 0 and is_last_rank
