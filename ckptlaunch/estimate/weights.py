@@ -1,5 +1,6 @@
 """Count the weights of each unit of a model: trained, frozen and quantised."""
 
+import re
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import HALF, SINGLE
 
+_IN_A_BLOCK = re.compile(r"\.(blocks|layers)\.\d+\.")
 _BITSANDBYTES_BLOCK = 64  # 4-bit values that share one scale
 _MOST_SEPARATE_EXPERTS = 2**16  # ZeRO's buckets are filled tensor by tensor
 _DOUBLE_QUANT_BLOCK = 256  # 8-bit scales that share one scale of their own
@@ -50,6 +52,13 @@ class Weights(NamedTuple):
     largest_in_a_block: int
     largest_packed: int  # bytes
 
+    # Two parts of the first unit. FSDP wraps each block of a tower by itself, and leaves the rest in its root.
+    side_blocks: UnitWeights
+    in_root: UnitWeights
+    # The trained elements that get a gradient only from a batch with images, and from no batch.
+    trained_on_images: int
+    trained_on_nothing: int  # in the blocks of another tower, such as one for sound
+
     def stored_bytes(self, frozen_width: int, trained_width: int) -> int:
         """Everything that sharding divides, which is all but the scales."""
         return self.frozen * frozen_width + self.trained * trained_width + self.packed
@@ -73,6 +82,8 @@ def weights_of(recipe: Recipe) -> Weights:
     if recipe.quant and recipe.quant.skipped:  # which may name single blocks
         of_kind = blocks = [_block_weights(recipe, block, layer) for layer, block in enumerate(shape.blocks)]
     units = [_embedding_weights(recipe), *blocks, _head_weights(recipe)]
+    tower_blocks, tower_rest = _split_at_blocks(shape.tower)
+    other_blocks, other_rest = _split_at_blocks(shape.others)
     return Weights(
         units=tuple(units),
         trained=sum(unit.trained for unit in units),
@@ -86,6 +97,10 @@ def weights_of(recipe: Recipe) -> Weights:
         fused=sum(unit.fused for unit in units),
         largest_in_a_block=max((unit.largest for unit in of_kind), default=0),
         largest_packed=max((size for unit in of_kind for size in unit.packed_tensors), default=0),
+        side_blocks=_outside_weights(recipe, tower=tower_blocks, others=other_blocks),
+        in_root=_outside_weights(recipe, tower=tower_rest, others=other_rest),
+        trained_on_images=_block_weights(recipe.of_tower, shape.tower).trained,
+        trained_on_nothing=_block_weights(recipe, other_blocks).trained,
     )
 
 
@@ -95,10 +110,21 @@ def _embedding_weights(recipe: Recipe) -> UnitWeights:
     tally = _Tally(recipe)
     tally.add_tensor(shape.vocab, shape.hidden, trained=recipe.trains_embedding)
     tally.add_tensor(shape.positions, shape.hidden, trained=recipe.full)
-    tally.add_block(shape.others)
-    tally.recipe = recipe.of_tower
-    tally.add_block(shape.tower)
+    tally.add_outside(tower=shape.tower, others=shape.others)
     return tally.total()
+
+
+def _outside_weights(recipe: Recipe, *, tower: OpaqueBlock, others: OpaqueBlock) -> UnitWeights:
+    tally = _Tally(recipe)
+    tally.add_outside(tower=tower, others=others)
+    return tally.total()
+
+
+def _split_at_blocks(weights: OpaqueBlock) -> tuple[OpaqueBlock, OpaqueBlock]:
+    """The linear layers that lie in a list of blocks, and all the other weights."""
+    in_blocks = tuple(linear for linear in weights.linears if _IN_A_BLOCK.search(linear.path))
+    others = tuple(linear for linear in weights.linears if not _IN_A_BLOCK.search(linear.path))
+    return OpaqueBlock(linears=in_blocks), weights._replace(linears=others)
 
 
 def _block_weights(recipe: Recipe, block: Block | OpaqueBlock, layer: int = 0) -> UnitWeights:
@@ -163,6 +189,13 @@ class _Tally:
             else:
                 self._add_separate_experts(experts)
         self.add_vector(block.other_parameters, trained=self.recipe.full)
+
+    def add_outside(self, *, tower: OpaqueBlock, others: OpaqueBlock) -> None:
+        whole = self.recipe
+        self.add_block(others)
+        self.recipe = whole.of_tower
+        self.add_block(tower)
+        self.recipe = whole
 
     def _path(self, linear: Linear, layer: int) -> str:
         stack = "model.language_model.layers" if self.recipe.shape.has_vision_tower else "model.layers"

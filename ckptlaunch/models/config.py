@@ -49,18 +49,39 @@ def with_its_real_head(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def max_positions(config: Mapping[str, Any]) -> int | None:
     """The longest sequence that a config provides for, with the stretching of its rotary positions."""
-    text = config.get("text_config")
-    values = text if isinstance(text, Mapping) else config
+    values = _of_text(config)
     stated = values.get("max_position_embeddings") or values.get("n_positions")
     if not _is_positive(stated):
         return None
-    rope = values.get("rope_parameters") or values.get("rope_scaling")
-    if isinstance(rope, Mapping) and rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic"):
+    rope = _rotation(values)
+    if _rotation_type(rope) in ("yarn", "dynamic"):
         factor = rope.get("factor")
         before = rope.get("original_max_position_embeddings", stated)
         if _is_positive(factor) and _is_positive(before):
             return int(max(stated, factor * before))
     return int(stated)
+
+
+def reads_whole_sequence(config: Mapping[str, Any]) -> bool:
+    """Whether its rotation depends on a sequence's length, or its loss on how all the tokens were routed."""
+    values = _of_text(config)
+    return _rotation_type(_rotation(values)) in ("dynamic", "longrope") or bool(
+        values.get("output_router_logits")
+    )
+
+
+def _of_text(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    text = config.get("text_config")
+    return text if isinstance(text, Mapping) else config
+
+
+def _rotation(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    rope = values.get("rope_parameters") or values.get("rope_scaling")
+    return rope if isinstance(rope, Mapping) else {}
+
+
+def _rotation_type(rope: Mapping[str, Any]) -> Any:
+    return rope.get("rope_type", rope.get("type"))
 
 
 def processor_pixels(folder: str | Path | None) -> int | None:

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 from ckptlaunch.common.errors import CannotEstimateError, InputError, did_you_mean, shown
 from ckptlaunch.common.secrets import hide
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
-from ckptlaunch.models.config import max_positions, processor_pixels, read_model_config, with_its_real_head
+from ckptlaunch.models.config import (
+    max_positions,
+    processor_pixels,
+    read_model_config,
+    reads_whole_sequence,
+    with_its_real_head,
+)
 from ckptlaunch.models.families import FAMILIES, known_shape
 from ckptlaunch.models.quantization import read_quantization, stated_dtype
 from ckptlaunch.models.shape import ModelShape
@@ -109,6 +115,7 @@ def shape_from_config(
         quantization=quantization,
         stored_dtype=stored_dtype,
         max_positions=max_positions(config),
+        reads_whole_sequence=reads_whole_sequence(config),
     )
 
 

@@ -49,6 +49,7 @@ class ModelShape:
     others: OpaqueBlock = _NO_WEIGHTS  # any further weights outside the blocks, such as the tower's projector
     vision: Vision | None = None  # None also for a tower whose images cannot be counted
     max_positions: int | None = None  # the longest sequence that the config provides for, if it says
+    reads_whole_sequence: bool = False  # other than by attention, as a rotation scaled by the length does
     buffer_bytes: int = 0
     stored_dtype: Dtype | None = None  # of the checkpoint's weights, if that is known
     quantization: Quantization | None = None
@@ -133,6 +134,8 @@ class ModelShape:
         ):
             return False
         if not all(len(block.attentions) == 1 for block in self.kinds) or self.kernel_packages:
+            return False
+        if self.reads_whole_sequence:
             return False
         return not any(each.window or each.sinks or each.softcap for each in self.attentions)
 

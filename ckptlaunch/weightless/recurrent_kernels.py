@@ -69,8 +69,13 @@ def _convolution(x: Any, weight: Any, bias: Any = None, *_: Any, **__: Any) -> A
 
 
 def _delta_rule(query: Any, key: Any, value: Any, g: Any, beta: Any, **_: Any) -> Any:
-    """Saves normalised copies of q and k, v, and a triangle for each chunk. Backward makes the states again."""
     query, key, value = (each.contiguous() for each in (query, key, value))
+    cost = _delta_cost(query, key, value)
+    return _Kernel.apply(cost, value.shape, value.dtype, 2, value, beta, query, key, g), None
+
+
+def _delta_cost(query: Any, key: Any, value: Any) -> _Cost:
+    """It saves normalised copies of q and k, and a triangle for each chunk. Backward makes the states again."""
     batch, length, heads, value_size = value.shape
     width = value.element_size()
     rows = batch * length * heads
@@ -78,10 +83,25 @@ def _delta_rule(query: Any, key: Any, value: Any, g: Any, beta: Any, **_: Any) -
     triangles = rows * _DELTA_CHUNK * width
     states = batch * -(-length // _DELTA_CHUNK) * heads * key.shape[-1] * value_size * width
     recurrence = keys + 2 * value.nbytes + states  # w, u, the new values and h
-    cost = _Cost(
+    return _Cost(
         saved=query.nbytes + key.nbytes + triangles + 2 * rows * SINGLE,
         in_forward=recurrence,
         in_backward=recurrence + states + 2 * keys + 2 * value.nbytes,  # and the gradient of each of those
+    )
+
+
+def _kimi_delta_rule(query: Any, key: Any, value: Any, g: Any, beta: Any, **_: Any) -> Any:
+    """The delta rule with a decay for each channel, which it sums in fp32. It has two triangles for each chunk."""
+    query, key, value = (each.contiguous() for each in (query, key, value))
+    usual = _delta_cost(query, key, value)
+    triangles = value.numel() // value.shape[-1] * _DELTA_CHUNK
+    decays = g.numel() * SINGLE
+    decayed = query.nbytes + key.nbytes
+    cost = _Cost(
+        saved=usual.saved + triangles * value.element_size() + decays,
+        in_forward=usual.in_forward + decayed,
+        # It makes the gradients of both triangles in fp32, and those of q, k and the decay twice over.
+        in_backward=usual.in_backward + decayed + 2 * triangles * SINGLE + 2 * 3 * decays,
     )
     return _Kernel.apply(cost, value.shape, value.dtype, 2, value, beta, query, key, g), None
 
@@ -150,6 +170,7 @@ def _selective_scan(x: Any, dt: Any, a: Any, b: Any, c: Any, *more: Any, **optio
 _KERNELS: dict[str, tuple[str, Callable[..., Any]]] = {
     "causal_conv1d_fn": ("causal-conv1d", _convolution),
     "torch_chunk_gated_delta_rule": ("flash-linear-attention", _delta_rule),
+    "chunk_kimi_delta_attention": ("flash-linear-attention", _kimi_delta_rule),
     "mamba2_chunk_scan": ("mamba-ssm", _chunk_scan),
     "mamba2_split_conv1d_scan_combined": ("mamba-ssm", _whole_mamba2),
     "mamba_selective_scan": ("mamba-ssm", _selective_scan),

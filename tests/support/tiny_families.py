@@ -114,6 +114,24 @@ TINY = {
 }
 
 
+def shrunk(name, layers=4):
+    """A catalogue model at its true widths, with a few layers of each kind, and two in its tower."""
+    config = changed(name)
+    text = config.get("text_config", config)
+    text["num_hidden_layers"] = layers
+    if config["model_type"] == "gemma4":
+        text["layer_types"] = ["sliding_attention", "full_attention"] * (layers // 2)
+        text["num_kv_shared_layers"] = min(text.get("num_kv_shared_layers", 0), 2)
+    elif "layer_types" in text:
+        text["layer_types"] = list(dict.fromkeys(text["layer_types"])) * (layers // 2)
+    elif "hybrid_override_pattern" in text:
+        text["hybrid_override_pattern"] = "ME*E"
+    if tower := config.get("vision_config"):
+        tower["depth" if "depth" in tower else "num_hidden_layers"] = 2
+        tower |= {key: [1] for key in ("deepstack_visual_indexes", "fullatt_block_indexes") if tower.get(key)}
+    return config
+
+
 def write_config(folder, config):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -93,17 +93,29 @@ class Reading:
         if live.is_explicit("mixed_precision") or kind != "trl":
             self.stated["mixed_precision"] = live.values["mixed_precision"]
         if trainer.optimizer is not None:
-            self.stated["optimizer"] = observe.optimizer_name(trainer.optimizer)
+            self.stated["optimizer"] = self.optimizer(trainer.optimizer)
         elif live.is_explicit("optimizer"):
             self.stated["optimizer"] = live.values["optimizer"]
         self.ran["optimizer"] = self.stated.get("optimizer") or live.values["optimizer"]
         if live.evaluates and live.is_explicit("eval_batch"):
             self.stated["eval_batch"] = live.values["eval_batch"]
         self.stated |= {key: live.values[key] for key in ("loss", "kernels", "seq_len") if key in live.values}
+        if live.values.get("compile"):
+            self.stated["compile"] = True
+
+    def optimizer(self, optimizer: Any) -> str | None:
+        """The name that it is estimated under. One that has none is not understood."""
+        name = observe.optimizer_name(optimizer)
+        if name is None:
+            self._add_unknown([type(optimizer).__name__])
+        return name
+
+    def _add_unknown(self, names: list[str]) -> None:
+        self.unknown += [name for name in names if name not in self.unknown]
 
     def objects(self, model: nn.Module, trainer: Any) -> None:
         """Reads what the model and its trainer, if it has one, show together."""
-        self.unknown = unknown_in_live_objects(trainer and trainer.args, model, trainer)
+        self._add_unknown(unknown_in_live_objects(trainer and trainer.args, model, trainer))
         is_classifier = any(is_classifier_class(type(module).__name__) for module in model.modules())
         if is_classifier and task_named(self.ran["task"]) is SUPERVISED:
             self.both(task=CLASSIFICATION.name)

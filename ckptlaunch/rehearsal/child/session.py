@@ -251,7 +251,7 @@ class Session:
         if self.trainer is None:
             declared = self.accelerator.gradient_accumulation_steps if self.accelerator else 1
             reading.stated["grad_accum"] = max(passes, declared)  # a short epoch cuts a step short
-            reading.both(optimizer=observe.optimizer_name(optimizer), keep_logits=keeps_logits)
+            reading.both(optimizer=reading.optimizer(optimizer), keep_logits=keeps_logits)
         for model in self._loaded_models():  # the trained one is among them, and is assigned again next
             ledger.assign_weights(model, "teacher")
         ledger.assign_weights(self.model, "weights", optimizer)
