@@ -35,13 +35,14 @@ def render_files(plan: Plan) -> dict[str, str]:
     arguments = training_arguments(plan)
     stored = plan.shape and plan.shape.quantization
     dequantised = stored.method if stored and stored.method in DEQUANTISED_ON_LOAD else None
+    has_tower = bool(plan.shape and plan.shape.vision)
     files = {
         "plan.json": json.dumps(plan.to_dict(), indent=2, ensure_ascii=False) + "\n",
         "accelerate.yaml": render_template(
             "accelerate.yaml", plan, settings=lambda *path: _Settings(overrides.accelerate, path)
         ),
         "training_args.yaml": render_template(
-            "training_args.yaml", plan, arguments=arguments, must_set=list(script_must_set(spec))
+            "training_args.yaml", plan, arguments=arguments, must_set=list(script_must_set(spec, has_tower))
         ),
         "launch.sh": render_template(
             "launch.sh",

@@ -7,7 +7,7 @@ from ckptlaunch.libraries.trainer_table import TORCH_DTYPES, as_arguments
 from ckptlaunch.spec import Spec
 
 
-def script_must_set(spec: Spec) -> Iterator[str]:
+def script_must_set(spec: Spec, has_tower: bool = False) -> Iterator[str]:
     """The duties of a script that is launched without `ckptlaunch run`."""
     training = spec.training
     if training.kernels == "hub" and not training.has("hub_kernels_by_default"):
@@ -15,6 +15,8 @@ def script_must_set(spec: Spec) -> Iterator[str]:
     if spec.mesh.context > 1:
         multiple = "" if training.uses_trl else f", to a multiple of {2 * spec.mesh.context} tokens"
         yield f"one sample in a row, padded on the right{multiple}: ring attention has no mask"
+    if has_tower and not training.train_vision:
+        yield "no adapters on the vision tower" if training.has_adapters else "a frozen vision tower"
     if training.has_adapters and training.adapter_dtype:
         yield f"adapters cast to torch.{TORCH_DTYPES[training.adapter_dtype]}"
     if spec.layout.checkpoint_format == "sharded" and not training.is_own_loop:

@@ -16,7 +16,7 @@ from ckptlaunch.common import patching
 from ckptlaunch.job.choices import ALL_LINEAR, PEFT_DEFAULT_TARGETS, Precision
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.understanding import unknown_in_live_objects
-from ckptlaunch.runtime import observe
+from ckptlaunch.runtime import observe, towers
 from ckptlaunch.runtime.blocks import checkpoints_itself, find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
 from ckptlaunch.runtime.compiling import compile_blocks
@@ -24,7 +24,7 @@ from ckptlaunch.runtime.layer_kernels import confirm_kernels
 from ckptlaunch.runtime.pieces import tile_mlps
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.recorder import Recorder
-from ckptlaunch.runtime.ring.batches import padded_length
+from ckptlaunch.runtime.ring.ring_batches import padded_length
 from ckptlaunch.runtime.trained_dtypes import keep_half_shards, settle_adapter_dtype
 
 
@@ -63,6 +63,7 @@ def install(rank: Rank, recorder: Recorder) -> None:
             watch = _Watch(rank, recorder, model)
             watch.keep_own_checkpointing()
             settle_adapter_dtype(rank, model)
+            towers.wrap_towers(model)
             if is_first:
                 _compare(rank, accelerator, model, objects)
             _tile(rank, model)
@@ -133,6 +134,8 @@ def compare_model(rank: Rank, model: nn.Module) -> None:
         keys.pop("dtype", None)  # zero.Init has cast the weights already
     if keys.get("labels") == rank.spec.training.head_outputs:
         del keys["labels"]
+    if (trains_tower := towers.trains_tower(model)) is not None:
+        keys["train_vision"] = trains_tower
     if "kbit_upcast" in keys:
         rank.note("kbit_upcast", keys.pop("kbit_upcast"))
     for key, value in keys.items():
@@ -149,8 +152,15 @@ def _compare(rank: Rank, accelerator: Any, model: nn.Module, objects: tuple[Any,
         if accelerator.gradient_accumulation_steps > 1:  # otherwise the loop may accumulate by hand
             rank.note("grad_accum", accelerator.gradient_accumulation_steps)
         for given in objects:
-            if isinstance(given, torch.optim.Optimizer) and (name := observe.optimizer_name(given)):
-                rank.note("optimizer", name)
+            if isinstance(given, torch.optim.Optimizer):
+                note_optimizer(rank, given)
+
+
+def note_optimizer(rank: Rank, optimizer: torch.optim.Optimizer) -> None:
+    if name := observe.optimizer_name(optimizer):
+        rank.note("optimizer", name)
+    else:
+        rank.note_unknown([type(optimizer).__name__])
 
 
 class _Watch:
@@ -161,6 +171,7 @@ class _Watch:
         self.recorder = recorder
         self.model = model
         self.blocks = find_blocks(model)  # before a wrapper goes around any
+        self.tower_blocks = towers.tower_blocks(model)
         self._passes = 0
 
     @property
@@ -194,6 +205,7 @@ class _Watch:
                 "script, and plan with --activation-checkpointing none.",
                 BAD_INPUT,
             )
+        checkpoint_blocks(self.tower_blocks)
         count = layout.checkpointed_layers(len(self.blocks))
         self.recorder.checkpointed = checkpoint_blocks(
             self.blocks[:count],
@@ -210,6 +222,8 @@ class _Watch:
         is_training = module.training and torch.is_grad_enabled()
         if not (is_training and isinstance(batch, torch.Tensor) and batch.ndim >= 2):
             return
+        if self.tower_blocks and self.rank.spec.layout.strategy.shards_weights:
+            towers.check_ranks_agree(self.rank, kwargs, batch.device)
         if self._passes == 0 and checkpoints_itself(self.model):  # it was switched on after `prepare`
             self.keep_own_checkpointing()
             self._checkpoint()

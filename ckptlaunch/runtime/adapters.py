@@ -9,7 +9,7 @@ import torch
 from ckptlaunch.common import patching
 from ckptlaunch.job.choices import PEFT_DEFAULT_TARGETS
 from ckptlaunch.job.schema import parse_value, spelled
-from ckptlaunch.runtime import observe
+from ckptlaunch.runtime import observe, towers
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.spec.training import Training
 
@@ -37,6 +37,8 @@ def settle_own_adapters(rank: Rank) -> None:
             if rank.asked_for(key):
                 own = _as_job_holds(key, fields[name])
                 fields[name] = _as_peft_takes(rank.settle(key, own, explicit=bool(own)))
+        if towers.must_freeze(rank):
+            config.exclude_modules = towers.excluding_towers(config.exclude_modules)
         post_init(config)
 
 
@@ -53,6 +55,8 @@ def add_adapters(rank: Rank, model: Any) -> Any:
     )
     rank.added_adapters = True
     config = lora_config_for(training, model)
+    if towers.find_towers(model) and not training.train_vision:
+        config.exclude_modules = towers.excluding_towers(None)
     # ZeRO-3 cannot gather fp32 adapters together with 16-bit weights.
     in_fp32 = not rank.spec.layout.strategy.partitions_on_load
     with torch.random.fork_rng(devices=[]):

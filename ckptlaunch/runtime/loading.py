@@ -13,7 +13,7 @@ from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.job.schema import parse_value
 from ckptlaunch.job.values import same_value
 from ckptlaunch.libraries.trainer_table import as_arguments, quant_switches
-from ckptlaunch.runtime import dequantising, lean_loading, observe
+from ckptlaunch.runtime import lean_loading, observe, plain_loading, towers
 from ckptlaunch.runtime.adapters import add_adapters, settle_own_adapters
 from ckptlaunch.runtime.layer_kernels import set_kernels
 from ckptlaunch.runtime.rank import Rank
@@ -52,7 +52,7 @@ class Loader:
         if self.rank.loads_on_host and self.rank.spec.training.uses_accelerate:
             lean_loading.keep_quantised_weights_on_host()
         group_queries_only_for_flash()
-        dequantising.install(self.rank)
+        plain_loading.install(self.rank)
 
     def _from_pretrained(self, load: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
         if self._loading:  # a composite model is loading one of its parts
@@ -84,6 +84,8 @@ class Loader:
                 model = load(cls, *args, **kwargs)
         finally:
             self._loading = False
+        if trained and towers.must_freeze(self.rank):
+            towers.freeze_towers(model)
         if trained and not self.rank.script.mentions_peft:
             return add_adapters(self.rank, model)
         return model

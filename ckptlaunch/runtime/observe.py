@@ -126,6 +126,8 @@ def optimizer_name(optimizer: torch.optim.Optimizer) -> str | None:
     kind = type(optimizer).__name__.lower()
     settings = optimizer.defaults
     if type(optimizer).__module__.startswith("bitsandbytes"):
+        if "adam" not in kind:
+            return None
         bits = getattr(getattr(optimizer, "args", None), "optim_bits", 32)
         if getattr(optimizer, "is_paged", False):
             return f"paged_adamw_{bits}bit"

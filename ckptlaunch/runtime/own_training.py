@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ckptlaunch.common import patching
 from ckptlaunch.runtime import observe
-from ckptlaunch.runtime.accelerator import compare_model
+from ckptlaunch.runtime.accelerator import compare_model, note_optimizer
 from ckptlaunch.runtime.layer_kernels import confirm_kernels
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.recorder import Recorder
@@ -87,8 +87,7 @@ class OwnTraining:
         self.recorder.facts["grad_accum"] = self._passes
         rank.refuse_if_demanded("global_batch", self._samples * self._passes * rank.spec.mesh.data_parallel)
         rank.note_split(self._samples, self._passes)
-        if name := observe.optimizer_name(optimizer):
-            rank.note("optimizer", name)
+        note_optimizer(rank, optimizer)
         rank.confirm_fit()
         rank.has_trained = True
 

@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.support.launching import on_pretend_cards
 from tests.support.long_rows import assert_matches_one_process, found, habits, launch, one_process
+from tests.support.trained import Trained
 
 CHUNKED = ("--loss", "fused", "--kernels", "none")
 TILED = ("--mlp-tiles", 3)
@@ -91,3 +93,15 @@ def test_a_ring_that_would_be_wrong_is_refused(tiny, tmp_path, quirk, cause):
     assert cause in run.said
     assert "--context-parallel 1" in run.said
     assert not any(rank["steps"] for rank in run.record["ranks"])
+
+
+@slow
+@pytest.mark.parametrize(("mode", "precision"), [("full", "bf16"), ("lora", "bf16"), ("lora", "fp16")])
+def test_all_three_work_in_16_bits_on_cards(tiny, tmp_path, mode, precision):
+    model, variables = tiny / "model", habits(mode=mode)
+    options = (*LEVERS["together"], "--mixed-precision", precision, "--offload", "activations")
+    with on_pretend_cards():
+        assert_used(launch(model, tmp_path, variables, *options).ends_with(0), options)
+    ours, in_fp32 = Trained(tmp_path, model), Trained(one_process(model, **variables), model)
+    assert ours.losses == pytest.approx(in_fp32.losses, abs=0.03)
+    assert ours.distance_from(in_fp32) < 0.05

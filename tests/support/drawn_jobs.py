@@ -20,9 +20,11 @@ MODELS = (
 def open_jobs(draw, models=MODELS):
     """Nothing about how to train is pinned."""
     gpus = draw(st.sampled_from([1, 2, 8, 16]))
+    model = draw(st.sampled_from(models))
+    modes = ["full", "lora"] if model == "gpt-oss-20b" else ["full", "lora", "qlora"]  # it is stored as MXFP4
     return {
-        "model": draw(st.sampled_from(models)),
-        "mode": draw(st.sampled_from(["full", "lora", "qlora"])),
+        "model": model,
+        "mode": draw(st.sampled_from(modes)),
         "task": draw(st.sampled_from(["sft", "sft", "dpo", "reward"])),
         "trainer": draw(st.sampled_from(["transformers", "trl"])),
         "seq_len": draw(st.sampled_from([128, 1000, 4096, 16384])),

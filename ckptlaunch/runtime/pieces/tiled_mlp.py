@@ -1,6 +1,7 @@
 """Run each block's MLP on one piece of the sequence at a time, and again in backward."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +34,10 @@ def tile_mlps(model: nn.Module, tiles: int) -> int:
     """
     mlps = find_mlps(model)
     for mlp in mlps:
+        is_new = _TiledForward.of(mlp) is None
         _TiledForward.put_on(mlp).tiles = tiles
+        if is_new:
+            vars(mlp)["forward"] = partial(_call_tiled, mlp)
     return len(mlps)
 
 
@@ -69,6 +73,12 @@ def _calls_only_what_is_known(module: nn.Module, method: Any) -> bool:
         elif not (hasattr(module, name) or hasattr(getattr(module, "config", None), name)):
             return False
     return True
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_tiled(mlp: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """One function for all MLPs, outside any graph. Otherwise each block and each length would compile anew."""
+    return _TiledForward.put_on(mlp)(*args, **kwargs)
 
 
 class _TiledForward(ForwardStandIn):

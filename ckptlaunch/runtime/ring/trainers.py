@@ -14,8 +14,8 @@ from ckptlaunch.job.origin import Origin
 from ckptlaunch.runtime import split_obstacles
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.ranks_together import first_on_any_rank, has_peers
-from ckptlaunch.runtime.ring.batches import NO_LABEL, batch_obstacle, fingerprint, ready_for_the_ring
-from ckptlaunch.runtime.ring.obstacles import certain_obstacle
+from ckptlaunch.runtime.ring.ring_batches import NO_LABEL, batch_obstacle, fingerprint, ready_for_the_ring
+from ckptlaunch.runtime.ring.ring_obstacles import certain_obstacle
 from ckptlaunch.runtime.stand_ins import replaced_on
 from ckptlaunch.runtime.trainer_loss import TrainerLoss
 
