@@ -35,6 +35,7 @@ SAFE = {
     "rehearsal/containment/*": "the script's own files and downloads, and the kernel's settings",
     "runtime/collator_trial.py:*": "a fork's answer, to a pipe",
     "runtime/host_copies.py:*": "weights",
+    "runtime/sharded_checkpoints.py:_gather_on_disk": "weights",
     "runtime/shared_tensors.py:*": "weights",
     "runtime/whole_weights.py:*": "weights",
     "selftest/tiny_weights.py:write_model": "random weights",

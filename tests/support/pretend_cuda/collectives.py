@@ -1,6 +1,7 @@
 """NCCL, carried out by gloo. A group that has only NCCL refuses tensors on the host, as the real one does."""
 
 import inspect
+import os
 from datetime import timedelta
 
 import torch
@@ -37,6 +38,10 @@ def _over_gloo(make_group):
         asked = call.arguments["backend"]
         if asked == "fake":  # a rehearsal's
             return make_group(*args, **kwargs)
+        if os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1") != "1":  # attention runs its CPU kernel here
+            from ckptlaunch.runtime.ring.on_cpu import use_ring_attention_on_cpu
+
+            use_ring_attention_on_cpu()
         call.arguments |= {"backend": c10d.Backend("gloo"), "device_id": None, "backend_options": None}
         group, store = make_group(*call.args, **call.kwargs)
         if group in c10d._world.pg_map:

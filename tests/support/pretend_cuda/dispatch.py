@@ -43,6 +43,9 @@ class _Device(TorchDispatchMode):
                 result = op(*args, **kwargs)
         elif op is aten.addmm.dtype_out and is_card(place):
             result = _accumulate_product(*args, **kwargs)
+        elif op is aten.mm.dtype_out and is_card(place):  # likewise only CUDA's
+            left, right, dtype = args
+            result = torch.mm(left.to(dtype), right.to(dtype), **kwargs)
         else:
             result = op(*args, **kwargs)
         given = {id(storage) for _, storage in inputs}
