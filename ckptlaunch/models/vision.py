@@ -20,6 +20,9 @@ class TowerInput(NamedTuple):
 class Vision(NamedTuple):
     patch_pixels: int
     patches_per_token: int
+    pixel_bytes: int = (
+        12  # as the processor gives them: three fp32 colours, which Qwen's repeats for two frames
+    )
     tile_patches: int = 0  # of a tower that takes one size only; 0 for one that takes any
     cuts_tiles: bool = False  # a larger image is cut into tiles beside a shrunk copy, and not just shrunk
     needs_mask: bool = False  # an image's tokens see each other both ways, for which attention needs a mask
@@ -39,6 +42,11 @@ class Vision(NamedTuple):
         """The tokens that an image of this size takes in its sample."""
         sequences, patches = self.tower_input(pixels)
         return sequences * patches // self.patches_per_token
+
+    def input_bytes(self, pixels: int) -> int:
+        """What an image of this size takes in a batch."""
+        sequences, patches = self.tower_input(pixels)
+        return sequences * patches * self.patch_pixels * self.pixel_bytes
 
     def largest_pixels(self, images: int, seq_len: int) -> int:
         """The size to plan for where none is given: the processor's largest, as far as a sample has room for it."""

@@ -22,11 +22,13 @@ from ckptlaunch.weightless.images import images_for
 from ckptlaunch.weightless.known_parts import KnownParts, mlp_part, norm_part
 from ckptlaunch.weightless.recurrent_kernels import kernel_packages, use_kernels_of
 from ckptlaunch.weightless.unit_by_unit import Logs, UnitByUnit
-from ckptlaunch.weightless.unit_log import Recorder
+from ckptlaunch.weightless.unit_log import LongLogError, Recorder
 from ckptlaunch.weightless.weight_lists import WeightLists
 
 _BATCH = 2  # with one sequence, some copies would be views
 _LENGTH = 256  # a whole number of any kernel's chunks
+_LENGTH_OF_A_LOOP = 16
+_MOST_ENTRIES = 12 * _LENGTH  # in the log of a unit that does not loop over single tokens
 _MULTIPLES = (1, 2, 3)
 _USUAL_LOSSES = ("ForCausalLMLoss",)
 
@@ -41,7 +43,6 @@ class Architecture:
         others = [block for stack in find_stacks(self.model) for block in stack if block not in self._kinds]
         self._tower_kinds = kinds_of(others, _tower_layer_types(self.model, len(others)))
         self._images = images_for(self.model)
-        self._length = _shortest_length(self.model.config)
         self._refused_targets = self._lists.refused_targets()
 
         firsts = [*_firsts(self._kinds).values(), *_firsts(self._tower_kinds).values()]
@@ -119,14 +120,21 @@ class Architecture:
         if self._images is None or not self._tower_kinds:
             return None
         try:
-            self._logs(Setting(of_tower=True), multiples=[1])
+            self._logs(Setting(of_tower=True), multiples=[1], length=0)
         except Exception:  # any model's code can fail in any way on made-up images
             return None
         patches = self._images.batch * self._images.length
         return self._images.vision | {"patches_per_token": max(patches // self._image_tokens, 1)}
 
     def trace(self, setting: Setting) -> Trace:
-        passes = self._logs(setting, _MULTIPLES)
+        length = _shortest_length(self.model.config)
+        try:
+            passes = self._logs(
+                setting, _MULTIPLES, length, most_entries=None if setting.of_tower else _MOST_ENTRIES
+            )
+        except LongLogError:  # it loops over single tokens, and so has no chunks that a length must fill
+            length = min(length, _LENGTH_OF_A_LOOP)
+            passes = self._logs(setting, _MULTIPLES, length)
         first = passes[0]
         if any(logs.order != first.order for logs in passes):
             raise UnevenError
@@ -137,7 +145,7 @@ class Architecture:
         images = self._images if setting.of_tower else None
         return Trace(
             batch=images.batch if images else _BATCH,
-            length=images.length if images else self._length,
+            length=images.length if images else length,
             pools_batch=images.pools_batch if images else False,
             before=before,
             blocks={kind: condensed([logs.blocks[kind] for logs in passes]) for kind in first.blocks},
@@ -148,12 +156,14 @@ class Architecture:
             shared=[sum(logs.shared.values()) for logs in passes],
         )
 
-    def _logs(self, setting: Setting, multiples: Sequence[int]) -> list[Logs]:
+    def _logs(
+        self, setting: Setting, multiples: Sequence[int], length: int, most_entries: int | None = None
+    ) -> list[Logs]:
+        """`length` is the shortest of the text. `most_entries` limits each unit's forward at that length."""
         recorder = Recorder()
         parts = KnownParts(recorder, self._lists, self._known, setting)
         kinds = self._tower_kinds if setting.of_tower else self._kinds
         in_blocks = {module for block in kinds for module in block.modules()}
-        run = self._run_tower if setting.of_tower else self._run_language_model
         passes = []
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._hollow_weights(setting))
@@ -169,10 +179,14 @@ class Architecture:
                 {weight: None for module in outside for weight in module.parameters(recurse=False)}
             )
             for multiple in multiples:
-                parts.length = self._length * multiple
+                parts.length = length * multiple
+                recorder.most_entries = most_entries if multiple == 1 else None
                 units = UnitByUnit(recorder, parts, kinds, weights)
                 with units.installed():
-                    run(recorder, units, multiple)
+                    if setting.of_tower:
+                        self._run_tower(recorder, units, multiple)
+                    else:
+                        self._run_language_model(recorder, units, parts.length)
                 passes.append(units.logs)
         if not setting.of_tower:
             self._has_own_attention = parts.has_own_attention
@@ -192,8 +206,8 @@ class Architecture:
             for tensors, name, meta in self._built:
                 tensors[name] = meta
 
-    def _run_language_model(self, recorder: Recorder, units: UnitByUnit, multiple: int) -> None:
-        ids = torch.ones(_BATCH, self._length * multiple, dtype=torch.long)
+    def _run_language_model(self, recorder: Recorder, units: UnitByUnit, length: int) -> None:
+        ids = torch.ones(_BATCH, length, dtype=torch.long)
         mask = torch.ones_like(ids)
         mask[-1, -1] = 0  # some layers blank the padding out, which takes a copy
         labels = {} if "Classification" in type(self.model).__name__ else {"labels": ids.clone()}
@@ -217,7 +231,6 @@ class Architecture:
         assert self._images is not None
         inputs = self._images.inputs(multiple)
         recorder.start()
-        inputs["pixel_values"] = inputs["pixel_values"].clone()  # so that the first unit counts them
         result = self.model.get_image_features(**inputs, return_dict=True)
         features = torch.cat([each.flatten(end_dim=-2) for each in tree_leaves(result.pooler_output)])
         del result

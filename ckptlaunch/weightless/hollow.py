@@ -107,6 +107,7 @@ class HollowMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.reading_data = True  # the script's set-up and its data loader, as against its training steps
+        self.collating = False  # the data loader alone
         self._layouts: dict[Any, Any] = {}  # layers are alike, so most operations have been seen before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

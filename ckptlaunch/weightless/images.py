@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ckptlaunch.spec.widths import SINGLE
 from ckptlaunch.weightless.hollow import hollow
 
 _COLOURS = 3
@@ -35,7 +36,7 @@ def images_for(model: Any) -> Images | None:
     arguments = inspect.signature(model.get_image_features).parameters
     if "image_grid_thw" in arguments:
         return _flat_grid(config, patch)
-    if "image_position_ids" in arguments:
+    if "image_position_ids" in arguments and hasattr(config, "pooling_kernel_size"):
         return _placed_patches(model.config, patch)
     if getattr(config, "model_type", None) == "pixtral":
         return _joined_pictures(model.config, patch)
@@ -60,7 +61,8 @@ def _flat_grid(config: Any, patch: int) -> Images:
             "image_grid_thw": torch.tensor([[1, side, side * n]] * 2),
         }
 
-    return Images(inputs, batch=2, length=side * side, pools_batch=False, vision={"patch_pixels": patch**2})
+    vision = {"patch_pixels": patch**2, "pixel_bytes": values // patch**2 * SINGLE}
+    return Images(inputs, batch=2, length=side * side, pools_batch=False, vision=vision)
 
 
 def _placed_patches(whole: Any, patch: int) -> Images:

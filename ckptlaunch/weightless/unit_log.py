@@ -63,12 +63,17 @@ class Log:
     backward: Pass = field(default_factory=Pass)
 
 
+class LongLogError(Exception):
+    """A unit's forward has passed the recorder's `most_entries`."""
+
+
 class Recorder(TorchDispatchMode):
     """Records one unit at a time, from `start` to `finish`."""
 
     def __init__(self) -> None:
         super().__init__()
         self.log = Log()
+        self.most_entries: int | None = None
         self._pass: Pass | None = None
         self._ids: dict[int, int] = {}  # of the unit's live storages, by their address
         self._next_id = itertools.count()
@@ -168,6 +173,8 @@ class Recorder(TorchDispatchMode):
         return double
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.most_entries and len(self.log.forward.entries) > self.most_entries:
+            raise LongLogError
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if self._pass is not None and not is_view(func):

@@ -126,6 +126,8 @@ def shrunk(name, layers=4):
         text["layer_types"] = list(dict.fromkeys(text["layer_types"])) * (layers // 2)
     elif "hybrid_override_pattern" in text:
         text["hybrid_override_pattern"] = "ME*E"
+    if "ple_layer_ids" in text:
+        text["ple_layer_ids"] = [1]  # which must be a linear-attention layer
     if tower := config.get("vision_config"):
         tower["depth" if "depth" in tower else "num_hidden_layers"] = 2
         tower |= {key: [1] for key in ("deepstack_visual_indexes", "fullatt_block_indexes") if tower.get(key)}

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptlaunch.models.families.gpt_like import GPT_FAMILIES
 from ckptlaunch.models.families.llama_variants import LLAMA_FAMILIES
-from ckptlaunch.models.families.vision import VISION_FAMILIES
+from ckptlaunch.models.families.with_towers import VISION_FAMILIES
 from ckptlaunch.models.shape import ModelShape
 
 FAMILIES = LLAMA_FAMILIES | GPT_FAMILIES | VISION_FAMILIES  # by `model_type`

@@ -108,12 +108,12 @@ class Batches:
 
         @patching.around("torch.utils.data.dataloader:_SingleProcessDataLoaderIter._next_data")
         def fetch_real_data(fetch: Any, iterator: Any) -> Any:
-            before = self.mode.reading_data
-            self.mode.reading_data = True
+            before = self.mode.reading_data, self.mode.collating
+            self.mode.reading_data = self.mode.collating = True
             try:
                 return fetch(iterator)
             finally:
-                self.mode.reading_data = before
+                self.mode.reading_data, self.mode.collating = before
 
     def _endless(self, iterate: Any, loader: Any) -> Iterator[Any]:
         """Starts a training loader again and again, so that a short one lasts until the steps are traced."""

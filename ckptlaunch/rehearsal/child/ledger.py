@@ -67,6 +67,16 @@ class Ledger(Meter):
             self.phase = "loss"
         self._note_running_module()
 
+    def watched(self, module: nn.Module, output: Any) -> Any:
+        """A module's output. The last block's says when backward reaches it, before FSDP gathers that block."""
+        first = output[0] if isinstance(output, tuple) and output else output
+        is_last_block = self._blocks and self._names.get(id(module)) == self._blocks[-1]
+        if not is_last_block or not isinstance(first, torch.Tensor) or not first.requires_grad:
+            return output
+        view = first.view_as(first)
+        view.register_hook(lambda _: setattr(self, "phase", "backward"))
+        return view if first is output else (view, *output[1:])
+
     def _note_running_module(self) -> None:
         self._first_nodes.append(torch._C._autograd._get_sequence_nr())
         self._node_modules.append(self._innermost_module())
@@ -107,7 +117,7 @@ class Ledger(Meter):
     def track(self, tensors: Iterable[Any], operation: Any = "existing") -> None:
         if operation == "existing":
             super().track(tensors, operation)
-        elif not is_view(operation):
+        elif not is_view(operation) and not self.mode.collating:  # the formula counts batches of images
             if self.mode.reading_data:  # real tensors are the data set, which stays on the host
                 tensors = [t for t in tensors if not isinstance(t, torch.Tensor) or is_hollow(t)]
             super().track(tensors, operation)

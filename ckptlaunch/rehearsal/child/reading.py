@@ -16,6 +16,7 @@ from ckptlaunch.job.tasks import (
 )
 from ckptlaunch.libraries.live_arguments import read_live_arguments, trainer_kind
 from ckptlaunch.libraries.understanding import unknown_in_live_objects
+from ckptlaunch.models.vision import is_in_tower
 from ckptlaunch.rehearsal.child.batch_images import ImageLoad, heaviest
 from ckptlaunch.rehearsal.child.batches import Survey
 from ckptlaunch.rehearsal.child.hollow_models import Loaded
@@ -49,6 +50,8 @@ class Reading:
         members = {id(module) for module in trained.modules()}
         own = next((one for one in loaded if id(one.model()) in members), None)
         keys = observe.model_keys(inner)
+        if tower := [weight for path, weight in inner.named_parameters() if is_in_tower(path)]:
+            keys["train_vision"] = any(weight.requires_grad for weight in tower)
         self.ran |= keys
         adapters = next(iter(getattr(inner, "peft_config", {}).values()), None)
         if adapters and "lora_rank" in keys:

@@ -154,7 +154,7 @@ class Session:
         logits = getattr(output, "logits", output)
         if ids is not None and isinstance(logits, torch.Tensor) and logits.ndim > 2:
             self._logits = weakref.ref(logits.untyped_storage())
-        return output
+        return self.ledger.watched(module, output)
 
     def _ids_trained_on(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
         """Returns the token ids of a call that begins a training pass, and None for any other call."""

@@ -1,4 +1,4 @@
-"""Trains the model in ./model with the class that its config names: `any_family.py MODE LENGTH [IMAGES SIDE]`.
+"""Trains the model in ./model: `any_family.py MODE LENGTH [IMAGES SIDE]`.
 
 Each sample has up to IMAGES square images of SIDE patches a side, laid out as the model's processor would.
 """
@@ -16,7 +16,9 @@ config = transformers.AutoConfig.from_pretrained("model")
 quantised = (
     {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)} if mode == "qlora" else {}
 )
-model = getattr(transformers, config.architectures[0]).from_pretrained("model", **quantised)
+has_tower = hasattr(config, "vision_config")
+auto_class = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+model = auto_class.from_pretrained("model", **quantised)
 if mode != "full":
     names = {
         name.rpartition(".")[2] for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)
