@@ -25,7 +25,7 @@ from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.search import TIE_MARGIN
 from ckptlaunch.render.plan_files import render_files
 from ckptlaunch.spec.job_keys import keys_of
-from ckptlaunch.spec.layout import SEARCHED_KEYS
+from ckptlaunch.spec.layout import SEARCHED_KEYS, SWITCHED_OFF
 
 _FORMAT = 1
 _STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
@@ -191,7 +191,7 @@ def _setup(plan: Plan) -> str:
     choices = (
         f"{key.replace('activation_', '').replace('_', ' ')} {spelled(values[key])}"
         for key in SEARCHED_KEYS
-        if values[key] and key != "dtype"
+        if values[key] and key != "dtype" and values[key] != SWITCHED_OFF.get(key)
     )
     return ", ".join(choice.replace(" ", NO_BREAK) for choice in choices)
 

@@ -140,13 +140,15 @@ def _headline(screen: Screen, plan: Plan) -> None:
 
 def _choices(screen: Screen, plan: Plan) -> None:
     """Shows a line for each choice: its key, its value and the reason."""
+    labels = {key: _LABELS.get(key, key.replace("_", " ")) for key in plan.reasons}
+    width = max(_LABEL_WIDTH, *(len(label) + 1 for label in labels.values()))
     for key, why in plan.reasons.items():
-        label = _LABELS.get(key, key.replace("_", " ")).ljust(_LABEL_WIDTH)
+        label = labels[key].ljust(width)
         value = spelled(getattr(plan.job, key)).replace(",", ", ")
         if key == "activation_checkpointing" and value.isdigit() and plan.shape:
             value += f" of {plan.shape.layers}"
         value = value.ljust(_VALUE_WIDTH) if len(value) < _VALUE_WIDTH else f"{value}: "
-        screen.line(label, (value, "bold"), why, indent=_INDENT, hang=_INDENT + _LABEL_WIDTH + _VALUE_WIDTH)
+        screen.line(label, (value, "bold"), why, indent=_INDENT, hang=_INDENT + width + _VALUE_WIDTH)
 
 
 def _memory(screen: Screen, memory: Memory) -> None:

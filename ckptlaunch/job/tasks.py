@@ -30,6 +30,11 @@ class Task:
         return task_named, (self.name,)  # a copy must be the table's own row, as rows compare by identity
 
     @property
+    def is_next_token_loss(self) -> bool:
+        """Whether the loss is the model's own: a sum over tokens, which may be taken in any pieces."""
+        return self.has_fused_loss and not self.has_reference
+
+    @property
     def needs_teacher(self) -> bool:
         return self.objective is Objective.DIVERGENCE
 

@@ -12,6 +12,7 @@ from ckptlaunch.job.choices import TrainerKind
 from ckptlaunch.job.tasks import CLASSIFICATION, TASK_OF_TRL_TRAINER, Task, is_classifier_class
 from ckptlaunch.job.values import word
 from ckptlaunch.libraries.loop_hazards import Hazard, hazards_in
+from ckptlaunch.libraries.objections import Objection, objections_in
 from ckptlaunch.libraries.own_parallelism import OwnParallelism, read_own_parallelism
 from ckptlaunch.libraries.script_arguments import ArgumentsFile, is_one_file, parse_flags, read_arguments_file
 from ckptlaunch.libraries.script_outline import Outline
@@ -51,6 +52,8 @@ class Script:
     computes_batch: bool  # its batch size or accumulation is among them
     trainer_keywords: frozenset[str]  # those that it passes to a trainer
     own_trainers: tuple[str, ...]  # the classes that it derives from one
+    trainer_methods: frozenset[str]  # those of a trainer's step that it replaces
+    padding_sides: frozenset[str | None]  # that it gives to a tokenizer; None where only a run shows it
     peft_configs: tuple[str, ...]  # those that it uses
 
     @property
@@ -70,6 +73,10 @@ class Script:
     def hazards(self) -> tuple[Hazard, ...]:
         """Taking it for a hand-written Accelerator loop, the lines that may not survive sharding."""
         return tuple(hazards_in(Outline(self.file)))
+
+    @cached_property
+    def objections(self) -> tuple[Objection, ...]:
+        return tuple(objections_in(self))
 
     @property
     def _library_trainer(self) -> TrainerKind | None:
@@ -160,6 +167,8 @@ def read_script(words: Sequence[str]) -> Script:
         computes_batch=_computes_batch(syntax),
         trainer_keywords=frozenset(syntax.trainer_keywords),
         own_trainers=tuple(syntax.own_trainers),
+        trainer_methods=frozenset(syntax.trainer_methods),
+        padding_sides=frozenset(syntax.padding_sides),
         peft_configs=tuple(
             sorted(name for name in syntax.from_peft & syntax.names if name.endswith("Config"))
         ),

@@ -16,7 +16,10 @@ from ckptlaunch.common.documents import read_bytes
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER
 
+STEP_METHODS = ("compute_loss", "training_step", "prediction_step")  # of a trainer
+
 _MOST_TOKENS = 200_000
+_PADDING_SIDE = "padding_side"
 _TRL_CONFIGS = {trainer.replace("Trainer", "Config") for trainer in TASK_OF_TRL_TRAINER}
 _TAKE_SETTINGS = {"TrainingArguments", "Seq2SeqTrainingArguments", "Accelerator", *_TRL_CONFIGS}
 
@@ -43,6 +46,8 @@ class Syntax:
     loading_calls: list[Call] = field(default_factory=list)
     trainer_keywords: set[str] = field(default_factory=set)
     own_trainers: list[str] = field(default_factory=list)
+    trainer_methods: set[str] = field(default_factory=set)
+    padding_sides: set[str | None] = field(default_factory=set)
     from_peft: set[str] = field(default_factory=set)
 
     def read(self, node: ast.AST) -> None:
@@ -58,6 +63,21 @@ class Syntax:
             self._read_call(node)
         elif isinstance(node, ast.ClassDef):
             self._read_class(node)
+        elif isinstance(node, ast.Assign):
+            self._read_assignment(node)
+        elif isinstance(node, ast.keyword) and node.arg == _PADDING_SIDE:
+            self._read_padding_side(node.value)
+
+    def _read_assignment(self, assignment: ast.Assign) -> None:
+        for target in assignment.targets:
+            if name_of(target) == _PADDING_SIDE:
+                self._read_padding_side(assignment.value)
+            elif isinstance(target, ast.Attribute) and target.attr in STEP_METHODS:
+                self.trainer_methods.add(target.attr)
+
+    def _read_padding_side(self, node: ast.expr) -> None:
+        side = _value(node)
+        self.padding_sides.add(side if isinstance(side, str) else None)
 
     def _read_call(self, call: ast.Call) -> None:
         called = name_of(call.func)
@@ -90,6 +110,9 @@ class Syntax:
     def _read_class(self, definition: ast.ClassDef) -> None:
         if any(ast.unparse(base).endswith("Trainer") for base in definition.bases):
             self.own_trainers.append(definition.name)
+        # A mixin gives a trainer its methods without deriving from one.
+        methods = (line.name for line in definition.body if isinstance(line, ast.FunctionDef))
+        self.trainer_methods.update(name for name in methods if name in STEP_METHODS)
         if not any("dataclass" in ast.unparse(decorator) for decorator in definition.decorator_list):
             return
         for line in definition.body:

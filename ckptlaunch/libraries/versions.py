@@ -38,6 +38,7 @@ _SINCE = {
     "bigcode_drops_cache": ("transformers", "4.56"),  # before, it kept its KV cache while training
     "fused_experts": ("transformers", "5.0"),  # one 3-D tensor, which bitsandbytes leaves alone
     "non_reentrant_by_default": ("transformers", "5.0"),
+    "chunked_loss_by_run": ("transformers", OLDEST["transformers"]),  # before, a fused loss is Liger's
     "auto_classes_pass_dtype_on": ("transformers", "5.12"),
     "checkpoint_every_n_layers": ("transformers", "5.16"),
     "checkpoint_offload": ("transformers", "5.17"),

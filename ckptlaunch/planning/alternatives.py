@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ckptlaunch.common.units import gib, percent
 from ckptlaunch.planning.defeats import Defeat, defeat_of
-from ckptlaunch.planning.layouts import with_micro_batch
+from ckptlaunch.planning.layouts import micro_batches, with_micro_batch
 from ckptlaunch.planning.search import Candidate, Search, fewest_layers
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import differing_keys
@@ -35,7 +35,8 @@ def alternatives(search: Search, chosen: Candidate) -> Iterator[Alternative]:
 
 def with_next_micro_batch(search: Search, chosen: Spec) -> Candidate | None:
     """The chosen layout at the next larger micro-batch, if the search may take one."""
-    larger = next((size for size in search.micro_batches if size > chosen.layout.micro_batch), None)
+    sizes = micro_batches(chosen, search.pins)
+    larger = next((size for size in sizes if size > chosen.layout.micro_batch), None)
     if larger is None:
         return None
     syncs = with_micro_batch(chosen, search.pins, larger)
@@ -81,6 +82,8 @@ def _why_it_lost(other: Candidate, chosen: Candidate, layers: int) -> str:
         Defeat.HOST: host_need,
         Defeat.GPU_HEADROOM: f"under {headroom} headroom",
         Defeat.HOST_HEADROOM: fills_the_host,
+        Defeat.CONTEXT: "needs context parallelism",
+        Defeat.TILES: "needs tiled MLPs",
         Defeat.SPEED: f"more {max(extra, key=extra.__getitem__)} time",
         Defeat.SIMPLICITY: "as fast, but less simple",
         Defeat.MEMORY: "as fast, but less headroom",

@@ -2,7 +2,8 @@
 
 from enum import Enum, auto
 
-from ckptlaunch.planning.search import TIE_MARGIN, Candidate, complexity, standing
+from ckptlaunch.planning.search import TIE_MARGIN, Candidate, complexity
+from ckptlaunch.planning.standing import standing
 
 
 class Defeat(Enum):
@@ -12,6 +13,8 @@ class Defeat(Enum):
     HOST = auto()
     GPU_HEADROOM = auto()  # it fits, but without the headroom that the chosen one leaves
     HOST_HEADROOM = auto()
+    CONTEXT = auto()  # it has room only with context parallelism, which the chosen one does without
+    TILES = auto()
     SPEED = auto()
     SIMPLICITY = auto()
     MEMORY = auto()
@@ -25,9 +28,13 @@ def defeat_of(other: Candidate, chosen: Candidate, layers: int) -> Defeat:
         return Defeat.HOST if memory.fits_gpu else Defeat.GPU
     if standing(memory) > standing(chosen.memory):
         return Defeat.HOST_HEADROOM if memory.has_room_on_gpu else Defeat.GPU_HEADROOM
+    own, others = complexity(chosen.spec, layers), complexity(other.spec, layers)
+    if own.context_parallel == 1 and others.context_parallel > 1:
+        return Defeat.CONTEXT
+    if others.is_tiled and not own.is_tiled:
+        return Defeat.TILES
     if other.speed.step_seconds > chosen.speed.step_seconds * TIE_MARGIN:
         return Defeat.SPEED
-    own, others = complexity(chosen.spec, layers), complexity(other.spec, layers)
     if others > own:
         return Defeat.SIMPLICITY
     if others == own and memory.required_bytes > chosen.memory.required_bytes:

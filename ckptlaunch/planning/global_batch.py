@@ -13,6 +13,26 @@ if TYPE_CHECKING:
     from ckptlaunch.planning.script_layers import ScriptBatch
 
 _LEAST_DEFAULT = 32
+# With fewer tokens for each GPU, a batch that is smaller than the number of GPUs is taken for a mistake.
+_LONG_SHARE = 4096
+
+
+def widest_mesh(draft: Draft) -> Mesh:
+    """The ranks, with as few of them sharing each sequence as the job allows."""
+    gpus = draft["gpus"]
+    context = draft["context_parallel"] or _context_that_the_batch_needs(draft)
+    if gpus % context:
+        raise InputError(f"context_parallel ({context}) must divide gpus ({gpus}). Change one of them.")
+    return Mesh.over(gpus, context=context)
+
+
+def _context_that_the_batch_needs(draft: Draft) -> int:
+    """A few long samples can occupy more GPUs than there are samples, if the GPUs share them."""
+    gpus, total = draft["gpus"], draft["global_batch"]
+    if total is None or total >= gpus or gpus % total or draft.origins["global_batch"].is_ours:
+        return 1
+    context: int = gpus // total
+    return context if draft["seq_len"] // context >= _LONG_SHARE else 1
 
 
 def fill_global_batch(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch | None") -> None:
@@ -34,8 +54,9 @@ def fill_global_batch(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch | Non
         )
     nearest = _nearest_possible(total, step, split_is_pinned=split_is_pinned)
     if total != nearest:
+        sharing = f" ÷ context_parallel ({mesh.context})" if mesh.context > 1 else ""
         raise InputError(
-            f"global_batch ({total}) must equal gpus ({mesh.data_parallel}) × micro_batch ({micro_batch or 'any'}) × "
+            f"global_batch ({total}) must equal gpus ({mesh.ranks}){sharing} × micro_batch ({micro_batch or 'any'}) × "
             f"grad_accum ({grad_accum or 'any'}). Use --global-batch {nearest}, or change the others."
         )
 
@@ -57,13 +78,16 @@ def _drop_stored_default(draft: Draft, step: int, *, split_is_pinned: bool) -> i
 
 
 def _weigh_against_script(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch") -> None:
-    own = script_batch.samples_per_rank * mesh.data_parallel
+    # Sharing sequences is our doing, and keeps the batch that the script has without it.
+    is_its_own = draft.origins.get("context_parallel") is Origin.SCRIPT
+    ranks = mesh.data_parallel if is_its_own else mesh.ranks
+    own = script_batch.samples_per_rank * ranks
     is_explicit = script_batch.origin is Origin.SCRIPT
     given, given_by = draft["global_batch"], draft.origins.get("global_batch")
     if given_by is None or (is_explicit and given_by.yields_to_script):
         draft.set("global_batch", own, script_batch.origin)
     elif given != own and is_explicit and given_by is Origin.JOB_FILE:
-        made_of = f"{script_batch.samples_per_rank} a rank × {mesh.data_parallel}"
+        made_of = f"{script_batch.samples_per_rank} a rank × {ranks}"
         raise contradiction("global_batch", given, f"{own} ({made_of})")
     elif given != own:
         draft.notes.append(f"global_batch: {own} → {given}")

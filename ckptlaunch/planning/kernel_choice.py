@@ -12,21 +12,21 @@ from ckptlaunch.libraries import versions
 from ckptlaunch.libraries.variables import hub_kernels_turned_off_by
 from ckptlaunch.planning.draft import Draft
 from ckptlaunch.spec import Spec
+from ckptlaunch.spec.training import takes_chunked_loss
 
 UNUSABLE_HERE = "hub kernels cannot be used here"
 
 
 def fill_kernels_and_loss(draft: Draft, gpu: Gpu) -> None:
+    """Leaves the loss open where the trainer's own is plain, since the search may then fuse it."""
+    task = task_named(draft["task"])
     trl_fuses = draft["trainer"] == "trl" and versions.has("trl_fused_head", draft["versions"])
-    can_fuse = trl_fuses or draft["kernels"] == "liger"
-    draft.default("loss", "fused" if can_fuse and task_named(draft["task"]).has_fused_loss else "plain")
+    if task.has_fused_loss and (trl_fuses or draft["kernels"] == "liger"):
+        draft.default("loss", "fused")
+    is_ligers = draft["loss"] == "fused" and draft.origins["loss"].is_scripts_own
+    run_fuses = takes_chunked_loss(draft["trainer"], task, draft["versions"]) and not is_ligers
     # A hand-written loop may take a fused loss from anywhere.
-    is_torchs = (
-        draft["kernels"] is not None
-        and draft.origins["loss"].is_demand
-        and versions.has("linear_cross_entropy", draft["versions"])
-    )
-    if draft["loss"] == "fused" and not (trl_fuses or is_torchs) and draft["trainer"] != "custom":
+    if draft["loss"] == "fused" and not (trl_fuses or run_fuses or draft["trainer"] == "custom"):
         _pair_ligers_loss_with_its_layers(draft)
 
     why_not_hub = _why_not_hub(draft, gpu)

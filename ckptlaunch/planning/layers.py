@@ -54,7 +54,7 @@ def _outdated_by(stronger: Mapping[str, Any], weaker: Mapping[str, Any]) -> set[
     replaced = {key for key, value in stronger.items() if key in weaker and weaker[key] != value}
     outdated = {other for key in replaced for other in _OUTDATES.get(key, ())}
     # One term of global_batch = gpus × micro_batch × grad_accum must give way to a new value of another.
-    if "global_batch" in weaker and replaced & {"gpus", "global_batch", "micro_batch"}:
+    if "global_batch" in weaker and replaced & {"gpus", "context_parallel", "global_batch", "micro_batch"}:
         outdated.add("grad_accum")
     if "micro_batch" in weaker and "grad_accum" in replaced:
         outdated.add("global_batch")

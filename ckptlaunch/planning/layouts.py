@@ -80,10 +80,6 @@ def _needs_fp32_weights(placed: Spec, shape: ModelShape | None) -> bool:
 
 def _strategies(spec: Spec, pins: Pins) -> list[Strategy]:
     strategies = [strategy for strategy in STRATEGIES.values() if _is_useful(strategy, spec)]
-    if spec.layout.context_parallel > 1:
-        strategies = [
-            strategy for strategy in strategies if strategy.uses_fsdp and not strategy.shards_within_node
-        ]
     if pins.strategy:
         strategies = [pins.strategy]
     elif pins.backend:
@@ -137,3 +133,8 @@ def can_sync_each_pass(spec: Spec) -> bool:
     if spec.layout.overwrites_synced_gradients:
         return False
     return spec.layout.strategy.uses_fsdp and not spec.training.is_own_loop
+
+
+def can_shard_checkpoints(spec: Spec) -> bool:
+    """Whether it is ours to have each rank save its own part. A hand-written loop saves in its own way."""
+    return spec.layout.uses_fsdp2 and not spec.training.is_own_loop

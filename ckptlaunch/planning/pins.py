@@ -1,11 +1,12 @@
 """The choices that the user has made, which the search must keep."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ckptlaunch.common.errors import InputError, did_you_mean
 from ckptlaunch.estimate.recipe import adapter_placement
-from ckptlaunch.job.choices import Checkpointing, Dtype, Offload
+from ckptlaunch.job.choices import CheckpointFormat, Checkpointing, Dtype, Loss, Offload
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.job.strategies import Backend, Strategy
 from ckptlaunch.models.shape import ModelShape
@@ -28,10 +29,14 @@ class Pins:
     sync_each_batch: bool | None = None
     dtype: Dtype | None = None
     master_weights: bool | None = None
+    loss: Loss | None = None
+    mlp_tiles: int | None = None
+    context_parallel: int | None = None
+    checkpoint_format: CheckpointFormat | None = None
 
-    hazards: tuple[
-        "Hazard", ...
-    ] = ()  # no job key: the lines of a hand-written loop that limit its strategies
+    # These two are no job keys.
+    ruled_out: Mapping[str, str] = field(default_factory=dict)  # keys to leave switched off, with the reason
+    hazards: tuple["Hazard", ...] = ()  # the lines of a hand-written loop that limit its strategies
 
     @property
     def pins_the_split(self) -> bool:
@@ -48,6 +53,10 @@ class Pins:
 
     def has(self, key: str) -> bool:
         return getattr(self, key, None) is not None
+
+    def leaves_open(self, key: str) -> bool:
+        """Whether the search may switch on a reformulation, or sharded checkpoints."""
+        return not (self.has(key) or key in self.ruled_out or self.pins_everything)
 
 
 def refuse_contradictions(spec: Spec, pins: Pins, shape: ModelShape | None) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,6 +60,7 @@ class Plan:
     warnings: tuple[str, ...] = ()
     not_understood: tuple[str, ...] = ()  # flags, keys and classes that may move memory, and are not counted
     kept_for_care: tuple[str, ...] = ()  # the choices that are the script's own only because of those
+    ruled_out: Mapping[str, str] = field(default_factory=dict)  # keys that are not ours to switch on, and why
     alternatives: tuple[Alternative, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
 

@@ -25,6 +25,12 @@ from ckptlaunch.planning.pins import Pins, refuse_contradictions
 from ckptlaunch.planning.plan import Estimate, Plan
 from ckptlaunch.planning.qlora import AS_LORA, poor_saving_warning
 from ckptlaunch.planning.reasons import reasons
+from ckptlaunch.planning.reformulations import (
+    objects_to_stored_choices,
+    overruled_objections,
+    refuse_what_the_script_forbids,
+    wider_contexts,
+)
 from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.resolution import Resolution, resolve
 from ckptlaunch.planning.rules.cautions import CAUTIONS
@@ -46,6 +52,8 @@ def make_plan(job: Job) -> Plan:
 
 def plan_request(request: Request, *, without_gpus: str = ASSUMED_GPU) -> Plan:
     """Plans a request. `without_gpus` is the GPU type to assume if the job and this machine have none."""
+    if objects_to_stored_choices(request):
+        return _plan(_reopened(request), without_gpus)
     if not (request.changed_in_stored_plan and planners_choices(request.stored)):
         return _plan(request, without_gpus)
     # A stored plan's choices stay pins unless the change contradicts them, or gives them other tensors to fit.
@@ -83,6 +91,7 @@ def plan_without_estimate(request: Request, why: str, *, without_gpus: str = ASS
     """Plans a job whose model cannot be estimated: its pinned strategy, with nothing else switched on."""
     resolution = resolve(request, None, without_gpus=without_gpus)
     refuse_contradictions(resolution.spec, resolution.pins, None)
+    refuse_what_the_script_forbids(request, resolution.spec)
     spec = placements(resolution.spec, resolution.pins, None, request.excluded)[0]
     spec = with_micro_batch(spec, resolution.pins, spec.layout.micro_batch)[0]
     origins = resolution.origins_for(spec)
@@ -125,13 +134,19 @@ class _Planner:
                 *request.notes,
                 *resolution.notes,
                 *self._notes(spec, search.pins),
+                *_left_switched_off(chosen, resolution.pins),
             ),
             warnings=(
                 *_warnings(Case(spec, origins, self.shape, chosen.memory)),
                 *loop_warnings(spec, resolution.pins),
+                *(
+                    f"{choice} may not work: {each.what}."
+                    for choice, each in overruled_objections(request, spec)
+                ),
                 *poor_saving_warning(chosen, self.shapes, self._best_lora),
             ),
             not_understood=not_understood(request, spec),
+            ruled_out=resolution.pins.ruled_out,
             alternatives=tuple(alternatives(search, chosen)) if chosen.memory.fits else (),
             suggestions=self._suggestions(chosen),
         )
@@ -144,6 +159,7 @@ class _Planner:
             request, self.shape, without_gpus=self.without_gpus, find_devices=self.find_devices
         )
         refuse_contradictions(resolution.spec, resolution.pins, self.shape)
+        refuse_what_the_script_forbids(request, resolution.spec)
         return resolution
 
     def _search(self, resolution: Resolution) -> Search:
@@ -177,6 +193,13 @@ class _Planner:
             yield from (
                 f"{backend} was not considered: {why}." for backend, why in self.request.excluded.items()
             )
+
+
+def _left_switched_off(chosen: Candidate, pins: Pins) -> Iterator[str]:
+    """Says why a job that is short of room on its cards does not share its sequences between them."""
+    why = pins.ruled_out.get("context_parallel")
+    if why and wider_contexts(chosen.spec) and not chosen.memory.has_room_on_gpu:
+        yield f"Context parallelism was not considered: {why}."
 
 
 def _named_model(values: Mapping[str, Any]) -> ModelShape:

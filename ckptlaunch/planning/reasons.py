@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ckptlaunch.common.units import gib, percent
+from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.job.choices import Offload
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import spelled
@@ -16,6 +17,7 @@ from ckptlaunch.planning.resolution import Resolution
 from ckptlaunch.planning.rules.obstacles import obstacle
 from ckptlaunch.planning.search import Candidate, Search
 from ckptlaunch.spec import Spec
+from ckptlaunch.spec.layout import SWITCHED_OFF
 
 _NO_HEADROOM_FROM_IT = "it would not bring the headroom back"
 _LEAST_GAIN_SHOWN = 0.001
@@ -34,7 +36,18 @@ def reasons(resolution: Resolution, spec: Spec, search: Search | None) -> dict[s
         "offload": explainer.offload,
         "sync_each_batch": explainer.sync,
         "dtype": explainer.dtype,
+        "loss": explainer.loss,
+        "mlp_tiles": explainer.tiles,
+        "context_parallel": explainer.context,
+        "checkpoint_format": explainer.checkpoint_format,
     }
+    for key in ("mlp_tiles", "context_parallel", "checkpoint_format"):
+        if getattr(spec.layout, key) == SWITCHED_OFF[key]:
+            del explanations[key]
+    if not spec.training.task.has_fused_loss and not pins.has("loss"):
+        del explanations["loss"]
+    elif not pins.leaves_open("loss"):
+        explanations["loss"] = lambda: pins.ruled_out.get("loss", "the trainer's own")
     if not (spec.layout.uses_fsdp1 and resolution.origins["fsdp_version"] is Origin.DEFAULT):
         del explanations["fsdp_version"]
     if not (spec.layout.strategy.uses_fsdp and spec.grad_accum > 1):
@@ -47,6 +60,8 @@ def reasons(resolution: Resolution, spec: Spec, search: Search | None) -> dict[s
     lines = {
         key: _set_by(resolution, key) if pins.has(key) else explain() for key, explain in explanations.items()
     }
+    if resolution.origins.get("loss") is Origin.DEFAULT:
+        lines["loss"] = "TRL's own" if spec.fused_loss == "trl" else "it comes with Liger's kernels"
     if of_kernels := kernels_reason(spec, resolution.origins, _set_by(resolution, "kernels")):
         lines["kernels"] = of_kernels
     return lines
@@ -88,6 +103,18 @@ class _Uncompared:
 
     def offload(self) -> str:
         return self.fallback
+
+    def loss(self) -> str:
+        return self.fallback
+
+    def tiles(self) -> str:
+        return self.fallback
+
+    def context(self) -> str:
+        return self.fallback
+
+    def checkpoint_format(self) -> str:
+        return "the host cannot gather a whole one"
 
     def fsdp_version(self) -> str:
         return f"{self.spec.training.optimizer} cannot step FSDP2's tensors"
@@ -179,8 +206,28 @@ class _Compared(_Uncompared):
                 return f"reducing {when}, this {self._would(self.search.estimated(other))}"
         return super().sync()
 
-    def _at_best(self, placements: list[Spec]) -> str:
-        outcome = self._would(self.search.best(placements))
+    def loss(self) -> str:
+        if self.spec.layout.loss == "plain":
+            return f"fused, this {self._would_with(loss='fused')}"
+        return f"with whole logits the job {self._at_best(self.search.placements, loss='plain')}"
+
+    def tiles(self) -> str:
+        return f"without them this {self._would_with(mlp_tiles=1)}"
+
+    def context(self) -> str:
+        if self.resolution.spec.layout.context_parallel > 1:
+            return "the global batch has fewer samples than there are GPUs"
+        return f"without it the job {self._at_best(self.search.placements, context_parallel=1)}"
+
+    def checkpoint_format(self) -> str:
+        whole = estimate_memory(self.spec.with_layout(checkpoint_format="full"), self.search.shapes)
+        return f"gathering a whole one would take {gib(whole.host_bytes)} of host memory"
+
+    def _would_with(self, **change: object) -> str:
+        return self._would(self.search.estimated(self.spec.with_layout(**change)))
+
+    def _at_best(self, placements: list[Spec], **held: object) -> str:
+        outcome = self._would(self.search.best(placements, **held))
         origin = self.resolution.origins.get("micro_batch")
         # For a script that is not understood, each micro-batch is searched by itself.
         return f"{outcome} at this micro-batch" if origin and not origin.is_demand else outcome
@@ -199,6 +246,8 @@ class _Compared(_Uncompared):
             Defeat.HOST: f"would {host_need}",
             Defeat.GPU_HEADROOM: f"would {need}, {too_little}",
             Defeat.HOST_HEADROOM: f"would {host_need}, {fills_the_host}",
+            Defeat.CONTEXT: "would need context parallelism",
+            Defeat.TILES: "would need tiled MLPs",
             Defeat.SPEED: f"would take {percent(seconds / own_seconds - 1)} longer",
             Defeat.SIMPLICITY: f"would {as_fast}, and less simple",
             Defeat.MEMORY: f"would {as_fast}, and {need}",

@@ -38,6 +38,7 @@ class Request:
     shape: ModelShape | None = None  # of the model, where it is known without looking it up
     notes: tuple[str, ...] = ()
     excluded: Mapping[Backend, str] = field(default_factory=dict)  # each with the reason
+    ruled_out: Mapping[str, str] = field(default_factory=dict)  # keys to leave switched off, likewise
     for_cluster: bool = False  # this machine is only the login node
     stored_is_final: bool = False  # its values and origins hold as they stand, whatever the script says
     reopens_choices: bool = False  # what the search chose for the stored plan is chosen again

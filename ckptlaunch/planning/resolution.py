@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptlaunch.common.errors import InputError
 from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.hardware.visible_gpus import visible_devices
@@ -14,14 +13,17 @@ from ckptlaunch.job.schema import KEYS
 from ckptlaunch.job.strategies import Backend, strategy_named, unsharded_strategy
 from ckptlaunch.job.withholding import refuse_unstorable_secrets
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.doubts import not_understood
 from ckptlaunch.planning.draft import Draft
-from ckptlaunch.planning.global_batch import fill_global_batch
+from ckptlaunch.planning.global_batch import fill_global_batch, widest_mesh
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU, FindDevices, fill_machine
 from ckptlaunch.planning.pins import Pins
+from ckptlaunch.planning.reformulations import ruled_out
 from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.training_defaults import fill_constants, fill_training
 from ckptlaunch.spec import Mesh, Spec
 from ckptlaunch.spec.job_keys import keys_of, spec_from_keys
+from ckptlaunch.spec.layout import SWITCHED_OFF
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,28 +73,24 @@ def resolve(
     fill_training(draft, shape, gpu)
     if has_overrides:
         override_pins.refuse_unworkable_overrides(draft)
-    mesh = _widest_mesh(draft)
+    mesh = widest_mesh(draft)
     fill_global_batch(draft, mesh, request.script_batch)
 
     spec = spec_from_keys(_plainest_layout(draft, mesh, gpu, shape) | draft.values)
     if shape and draft.origins["lora_dropout"] is Origin.DEFAULT and _adapts_fused_experts(spec, shape):
         spec = replace(spec, training=replace(spec.training, lora_dropout=0.0))
         draft.notes.append("lora_dropout: 0, as PEFT has no dropout for adapters on fused experts.")
+    pins = _pins(draft, request)
+    pins = replace(pins, ruled_out=ruled_out(request, spec, pins, shape, not_understood(request, spec)))
+    if mesh.context > 1 and not pins.has("context_parallel") and "context_parallel" in pins.ruled_out:
+        fill_global_batch(draft, Mesh.over(draft["gpus"]), None)  # which says that the batch is too small
     return Resolution(
         spec=spec,
-        pins=_pins(draft, request),
+        pins=pins,
         origins=draft.origins,
         notes=tuple(draft.notes),
         overridden=tuple(draft.overridden),
     )
-
-
-def _widest_mesh(draft: Draft) -> Mesh:
-    """The ranks as they share the batch, unless the search has them share sequences."""
-    gpus, context = draft["gpus"], draft["context_parallel"] or 1
-    if gpus % context:
-        raise InputError(f"context_parallel ({context}) must divide gpus ({gpus}). Change one of them.")
-    return Mesh.over(gpus, context=context)
 
 
 def _adapts_fused_experts(spec: Spec, shape: ModelShape) -> bool:
@@ -111,6 +109,10 @@ def _pins(draft: Draft, request: Request) -> Pins:
         sync_each_batch=draft["sync_each_batch"],
         dtype=draft["dtype"],
         master_weights=draft["master_weights"],
+        loss=draft["loss"],
+        mlp_tiles=draft["mlp_tiles"],
+        context_parallel=draft["context_parallel"],
+        checkpoint_format=draft["checkpoint_format"],
         hazards=request.script.hazards if request.script and is_accelerator_loop else (),
     )
 
@@ -125,9 +127,8 @@ def _plainest_layout(draft: Draft, mesh: Mesh, gpu: Gpu, shape: ModelShape | Non
         "activation_checkpointing": "full" if offloads_activations else "none",
         "offload": (),
         "sync_each_batch": False,
-        "mlp_tiles": 1,
-        "context_parallel": 1,
-        "checkpoint_format": "full",
+        **SWITCHED_OFF,
+        "context_parallel": mesh.context,
         "dtype": _usual_dtype(draft, gpu, shape),
     }
 

@@ -73,7 +73,7 @@ def script_layers(
         opened.add("activation_checkpointing")
         if has_trainer and task.split_is_free:
             opened.update(_SPLIT)
-    if "global_batch" in asked_for:
+    if "global_batch" in asked_for or (has_trainer and "context_parallel" in asked_for):
         opened.add("grad_accum")
     return ScriptLayers(
         stated=Layer(Origin.SCRIPT, _without(stated, opened)),

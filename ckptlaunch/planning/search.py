@@ -2,23 +2,34 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from enum import IntEnum
+from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
-from ckptlaunch.estimate.margin import less_headroom
 from ckptlaunch.estimate.memory import Memory, estimate_memory
 from ckptlaunch.estimate.speed import Speed, estimate_speed
-from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.job.strategies import STRATEGIES, Backend
 from ckptlaunch.models.resolve import Shapes
-from ckptlaunch.planning.layouts import micro_batches, placements, with_micro_batch
+from ckptlaunch.planning.layouts import can_shard_checkpoints, micro_batches, placements, with_micro_batch
 from ckptlaunch.planning.pins import Pins
+from ckptlaunch.planning.reformulations import Change, rounds, tile_counts
+from ckptlaunch.planning.rules.obstacles import obstacle
+from ckptlaunch.planning.standing import (
+    FITTING,
+    Standing,
+    gpu_limit,
+    layers_needed_at_least,
+    one_pass_may_need_less,
+    shortfall,
+    standing,
+    state_allows,
+)
 from ckptlaunch.spec import Layout, Spec
 
 TIE_MARGIN = 1.03
 _FEW_SIZES = 12  # up to so many micro-batches are each weighed by themselves
-_FEW_LAYERS = 128  # among more, aiming takes fewer estimates than halving does
 _LIBRARY_ON_ONE_GPU = 2  # a sharding library on one GPU is as strange as this many offloads
+_GATHERING_PHASES = ("save", "resume")  # on the host
 
 
 class Candidate(NamedTuple):
@@ -30,6 +41,9 @@ class Candidate(NamedTuple):
 class Complexity(NamedTuple):
     """How far a layout is from the plainest. The earlier field weighs more."""
 
+    context_parallel: int
+    is_tiled: bool
+    run_fuses_the_loss: bool
     moving_parts: int
     strategy: int  # its place in the table
     checkpointing: int  # none, then all layers, then some of them
@@ -52,27 +66,6 @@ class _Span(NamedTuple):
     hopes: list[_Preference]  # whichever of them fits is no better than one of these, in any field
 
 
-class Standing(IntEnum):
-    """How well a layout fits. Any layout beats all of a later standing, however fast they are."""
-
-    ROOM = 0  # it leaves the headroom free
-    IN_HOST_HEADROOM = 1  # a full host is no reason to fill the card too
-    IN_GPU_HEADROOM = 2
-    IN_MARGIN = 3  # it fits only if the allocator has less slack than is allowed for
-    SHORT_OF_HOST = 4  # and of nothing else
-    SHORT_OF_GPU = 5
-
-
-def standing(memory: Memory) -> Standing:
-    if memory.has_room:
-        return Standing.ROOM
-    if memory.fits:
-        return Standing.IN_HOST_HEADROOM if memory.has_room_on_gpu else Standing.IN_GPU_HEADROOM
-    if memory.verdict is Verdict.TIGHT:
-        return Standing.IN_MARGIN
-    return Standing.SHORT_OF_HOST if memory.fits_gpu else Standing.SHORT_OF_GPU
-
-
 def estimated(spec: Spec, shapes: Shapes) -> Candidate:
     return Candidate(spec, estimate_memory(spec, shapes), estimate_speed(spec, shapes))
 
@@ -84,6 +77,9 @@ def complexity(spec: Spec, layers: int) -> Complexity:
         moving_parts += _LIBRARY_ON_ONE_GPU
     checkpointed = layout.checkpointed_layers(layers)
     return Complexity(
+        context_parallel=layout.context_parallel,
+        is_tiled=layout.mlp_tiles > 1,
+        run_fuses_the_loss=spec.fused_loss == "torch",
         moving_parts=moving_parts,
         strategy=list(STRATEGIES).index(layout.strategy.name),
         checkpointing={0: 0, layers: 1}.get(checkpointed, 1 + checkpointed),
@@ -127,15 +123,15 @@ class Search:
         self.shapes = shapes
         self.layers = shapes.trained.layers
         self.placements = placements(spec, pins, shapes.trained, excluded)
-        self.micro_batches = micro_batches(spec, pins)
+        self.rounds = list(rounds(spec, pins))
         # The alternatives and the reasons search parts of the space again.
-        self._memories: dict[Layout, Memory] = {}
+        self._memories: dict[Layout, tuple[Spec, Memory]] = {}
         self._speeds: dict[Layout, Speed] = {}
-        self._spans: dict[Layout, list[_Span]] = {}  # by placement
+        self._spans: dict[tuple[Layout, Standing], list[_Span]] = {}  # by placement
         self._fitting: dict[tuple[Layout, Standing], list[Candidate]] = {}
 
     def estimated(self, spec: Spec) -> Candidate:
-        return Candidate(spec, self._memory(spec), self._speed(spec))
+        return Candidate(*self._with_memory(spec), self._speed(spec))
 
     def checkpointing(self, spec: Spec, layers: int) -> Spec:
         """The job with this many layers checkpointed, unless checkpointing is pinned."""
@@ -147,37 +143,95 @@ class Search:
             return spec.with_layout(activation_checkpointing="full")
         return spec.with_layout(activation_checkpointing=layers)
 
-    def best(self, among: Sequence[Spec] | None = None) -> Candidate:
-        """The choice among these placements, or all: the fastest of the best standing, or else the nearest miss."""
+    def best(self, among: Sequence[Spec] | None = None, **held: object) -> Candidate:
+        """The choice among these placements, or all: the fastest of the best standing, or else the nearest miss.
+
+        `held` gives values to some of the reformulations that are open.
+        """
         among = among or self.placements
-        for wanted in (Standing.ROOM, Standing.IN_HOST_HEADROOM, Standing.IN_GPU_HEADROOM):
-            if found := self._fastest(among, wanted):
-                return found
-        return self._nearest_miss(among)
+        groups = [[each for each in group if held.items() <= each.items()] for group in self.rounds]
+        groups = [group for group in groups if group]
+        for wanted in FITTING:
+            hopeful = self._hopeful(among, wanted)
+            for group in groups if hopeful else ():
+                if found := self._fastest(list(self._reformulated(hopeful, group)), wanted):
+                    return self._with_fewest_tiles(found)
+        return self._nearest_miss(among, groups)
 
     def any_with_room(self) -> Candidate | None:
         """Some candidate that leaves the headroom free, found without looking for the fastest."""
-        return next((found for found in map(self._leanest, self.placements) if found.memory.has_room), None)
+        for group in self.rounds:
+            for placed in self.placements:
+                for changed in self._reformulated(self._hopeful([placed], Standing.ROOM), group):
+                    if self._memory(leanest := self._leanest(changed)).has_room:
+                        return self.estimated(leanest)
+        return None
+
+    def _hopeful(self, among: Sequence[Spec], wanted: Standing) -> list[Spec]:
+        """The placements whose state leaves them a hope of the wanted standing, each with its checkpoint format."""
+        hopeful = []
+        for placed in among:
+            # Offloaded activations change neither the state nor what it takes to gather it.
+            offload = replace(placed.layout.offload, activations=False)
+            spec, memory = self._with_memory(self._smallest(placed.with_layout(offload=offload)))
+            if state_allows(spec, memory, wanted):
+                hopeful.append(placed.with_layout(checkpoint_format=spec.layout.checkpoint_format))
+        return hopeful
+
+    def _reformulated(self, among: Sequence[Spec], changes: Sequence[Change]) -> Iterator[Spec]:
+        """The placements under each of the changes with which they can work."""
+        for placed, change in product(among, changes):
+            shares_more = change["context_parallel"] != placed.layout.context_parallel
+            if shares_more and not placed.layout.uses_fsdp2:
+                continue
+            changed = placed.with_layout(**change)
+            if not (shares_more and obstacle(changed, self.shapes.trained)):
+                yield changed
 
     def _memory(self, spec: Spec) -> Memory:
-        if (memory := self._memories.get(spec.layout)) is None:
-            memory = self._memories[spec.layout] = estimate_memory(spec, self.shapes)
-        return memory
+        return self._with_memory(spec)[1]
+
+    def _with_memory(self, spec: Spec) -> tuple[Spec, Memory]:
+        """The job and its memory, with sharded checkpoints if those are open and the host cannot gather whole ones."""
+        if (known := self._memories.get(spec.layout)) is None:
+            known = spec, estimate_memory(spec, self.shapes)
+            if self._may_shard_checkpoints(*known):
+                sharded = spec.with_layout(checkpoint_format="sharded")
+                both = (known, (sharded, estimate_memory(sharded, self.shapes)))
+                known = min(both, key=lambda each: each[1].host_bytes)
+            self._memories[spec.layout] = known
+        return known
+
+    def _may_shard_checkpoints(self, spec: Spec, memory: Memory) -> bool:
+        if memory.has_room_on_host or not self.pins.leaves_open("checkpoint_format"):
+            return False
+        if spec.layout.checkpoint_format == "sharded":
+            return False
+        gathering = max(memory.host_phases[phase] for phase in _GATHERING_PHASES)
+        return gathering == memory.host_bytes and can_shard_checkpoints(spec)
 
     def _speed(self, spec: Spec) -> Speed:
         if (speed := self._speeds.get(spec.layout)) is None:
             speed = self._speeds[spec.layout] = estimate_speed(spec, self.shapes)
         return speed
 
-    def _spans_of(self, placed: Spec) -> list[_Span]:
-        if placed.layout not in self._spans:
-            least = self.checkpointing(placed, fewest_layers(placed))
-            self._spans[placed.layout] = [
-                _Span(spec, sizes, [self._first_hope(spec, sizes)])
-                for sizes in _alike(self.micro_batches)
-                for spec in with_micro_batch(least, self.pins, sizes[0])
-            ]
-        return self._spans[placed.layout]
+    def _spans_of(self, placed: Spec, wanted: Standing) -> list[_Span]:
+        key = (placed.layout, wanted)
+        if key not in self._spans:
+            self._spans[key] = (
+                list(self._new_spans(placed, wanted)) if self._may_reach(placed, wanted) else []
+            )
+        return self._spans[key]
+
+    def _new_spans(self, placed: Spec, wanted: Standing) -> Iterator[_Span]:
+        memory = self._memory(self._smallest(placed))
+        for sizes in _alike(micro_batches(placed, self.pins)):
+            least = placed.with_layout(micro_batch=sizes[0])
+            if self.pins.activation_checkpointing is None:
+                needed = layers_needed_at_least(least, self.shapes.trained, memory, gpu_limit(memory, wanted))
+                least = self.checkpointing(least, max(needed, fewest_layers(placed)))
+            for spec in with_micro_batch(least, self.pins, sizes[0]):
+                yield _Span(spec, sizes, [self._first_hope(spec, sizes)])
 
     def _first_hope(self, least: Spec, sizes: Sequence[int]) -> _Preference:
         """A step takes no longer at a larger micro-batch, or with less checkpointing."""
@@ -190,7 +244,7 @@ class Search:
 
     def _fastest(self, among: Sequence[Spec], wanted: Standing) -> Candidate | None:
         """The best candidate that has at least the wanted standing, by branch and bound."""
-        spans = [span for placed in among for span in self._spans_of(placed)]
+        spans = [span for placed in among for span in self._spans_of(placed, wanted)]
         fitting: list[Candidate] = []
         preferences: list[_Preference] = []
         while (at := _most_hopeful(spans, preferences)) is not None:
@@ -216,52 +270,93 @@ class Search:
             ]
             yield _Span(span.least.with_layout(micro_batch=sizes[0]), sizes, hopes)
 
-    def _leanest(self, placed: Spec) -> Candidate:
-        """A placement with every layer checkpointed, at the smallest micro-batch or with no accumulation."""
-        sizes = dict.fromkeys((self.micro_batches[0], self.micro_batches[-1]))
-        checkpointed = self.checkpointing(placed, self.layers)
-        ends = (with_micro_batch(checkpointed, self.pins, size)[0] for size in sizes)
-        return self.estimated(min(ends, key=lambda spec: _shortfall(self._memory(spec))))
+    def _smallest(self, placed: Spec) -> Spec:
+        """A placement with every layer checkpointed, at the smallest micro-batch."""
+        size = micro_batches(placed, self.pins)[0]
+        return with_micro_batch(self.checkpointing(placed, self.layers), self.pins, size)[0]
 
-    def _nearest_miss(self, among: Sequence[Spec]) -> Candidate:
-        leanest = map(self._leanest, among)
-        return min(leanest, key=lambda found: (_shortfall(found.memory), complexity(found.spec, self.layers)))
+    def _leanest(self, placed: Spec) -> Spec:
+        """That, or the same with no accumulation if this needs less."""
+        sizes = micro_batches(placed, self.pins)
+        ends = [self._smallest(placed)]
+        if one_pass_may_need_less(self._memory(ends[0]), growth=sizes[-1] / sizes[0]):
+            ends.append(with_micro_batch(ends[0], self.pins, sizes[-1])[0])
+        return min(ends, key=lambda spec: shortfall(self._memory(spec)))
+
+    def _may_reach(self, placed: Spec, wanted: Standing) -> bool:
+        """False if no micro-batch and no checkpointing gives a placement the wanted standing."""
+        leanest = self._leanest(placed)
+        memory = self._memory(leanest)
+        if standing(memory) <= wanted:
+            return True
+        if self.pins.activation_checkpointing is not None:
+            return False
+        if memory.required_bytes <= gpu_limit(memory, wanted):  # so it is the host that is short
+            return leanest.layout.offload.activations  # fewer checkpoints would take less of it
+        return self._may_fit_with_fewer_layers(leanest, gpu_limit(memory, wanted))
+
+    def _may_fit_with_fewer_layers(self, all_layers: Spec, limit: int) -> bool:
+        """Whether recomputation is what is too much. That can be so in the last block, or else in all of them."""
+        memory = self._memory(all_layers)
+        if memory.required_bytes - 2 * memory.parts.get("temporaries", 0) > limit:
+            return False
+        fewest = fewest_layers(all_layers)
+        fewer = (self.checkpointing(all_layers, count) for count in (max(self.layers - 1, fewest), fewest))
+        return any(self._memory(spec).required_bytes < memory.required_bytes for spec in fewer)
+
+    def _nearest_miss(self, among: Sequence[Spec], groups: Sequence[Sequence[Change]]) -> Candidate:
+        """The leanest layout. Where the state alone is too large, only the plainest reformulations are weighed."""
+
+        def distance(spec: Spec) -> tuple[object, ...]:
+            return shortfall(self._memory(spec)), complexity(spec, self.layers)
+
+        hopeful = self._hopeful(among, FITTING[-1])
+        tried = [each for group in groups for each in self._reformulated(hopeful, group)]
+        tried += self._reformulated(among, groups[0])
+        return self.estimated(min(map(self._leanest, tried), key=distance))
+
+    def _with_fewest_tiles(self, found: Candidate) -> Candidate:
+        """A layout is searched with the most tiles, and then keeps only as many as it needs."""
+        spec = found.spec
+        if spec.layout.mlp_tiles == 1 or self.pins.has("mlp_tiles"):
+            return found
+        counts = tile_counts(spec.training.seq_len // spec.layout.context_parallel)
+        fewer = (spec.with_layout(mlp_tiles=count) for count in counts)
+        return self.estimated(
+            next(each for each in fewer if standing(self._memory(each)) <= standing(found.memory))
+        )
 
     def _checkpointed_to_fit(self, least: Spec, wanted: Standing) -> list[Candidate]:
         """The job with the fewest checkpointed layers that reach a standing, and with all, which is simpler."""
-        fewest = fewest_layers(least)
+        fewest = least.layout.checkpointed_layers(self.layers)
         memory = self._memory(least)
         is_enough = standing(memory) <= wanted
         if self.pins.activation_checkpointing is not None or (is_enough and fewest == 0):
             return [self.estimated(least)] if is_enough else []
-        limit = memory.capacity_bytes
-        if wanted < Standing.IN_GPU_HEADROOM:
-            limit = less_headroom(limit, memory.headroom)
+        limit = gpu_limit(memory, wanted)
         all_layers = self.checkpointing(least, self.layers)
         full = self._memory(all_layers)
         only_adds_to_the_peak = full.required_bytes > max(limit, memory.required_bytes)
-        if not only_adds_to_the_peak:
-            # Leaving the last blocks out could save one block's recomputation at most.
-            recomputation = full.parts.get("temporaries", 0)
-            if full.required_bytes - recomputation > limit:
+        if not (only_adds_to_the_peak or is_enough):
+            if full.required_bytes > limit and not self._may_fit_with_fewer_layers(all_layers, limit):
                 return []
-            fewest = self._bisect_layers(least, fewest, limit)
+            fewest = self._bisect_layers(least, limit)
         specs = (self.checkpointing(least, fewest), all_layers)
         return [self.estimated(spec) for spec in specs if standing(self._memory(spec)) <= wanted]
 
-    def _bisect_layers(self, spec: Spec, low: int, limit: int) -> int:
-        """The fewest checkpointed layers that keep the job within `limit`, or beyond which more do not help."""
-        high = self.layers
-        excess: dict[int, int] = {}  # over the limit, at each count that was tried
+    def _bisect_layers(self, least: Spec, limit: int) -> int:
+        """The fewest checkpointed layers that keep the job within `limit`, or beyond which more do not help.
+
+        Each layer saves about as much as the last, so aiming takes fewer estimates than halving does.
+        """
+        low, high = least.layout.checkpointed_layers(self.layers), self.layers
+        ends = {count: self._memory(self.checkpointing(least, count)) for count in (high, low)}
+        excess = {count: memory.required_bytes - limit for count, memory in ends.items()}
         while low < high:
             count = (low + high) // 2
-            if (
-                self.layers > _FEW_LAYERS
-                and (aim := _crossing(excess)) is not None
-                and low - 1 <= aim <= high
-            ):
+            if (aim := _crossing(excess)) is not None and low - 1 <= aim <= high:
                 count = min(max(aim, low), high - 1)
-            memory = self._memory(self.checkpointing(spec, count))
+            memory = self._memory(self.checkpointing(least, count))
             excess[count] = memory.required_bytes - limit
             if excess[count] > 0 and memory.checkpointing_helps:
                 low = count + 1
@@ -292,9 +387,3 @@ def _alike(sizes: Sequence[int]) -> list[Sequence[int]]:
 def fewest_layers(spec: Spec) -> int:
     """The fewest layers that a layout can checkpoint. Activation offload needs one to move."""
     return 1 if spec.layout.offload.activations else 0
-
-
-def _shortfall(memory: Memory) -> tuple[Standing, int]:
-    """Orders by standing, and then by the memory that is short."""
-    place = standing(memory)
-    return place, memory.host_bytes if place is Standing.SHORT_OF_HOST else memory.required_bytes

@@ -17,7 +17,15 @@ SEARCHED_KEYS = (
     "offload",
     "sync_each_batch",
     "dtype",
+    "loss",
+    "mlp_tiles",
+    "context_parallel",
+    "checkpoint_format",
 )
+# Those that compute the same in other pieces, each with its value when it is switched off.
+REFORMULATION_KEYS = {"loss": "plain", "mlp_tiles": 1, "context_parallel": 1}
+# A plan's summaries leave these out while they have these values.
+SWITCHED_OFF = {**REFORMULATION_KEYS, "checkpoint_format": "full"}
 # The main ones of those. The others follow from them, or matter under one strategy only.
 SETUP_KEYS = ("strategy", "micro_batch", "activation_checkpointing", "offload")
 

@@ -17,6 +17,13 @@ from ckptlaunch.job.tasks import Task
 from ckptlaunch.libraries import versions
 
 
+def takes_chunked_loss(trainer: TrainerKind, task: Task, in_use: Mapping[str, str]) -> bool:
+    """Whether `run` can fuse the loss itself. TRL's trainers read the logits, unless they fuse it themselves."""
+    return (
+        trainer == "transformers" and task.is_next_token_loss and versions.has("chunked_loss_by_run", in_use)
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Training:
     """Each field is the job key of the same name."""
@@ -96,6 +103,10 @@ class Training:
     def split_is_free(self) -> bool:
         """Whether the batch may be split into other passes than the script's own."""
         return self.task.split_is_free and not self.is_own_loop
+
+    @property
+    def takes_chunked_loss(self) -> bool:
+        return takes_chunked_loss(self.trainer, self.task, self.versions)
 
     @property
     def head_outputs(self) -> int:

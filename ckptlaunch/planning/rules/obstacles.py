@@ -4,6 +4,7 @@ from ckptlaunch.job.choices import CALIBRATED_QUANTS, FOUR_BIT_QUANTS
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, job_rule, rules_in
+from ckptlaunch.planning.rules.split_obstacles import SPLIT_OBSTACLES
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import HALF
 
@@ -219,10 +220,11 @@ def peft_zero3_checkpoint_mode(case: Case) -> Problems:
         )
 
 
-OBSTACLES = rules_in(globals())
+OBSTACLES = (*SPLIT_OBSTACLES, *rules_in(globals()))
 
 
 def obstacle(spec: Spec, shape: ModelShape | None) -> Problem | None:
     """The worst thing that stands in the way of a job, if anything does."""
-    problems = [problem for rule in OBSTACLES for problem in rule.find(Case(spec, shape=shape))]
+    case = Case(spec, shape=shape)
+    problems = [problem for rule in OBSTACLES for problem in rule.find(case)]
     return max(problems, key=lambda problem: problem.is_refused, default=None)
