@@ -10,12 +10,13 @@ from ckptlaunch.job.schema import flag, spelled
 from ckptlaunch.models.resolve import find_model
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import plan_request
+from ckptlaunch.planning.reformulations import AS_THE_FILES_STAND
 from ckptlaunch.spec.job_keys import keys_of
-from ckptlaunch.spec.layout import SEARCHED_KEYS
+from ckptlaunch.spec.layout import REFORMULATION_KEYS, SEARCHED_KEYS
 
-# How the files train, as against what. Their dtype stays, since it is the script that loads the model.
+# How the files train, as against what. Their dtype and their reformulations stay, since the script has a part in them.
 _CHOSEN_AFRESH = (
-    *(key for key in SEARCHED_KEYS if key != "dtype"),
+    *(key for key in SEARCHED_KEYS if key != "dtype" and key not in REFORMULATION_KEYS),
     "backend",
     "fsdp_version",
     "reentrant",
@@ -76,7 +77,9 @@ def better_plan(launch: Launch, pinned: Plan) -> Plan | None:
         fixed.append("micro_batch")
     if unknown and pinned.spec.layout.checkpoints:
         fixed.append("activation_checkpointing")
-    request = replace(request, found_unknown=unknown)  # those in the configs go with the configs
+    # Those in the configs go with the configs. The new files must do without `run`, and without a sight of the script.
+    ruled_out = dict.fromkeys(REFORMULATION_KEYS, AS_THE_FILES_STAND)
+    request = replace(request, found_unknown=unknown, ruled_out=ruled_out)
     values = keys_of(pinned.spec)
     afresh = request.with_values({key: None for key in _CHOSEN_AFRESH if key not in fixed}, Origin.PLANNER)
     for key in fixed:

@@ -11,15 +11,17 @@ from ckptlaunch.job.strategies import Strategy, unsharded_strategy
 from ckptlaunch.libraries.configs.deepspeed_settings import uses_cpu_adam
 from ckptlaunch.libraries.configs.fsdp_settings import REPLICAS_OPTION
 from ckptlaunch.libraries.configs.key_classes import unknown_settings
-from ckptlaunch.libraries.configs.reader import DEEPSPEEDS_ADAM
+from ckptlaunch.libraries.configs.reader import DEEPSPEEDS_ADAM, EXCHANGE_OPTION
 from ckptlaunch.libraries.configs.uncovered import uncovered
 from ckptlaunch.libraries.trainer_table import model_config_defaults, trainer_defaults
 from ckptlaunch.libraries.understanding import unknown_arguments
 from ckptlaunch.libraries.zero_settings import as_overrides
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.layers import Layer
+from ckptlaunch.planning.reformulations import AS_THE_FILES_STAND
 from ckptlaunch.planning.request import Request
 from ckptlaunch.render.training_args import checkpoint_spacing
+from ckptlaunch.spec.layout import SWITCHED_OFF
 
 _BATCH_KEYS = ("global_batch", "micro_batch", "grad_accum")
 
@@ -28,6 +30,8 @@ def launch_request(launch: Launch, shape: ModelShape | None) -> Request:
     """Stacks, from the strongest: flags, the files, the job file or plan, and the libraries' defaults."""
     in_files = launch.argument_keys | _hardware(launch) | _batch(launch) | _checkpointing(launch, shape)
     in_files |= _placement(launch, in_files) | _stepping(launch)
+    if launch.configs.compile.value:
+        in_files["compile"] = True
     in_files["trust_remote_code"] = False  # a file under inspection cannot vouch for a model's code
     defaults = _library_defaults(launch, shape)
 
@@ -49,8 +53,17 @@ def launch_request(launch: Launch, shape: ModelShape | None) -> Request:
         Layer(Origin.FLAG, flags),
     )
     return Request(
-        layers=layers, shape=shape, for_cluster="slurm" in flags, found_unknown=tuple(_not_understood(launch))
+        layers=layers,
+        shape=shape,
+        for_cluster="slurm" in flags,
+        found_unknown=tuple(_not_understood(launch)),
+        ruled_out={} if _is_a_job_alone(launch) else dict.fromkeys(SWITCHED_OFF, AS_THE_FILES_STAND),
     )
+
+
+def _is_a_job_alone(launch: Launch) -> bool:
+    """Whether there is only a job file, which is planned as `plan` would."""
+    return not (launch.accelerate or launch.deepspeed or launch.arguments)
 
 
 def _not_understood(launch: Launch) -> Iterator[str]:
@@ -63,8 +76,8 @@ def _not_understood(launch: Launch) -> Iterator[str]:
 
 
 def _library_defaults(launch: Launch, shape: ModelShape | None) -> dict[str, Any]:
-    if not (launch.accelerate or launch.deepspeed or launch.arguments):
-        return {}  # a job file alone is planned as `plan` would
+    if _is_a_job_alone(launch):
+        return {}
     defaults: dict[str, Any] = {"trainer": launch.trainer, "offload_overlap": False}
     if launch.knows_arguments:
         defaults |= {**trainer_defaults(launch.trainer), "eval_batch": 0}
@@ -146,6 +159,20 @@ def _placement(launch: Launch, in_files: dict[str, Any]) -> dict[str, Any]:
                 "fsdp_config": resharding,
                 "parallelism_config": {REPLICAS_OPTION: replicas},
             }
+        keys |= _ring_and_checkpoints(launch, keys["accelerate"])
+    return keys
+
+
+def _ring_and_checkpoints(launch: Launch, overrides: dict[str, Any]) -> dict[str, Any]:
+    configs = launch.configs
+    keys: dict[str, Any] = {}
+    if configs.checkpoint_format:
+        keys["checkpoint_format"] = configs.checkpoint_format.value
+    if configs.context_parallel.value > 1 and configs.fsdp and configs.fsdp.version == 2:
+        keys["context_parallel"] = configs.context_parallel.value
+        if configs.gathers_keys.value:
+            mesh = {**overrides.get("parallelism_config", {}), EXCHANGE_OPTION: "allgather"}
+            keys["accelerate"] = overrides | {"parallelism_config": mesh}
     return keys
 
 

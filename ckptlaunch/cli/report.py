@@ -9,6 +9,7 @@ from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.planning.plan import Plan
+from ckptlaunch.spec.layout import SWITCHED_OFF
 
 _MOST_NAMES = 40  # of what is not understood; the JSON has all
 _VERDICTS = {
@@ -34,7 +35,8 @@ _PARTS = {
 _LABELS = {"activation_checkpointing": "checkpointing", "sync_each_batch": "sync each pass"}
 _PHASES = {"optimizer": "the optimizer step", "loss": "the loss", "load": "loading", "save": "saving"}
 _ALTERNATIVES_SHOWN = 4
-_KEYS_LEFT_OUT_OF_ALTERNATIVES = ("grad_accum", "sync_each_batch", "dtype")
+_KEYS_LEFT_OUT_OF_ALTERNATIVES = ("grad_accum", "sync_each_batch", "dtype", "checkpoint_format")
+_SWITCHES = {"mlp_tiles": "no tiles", "context_parallel": "no context parallel"}  # when they are off
 _SMALLEST_SHARE_IN_THE_LEGEND = 0.001
 
 # Columns of the screen.
@@ -53,6 +55,7 @@ def show_plan(screen: Screen, plan: Plan) -> None:
         _memory(screen, plan.memory)
         _speed(screen, plan)
     _alternatives(screen, plan)
+    _gains(screen, plan)
     _suggestions(screen, plan)
     notes = [*plan.notes, *(f"Only `ckptlaunch run` applies {line}." for line in plan.run_only)]
     if notes or plan.warnings:
@@ -223,9 +226,28 @@ def _alternatives(screen: Screen, plan: Plan) -> None:
     screen.table(("Alternatives", "needs", "speed", "why not"), rows, right=(1, 2))
 
 
+def _gains(screen: Screen, plan: Plan) -> None:
+    rows = [
+        (
+            f"  {' '.join(change_flags(gain.change))}",
+            gib(gain.required_bytes),
+            f"{gain.relative_speed:.2f}×",
+            gain.cost,
+        )
+        for gain in plan.gains
+    ]
+    if rows:
+        screen.line()
+        screen.table(("This setup with", "needs", "speed", "cost"), rows, right=(1, 2))
+
+
 def _short(key: str, value: Any) -> str:
     if key == "activation_checkpointing":
         return {"none": "no checkpointing", "full": "checkpoint all"}.get(value, f"checkpoint {value}")
+    if key in _SWITCHES:
+        return _SWITCHES[key] if value == SWITCHED_OFF[key] else f"{key.replace('_', ' ')} {value}"
+    if key == "loss":
+        return f"{value} loss"
     return value if key == "strategy" else f"{key.replace('_', '-')} {spelled(value)}"
 
 

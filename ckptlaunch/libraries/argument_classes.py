@@ -102,15 +102,15 @@ HARMLESS = frozenset(
 # These move memory in a way that the estimate does not follow, once they are switched on.
 UNKNOWN_WHEN_ON = frozenset(
     name_list(
-        """optim_args optim_target_modules label_smoothing_factor torch_compile torch_compile_backend
-        torch_compile_mode liger_kernel_config use_cache include_for_metrics parallelism_config do_predict
+        """optim_args optim_target_modules label_smoothing_factor
+        liger_kernel_config use_cache include_for_metrics parallelism_config do_predict
         predict_with_generate chat_template_path activation_offloading precompute_ref_batch_size use_weighting
         use_vllm cast_lm_head_to_fp32 use_transformers_continuous_batching use_transformers_paged lmbda seq_kd
-        lora_target_parameters target_parameters use_dora rank_pattern megatron_config trainable_token_indices
+        lora_target_parameters target_parameters rank_pattern megatron_config trainable_token_indices
         loftq_config eva_config corda_config astra_config lora_ga_config velora_config alora_invocation_tokens
         use_qalora monteclora_config layer_replication use_bdlora arrow_config kasa_config llm_int8_skip_modules
         llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight deepspeed_plugin deepspeed_plugins fsdp_plugin
-        torch_tp_plugin megatron_lm_plugin dynamo_backend dynamo_plugin"""
+        torch_tp_plugin megatron_lm_plugin dynamo_plugin"""
     )
 )
 
@@ -121,6 +121,9 @@ UNDERSTOOD_VALUES = {
         apo_down discopop sft sigmoid_norm udpo"""
     ),
     "init_lora_weights": name_list("true false gaussian"),  # the others decompose each weight as it loads
+    "torch_compile_backend": ("inductor",),
+    "dynamo_backend": ("inductor",),
+    "torch_compile_mode": ("default", "max-autotune-no-cudagraphs"),  # CUDA graphs keep memory of their own
     "pad_to_multiple_of": name_list("auto 1 2 4 8 16 32 64 128"),
 }
 

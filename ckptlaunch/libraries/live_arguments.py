@@ -9,12 +9,13 @@ from ckptlaunch.libraries.trainer_table import (
     EVAL_BATCH,
     LIGER,
     LIGER_OPTIONS,
+    PARALLELISM,
     evaluates,
     readable_job_keys,
     trainer_defaults,
 )
 
-_READ_KEYS = ("micro_batch", "grad_accum", "optimizer", "seq_len")
+_READ_KEYS = ("micro_batch", "grad_accum", "optimizer", "seq_len", "compile")
 
 
 class LiveArguments(NamedTuple):
@@ -43,11 +44,11 @@ def _samples_per_rank(keys: dict[str, Any]) -> int:
 
 def read_live_arguments(args: Any) -> LiveArguments:
     names = [ARGUMENTS[key].name for key in _READ_KEYS]
-    names += ["bf16", "fp16", LIGER, LIGER_OPTIONS, EVAL_BATCH, "eval_strategy", "do_eval"]
+    names += ["bf16", "fp16", LIGER, LIGER_OPTIONS, EVAL_BATCH, PARALLELISM, "eval_strategy", "do_eval"]
     arguments = {name: _plain(getattr(args, name, None)) for name in names}
     values = {"mixed_precision": "no", "optimizer": arguments["optim"], **readable_job_keys(arguments)}
 
-    defaults = {**trainer_defaults(trainer_kind(args)), "eval_batch": DEFAULT_EVAL_BATCH}
+    defaults = {**trainer_defaults(trainer_kind(args)), "eval_batch": DEFAULT_EVAL_BATCH, "compile": False}
     # These two differ between TRL's configs and between releases, so the class is asked.
     declared = type(args).__dataclass_fields__
     for key in ("optimizer", "seq_len"):

@@ -67,17 +67,30 @@ UNMODELLED = name_list(
     galore_adamw_8bit galore_adafactor galore_adamw_layerwise galore_adamw_8bit_layerwise
     galore_adafactor_layerwise lomo adalomo apollo_adamw apollo_adamw_layerwise"""
 )
+OTHER_OPTIMIZER = "other"  # any that a script makes itself, and that has no name here
+_OF_SCRIPTS = (OTHER_OPTIMIZER, *name_list("muon dion soap shampoo sophia adan lamb came prodigy"))
+
+# The classes that a script may make itself, and whose state is no more than that of one in the table.
+MODELLED_CLASSES = name_list(
+    """Adam AdamW SGD Adafactor Adagrad RMSprop Adam8bit AdamW8bit PagedAdamW PagedAdamW8bit PagedAdamW32bit
+    FusedAdam DeepSpeedCPUAdam DummyOptim"""
+)
+
+
+def is_modelled(name: str) -> bool:
+    return name not in UNMODELLED and name not in _OF_SCRIPTS
 
 
 def find_optimizer(name: str) -> Optimizer:
-    """The optimizer of this name. One that is not modelled is taken for AdamW."""
+    """The optimizer of this name. AdamW stands in for one that is not modelled, whose plan says `unknown`."""
     if name == SGD_WITH_MOMENTUM:
         return Optimizer(moments=1)
-    if name in UNMODELLED:
+    if not is_modelled(name):
         return OPTIMIZERS["adamw_torch"]
     if name not in OPTIMIZERS:
         hint = (
-            did_you_mean(name, OPTIMIZERS) or " Use a name from TrainingArguments.optim, such as adamw_torch."
+            did_you_mean(name, OPTIMIZERS)
+            or " Use a name from TrainingArguments.optim, such as adamw_torch, or other."
         )
         raise InputError(f"optimizer: unknown name {shown(name)}.{hint}")
     return OPTIMIZERS[name]

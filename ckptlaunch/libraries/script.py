@@ -54,6 +54,7 @@ class Script:
     own_trainers: tuple[str, ...]  # the classes that it derives from one
     trainer_methods: frozenset[str]  # those of a trainer's step that it replaces
     padding_sides: frozenset[str | None]  # that it gives to a tokenizer; None where only a run shows it
+    optimizer_classes: tuple[str, ...]  # those that it makes itself
     peft_configs: tuple[str, ...]  # those that it uses
 
     @property
@@ -169,6 +170,7 @@ def read_script(words: Sequence[str]) -> Script:
         own_trainers=tuple(syntax.own_trainers),
         trainer_methods=frozenset(syntax.trainer_methods),
         padding_sides=frozenset(syntax.padding_sides),
+        optimizer_classes=tuple(sorted(syntax.optimizer_classes)),
         peft_configs=tuple(
             sorted(name for name in syntax.from_peft & syntax.names if name.endswith("Config"))
         ),

@@ -20,6 +20,7 @@ STEP_METHODS = ("compute_loss", "training_step", "prediction_step")  # of a trai
 
 _MOST_TOKENS = 200_000
 _PADDING_SIDE = "padding_side"
+_READ_AS_MAPPINGS = ("ParallelismConfig", "DistributedConfig")
 _TRL_CONFIGS = {trainer.replace("Trainer", "Config") for trainer in TASK_OF_TRL_TRAINER}
 _TAKE_SETTINGS = {"TrainingArguments", "Seq2SeqTrainingArguments", "Accelerator", *_TRL_CONFIGS}
 
@@ -48,6 +49,7 @@ class Syntax:
     own_trainers: list[str] = field(default_factory=list)
     trainer_methods: set[str] = field(default_factory=set)
     padding_sides: set[str | None] = field(default_factory=set)
+    optimizer_classes: set[str] = field(default_factory=set)
     from_peft: set[str] = field(default_factory=set)
 
     def read(self, node: ast.AST) -> None:
@@ -95,6 +97,8 @@ class Syntax:
             self.loading_calls.append(keywords)
         elif called.endswith("Trainer"):
             self.trainer_keywords.update(name for name, value in keywords.items() if value is not None)
+        elif _makes_an_optimizer(call, called):
+            self.optimizer_classes.add(called)
         elif called == "clip_grad_norm_":
             norm = keywords.get("max_norm", _value(call.args[-1]) if call.args else None)
             self.clipping = norm if isinstance(norm, int | float) else None
@@ -143,6 +147,16 @@ def name_of(node: ast.AST) -> str:
     if isinstance(node, ast.Attribute):
         return node.attr
     return node.id if isinstance(node, ast.Name) else ""
+
+
+def _makes_an_optimizer(call: ast.Call, called: str) -> bool:
+    """Whether a class is given a model's parameters, or anything else together with a learning rate."""
+    given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "params")]
+    if not (given and called[:1].isupper()):
+        return False
+    if isinstance(given[0], ast.Call) and name_of(given[0].func) == "parameters":
+        return True
+    return any(keyword.arg == "lr" for keyword in call.keywords)
 
 
 def _is_model_class(name: str) -> bool:
@@ -219,9 +233,12 @@ def _keywords(call: ast.Call, called: str) -> Call:
 
 
 def _value(node: ast.expr) -> Any:
-    """A constant, or the name of one of torch's dtypes. Anything else is COMPUTED."""
+    """A constant, the name of one of torch's dtypes, or the constant sizes of a mesh. Anything else is COMPUTED."""
     if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "torch":
         return node.attr
+    if isinstance(node, ast.Call) and name_of(node.func) in _READ_AS_MAPPINGS and not node.args:
+        keywords = _keywords(node, name_of(node.func))
+        return COMPUTED if COMPUTED in keywords.values() else keywords
     try:
         return ast.literal_eval(node)
     except (ValueError, TypeError, RecursionError):

@@ -4,18 +4,21 @@
 and the rendered files and a script's flags are written from it.
 """
 
+import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.mappings import json_mapping
 from ckptlaunch.job.choices import FOUR_BIT_QUANTS, PEFT_DEFAULT_TARGETS, Dtype, Mode, Precision, Quant
-from ckptlaunch.job.schema import parse_value
+from ckptlaunch.job.schema import MAX_GPUS, parse_value
 from ckptlaunch.job.values import boolean, word
 from ckptlaunch.libraries.optimizers import OPTIMIZERS, UNMODELLED
 from ckptlaunch.libraries.versions import has
 
 SHORT_DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_FLASH_3 = re.compile(r"flash[-_]?att(n|ention)[-_]?3")
 TORCH_DTYPES: dict[str, str] = {short: name for name, short in SHORT_DTYPES.items()}
 
 
@@ -52,6 +55,9 @@ ARGUMENTS = {
     "lora_dropout": Argument("lora_dropout", in_model_config=True),
     "lora_targets": Argument("lora_target_modules", takes_a_list=True, in_model_config=True),
     "lora_modules_to_save": Argument("lora_modules_to_save", takes_a_list=True, in_model_config=True),
+    "lora_dora": Argument("use_dora", in_model_config=True),
+    "compile": Argument("torch_compile"),
+    "image_pixels": Argument("max_pixels", ("image_max_pixels",)),
     "quant": Argument("bnb_4bit_quant_type", in_model_config=True),
     "double_quant": Argument("use_bnb_nested_quant", in_model_config=True),
     "trust_remote_code": Argument("trust_remote_code"),
@@ -65,6 +71,8 @@ LIGER = "use_liger_kernel"
 LIGER_OPTIONS = "liger_kernel_config"
 LIGER_LAYERS_ONLY = {"fused_linear_cross_entropy": False}
 USE_KERNELS = "use_kernels"  # of `from_pretrained`
+PARALLELISM = "parallelism_config"
+COMPILE_OPTIONS = ("torch_compile_backend", "torch_compile_mode", "dynamo_backend")  # each turns compiling on
 MODE_SWITCHES = ("use_peft", "load_in_4bit", "load_in_8bit")
 CHECKPOINTING_SWITCHES = ("activation_checkpointing", "gradient_checkpointing")  # the newer name first
 
@@ -149,7 +157,7 @@ def job_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
             keys["mode"] = "lora" if has_adapters else "full"
     if precision := stated_precision(bf16=_switch(arguments, "bf16"), fp16=_switch(arguments, "fp16")):
         keys["mixed_precision"] = precision
-    keys |= _kernel_keys(arguments)
+    keys |= _kernel_keys(arguments) | _implied_keys(arguments)
     if (checkpoints := _switch(arguments, *CHECKPOINTING_SWITCHES)) is not None:
         keys["activation_checkpointing"] = "full" if checkpoints else "none"
     if arguments.get(EVAL_BATCH) is not None:
@@ -178,9 +186,40 @@ def _plain_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
         value = arguments.get(name)
         if value is None or word(value) in ("auto", "none") or key in keys:
             continue
-        if key == "attention" and "flash" in word(value):  # hub kernels have many names
-            value = "flash"
+        if key == "attention":
+            value = attention_named(word(value))
         keys[key] = parse_value(key, value)
+    return keys
+
+
+def attention_named(implementation: str) -> str:
+    """The job's `attention` for transformers' name of one. Those from the hub have many names."""
+    if "flash" not in implementation:
+        return implementation
+    return "flash3" if _FLASH_3.search(implementation) else "flash"
+
+
+def parallel_sizes(config: Any) -> dict[str, int] | None:
+    """The sizes above 1 in a `parallelism_config`, by their dimension. None if it cannot be read."""
+    fields = vars(config) if type(config).__name__ == "ParallelismConfig" else json_mapping(config)
+    if fields is None:
+        return None
+    sizes = {name.removesuffix("_size"): size or 1 for name, size in fields.items() if name.endswith("_size")}
+    if not all(isinstance(size, int) and 0 < size <= MAX_GPUS for size in sizes.values()):
+        return None
+    return {name: size for name, size in sizes.items() if size > 1}
+
+
+def _implied_keys(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """What arguments say in passing. Where they cannot be read, they say nothing."""
+    keys: dict[str, Any] = {}
+    if any(word(arguments.get(name) or "no") not in ("no", "none") for name in COMPILE_OPTIONS):
+        keys["compile"] = True
+    if context := (parallel_sizes(arguments.get(PARALLELISM)) or {}).get("cp"):
+        keys["context_parallel"] = context
+    with contextlib.suppress(InputError):
+        if arguments.get("num_labels") is not None:
+            keys["labels"] = parse_value("labels", arguments["num_labels"])
     return keys
 
 

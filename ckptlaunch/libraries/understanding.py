@@ -8,14 +8,17 @@ from ckptlaunch.common.mappings import json_mapping
 from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER, UNMODELLED_TASK
 from ckptlaunch.job.values import word
 from ckptlaunch.libraries import argument_classes as classes
+from ckptlaunch.libraries.optimizers import MODELLED_CLASSES
 from ckptlaunch.libraries.script_arguments import loose_words
 from ckptlaunch.libraries.trainer_table import (
     CHECKPOINTING_SWITCHES,
     KEY_OF_ARGUMENT,
     LIGER_LAYERS_ONLY,
     LIGER_OPTIONS,
+    PARALLELISM,
     evaluates,
     is_readable,
+    parallel_sizes,
 )
 
 if TYPE_CHECKING:
@@ -66,6 +69,9 @@ def _is_understood(name: str, value: Any) -> bool:
         return True
     if name == LIGER_OPTIONS:
         return json_mapping(value) == LIGER_LAYERS_ONLY
+    if name == PARALLELISM:
+        sizes = parallel_sizes(value)
+        return sizes is not None and "cp" in sizes and sizes.keys() <= {"cp", "dp_shard"}
     if name in classes.UNDERSTOOD_VALUES:
         values = value if isinstance(value, list | tuple) else [value]
         return all(word(each) in classes.UNDERSTOOD_VALUES[name] for each in values)
@@ -82,6 +88,8 @@ def doubts_about(script: "Script", known_keys: Collection[str]) -> Doubts:
     own_flags += [name for name in unreadable if name in script.declared_flags and name in classes.COUNTED]
     unknown = [name for name in unreadable if name not in own_flags]
     unknown += [name for name in script.peft_configs if name not in classes.PEFT_CONFIGS]
+    unknown += [name for name in script.optimizer_classes if name not in MODELLED_CLASSES]
+    unknown += script.trainer_keywords & {"optimizer_cls_and_kwargs"}
     unknown += _generating_or_unmodelled(script.names, script.settings)
 
     until_run = [*own_flags, *_computed(script, known_keys), *_unread_words(script)]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER, UNMODELLED_TASK
-from ckptlaunch.libraries.optimizers import UNMODELLED
+from ckptlaunch.libraries.optimizers import is_modelled
 from ckptlaunch.planning.request import Request
 from ckptlaunch.spec import Spec
 
@@ -20,7 +20,7 @@ def not_understood(request: Request, spec: Spec) -> tuple[str, ...]:
     own = request.script.own_parallelism if request.script else None
     if own and own.moves_the_model and spec.layout.strategy.shards_weights:
         names.append("model.to")  # the whole model may be on the GPU before the script shards it
-    if training.optimizer in UNMODELLED:
+    if not is_modelled(training.optimizer):
         names.append(training.optimizer)
     names += [key for key in _OF_GENERATION if getattr(training, key) is not None]
     names_its_trainer = not TASK_OF_TRL_TRAINER.keys().isdisjoint((*names, *training.understood))

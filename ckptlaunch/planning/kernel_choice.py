@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping
 
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.estimate.liger import liger_layers_of
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.job.choices import Kernels
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.tasks import task_named
 from ckptlaunch.libraries import versions
 from ckptlaunch.libraries.variables import hub_kernels_turned_off_by
+from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.draft import Draft
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.training import takes_chunked_loss
@@ -65,12 +67,16 @@ def _overrule(draft: Draft, kernels: Kernels, origin: Origin, why: str) -> None:
     draft.set("kernels", kernels, origin)
 
 
-def kernels_reason(spec: Spec, origins: Mapping[str, Origin], set_by: str) -> str | None:
+def kernels_reason(
+    spec: Spec, shape: ModelShape | None, origins: Mapping[str, Origin], set_by: str
+) -> str | None:
     """The plan's line about them, or None where nothing would have brought any."""
     training = spec.training
     is_default = origins["kernels"] is Origin.DEFAULT
     if training.kernels == "liger":
-        return f"{'they come with the fused loss' if is_default else set_by}; counted as plain layers"
+        why = "they come with the fused loss" if is_default else set_by
+        is_counted = shape is None or any(liger_layers_of(training, shape.model_type))
+        return why if is_counted else f"{why}; counted as plain layers"
     if training.kernels == "hub":
         why = "transformers' default" if is_default else set_by
         doubt = spec.hub_kernels_in_doubt

@@ -1,6 +1,6 @@
 """After a GPU has run out of memory: a plan that needs less, trains the same, and loads the same checkpoints."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -12,10 +12,11 @@ from ckptlaunch.models.resolve import Shapes, find_shapes
 from ckptlaunch.planning.layouts import can_sync_each_pass, micro_batches
 from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.plan import Estimate, Plan
+from ckptlaunch.planning.reformulations import tile_counts
 from ckptlaunch.planning.search import Candidate, best_of, estimated
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import differing_keys, with_keys, without_derived
-from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, SEARCHED_KEYS, SETUP_KEYS
+from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, REFORMULATION_KEYS, SEARCHED_KEYS, SETUP_KEYS
 
 # The estimate has just proved too low, so a retry that only shaves it would fail again.
 _WORTHWHILE_SHARE = 0.8
@@ -32,12 +33,18 @@ def with_values(plan: Plan, values: Mapping[str, Any]) -> Plan:
         return replace(plan, spec=spec)
     shapes = find_shapes(spec.training, plan.shape)
     again = estimated(spec, shapes)
-    return replace(plan, spec=spec, estimate=Estimate(shapes, again.memory, again.speed), alternatives=())
+    return replace(
+        plan, spec=spec, estimate=Estimate(shapes, again.memory, again.speed), alternatives=(), gains=()
+    )
 
 
 def made_leaner(plan: Plan, change: Mapping[str, Any]) -> Plan:
     # The comparisons behind the planner's reasons were with the setup that has failed.
-    chosen = (key for key in (*SETUP_KEYS, "sync_each_batch") if plan.origins[key] is Origin.PLANNER)
+    chosen = (
+        key
+        for key in (*SETUP_KEYS, "sync_each_batch", *REFORMULATION_KEYS)
+        if plan.origins[key] is Origin.PLANNER
+    )
     reasons = dict.fromkeys(chosen, "as in the last attempt") | dict.fromkeys(
         change, "the last attempt ran out of memory"
     )
@@ -45,9 +52,10 @@ def made_leaner(plan: Plan, change: Mapping[str, Any]) -> Plan:
     # The ranks apply the rest of a layout whoever chose it, but leave a script its own evaluation batch.
     if "eval_batch" in change:
         origins["eval_batch"] = Origin.RETRY
+    newly_on = {key: reasons[key] for key in REFORMULATION_KEYS if key in change}
     lowered = replace(
         plan,
-        reasons={key: reasons.get(key, why) for key, why in plan.reasons.items()},
+        reasons={key: reasons.get(key, why) for key, why in plan.reasons.items()} | newly_on,
         origins={**plan.origins, **origins},
         suggestions=(),
     )
@@ -82,14 +90,22 @@ def leaner_evaluation(plan: Plan, *, keeps_pins: bool = False) -> dict[str, Any]
 def leaner_training(plan: Plan, shapes: Shapes, *, keeps_pins: bool = False) -> dict[str, Any]:
     """The fastest change that frees a fifth of a pass's memory, else the one that frees most. Empty if none does."""
     failed = estimated(plan.spec, shapes)
+
+    def leaner_of(variants: Iterable[Spec]) -> list[Candidate]:
+        return [
+            found
+            for found in (estimated(variant, shapes) for variant in variants)
+            if found.memory.fits_host
+            and found.memory.required_bytes <= failed.memory.required_bytes
+            and _pass_bytes(found) < _pass_bytes(failed)
+        ]
+
     variants = [variant for variant in _variants(plan) if not keeps_pins or _keeps_the_pins(plan, variant)]
-    leaner = [
-        found
-        for found in (estimated(variant, shapes) for variant in variants)
-        if found.memory.fits_host
-        and found.memory.required_bytes <= failed.memory.required_bytes
-        and _pass_bytes(found) < _pass_bytes(failed)
-    ]
+    leaner = leaner_of(variants)
+    # A rank may still find that the script does not allow these, which would waste the retry.
+    if all(_pass_bytes(found) > _WORTHWHILE_SHARE * _pass_bytes(failed) for found in leaner):
+        changes = list(_reformulations(plan))
+        leaner += leaner_of(variant.with_layout(**change) for variant in variants for change in changes)
     if not leaner:
         return {}
     leaner = [found for found in leaner if found.memory.has_room] or leaner
@@ -113,6 +129,21 @@ def _variants(plan: Plan) -> Iterator[Spec]:
         if size < spec.layout.micro_batch and spec.layout.eval_batch != FOLLOWS_MICRO_BATCH:
             variant = variant.with_layout(eval_batch=min(spec.eval_batch, size))
         yield variant
+
+
+def _reformulations(plan: Plan) -> Iterator[dict[str, Any]]:
+    """A fused loss, more tiles, or both, where they are ours to switch on. Neither changes a checkpoint."""
+    layout = plan.spec.layout
+    tiles = max([layout.mlp_tiles, *tile_counts(plan.spec.training.seq_len // layout.context_parallel)])
+    changes = {
+        key: value
+        for key, value in (("loss", "fused"), ("mlp_tiles", tiles))
+        if value != getattr(layout, key) and plan.origins[key].is_ours and key not in plan.ruled_out
+    }
+    if not plan.not_understood:
+        yield from ({key: value} for key, value in changes.items())
+        if len(changes) > 1:
+            yield changes
 
 
 def _micro_batches(plan: Plan) -> list[int]:

@@ -5,7 +5,7 @@ import math
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import spelled
-from ckptlaunch.job.strategies import fsdp2_strategy, strategy_named
+from ckptlaunch.job.strategies import Backend, fsdp2_strategy, strategy_named
 from ckptlaunch.libraries.configs.launcher import Launcher
 from ckptlaunch.libraries.configs.overrides import pinned_keys, precisions_turned_off, read_overrides
 from ckptlaunch.libraries.configs.reader import Configs
@@ -27,6 +27,8 @@ def pin_overrides(draft: Draft) -> None:
             continue
         if key == "optimizer" and given in _ADAMS:
             continue
+        if key == "checkpoint_format" and value == "sharded" and not _must_use_fsdp(draft):
+            continue  # FSDP's options do not ask for FSDP, and a whole checkpoint is the larger
         if given not in (None, value) and draft.origins[key] is not Origin.SCRIPT_DEFAULT:
             raise InputError(
                 f"{key} is {spelled(given)}, but the accelerate or deepspeed overrides make it "
@@ -34,6 +36,12 @@ def pin_overrides(draft: Draft) -> None:
             )
         draft.set(key, value, origin)
         draft.overridden.append(key)
+
+
+def _must_use_fsdp(draft: Draft) -> bool:
+    return (
+        strategy_named(draft["strategy"]).uses_fsdp if draft["strategy"] else draft["backend"] == Backend.FSDP
+    )
 
 
 def refuse_unworkable_overrides(draft: Draft) -> None:
@@ -49,8 +57,9 @@ def refuse_unworkable_overrides(draft: Draft) -> None:
 
 def _refuse_unworkable_mesh(draft: Draft, launcher: Launcher) -> None:
     sizes = {name: launcher.option(f"parallelism_config_{name}_size").positive for name in _MESH_DIMENSIONS}
+    sizes["cp"] = draft["context_parallel"]
     ranks = math.prod(size or 1 for size in sizes.values())
-    if ranks > 1 and draft["fsdp_version"] == 1:
+    if ranks > 1 and draft["fsdp_version"] == 1 and "parallelism_config" in draft["accelerate"]:
         raise InputError("The accelerate overrides have a parallelism_config, which needs --fsdp-version 2.")
     takes_the_rest = sizes["dp_shard"] is None
     if draft["gpus"] % ranks or (not takes_the_rest and ranks != draft["gpus"]):

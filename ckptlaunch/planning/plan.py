@@ -20,6 +20,7 @@ from ckptlaunch.job.schema import KEYS, json_values, spelled
 from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.alternatives import Alternative
+from ckptlaunch.planning.gains import Gain
 from ckptlaunch.planning.run_only import run_only
 from ckptlaunch.planning.suggestions import Suggestion
 from ckptlaunch.spec import Spec
@@ -62,6 +63,7 @@ class Plan:
     kept_for_care: tuple[str, ...] = ()  # the choices that are the script's own only because of those
     ruled_out: Mapping[str, str] = field(default_factory=dict)  # keys that are not ours to switch on, and why
     alternatives: tuple[Alternative, ...] = ()
+    gains: tuple[Gain, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
 
     @cached_property
@@ -107,8 +109,8 @@ class Plan:
         """What the rendered files cannot do without `ckptlaunch run`."""
         if self.estimate is None:
             return ()
-        shape, memory = self.estimate.shapes.trained, self.estimate.memory
-        return tuple(run_only(self.spec, shape, memory, self.memory_without_run or memory))
+        shapes, memory = self.estimate.shapes, self.estimate.memory
+        return tuple(run_only(self.spec, shapes, memory, self.memory_without_run or memory))
 
     @cached_property
     def memory_without_run(self) -> Memory | None:
@@ -155,6 +157,7 @@ class Plan:
             "warnings": hide_within(self.warnings),
             "run_only": list(self.run_only),
             "alternatives": [_entry(alternative) for alternative in self.alternatives],
+            "gains": [_entry(gain) for gain in self.gains],
             "suggestions": [_entry(suggestion) for suggestion in self.suggestions],
         }
 
@@ -168,5 +171,5 @@ def job_as_stored(spec: Spec) -> dict[str, Any]:
     return job
 
 
-def _entry(entry: Alternative | Suggestion) -> dict[str, Any]:
+def _entry(entry: Alternative | Gain | Suggestion) -> dict[str, Any]:
     return entry._asdict() | {"change": json_values(entry.change)}

@@ -17,6 +17,7 @@ from ckptlaunch.models.resolve import find_model, find_shapes
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.alternatives import alternatives
 from ckptlaunch.planning.doubts import not_understood
+from ckptlaunch.planning.gains import gains
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.layouts import placements, with_micro_batch
 from ckptlaunch.planning.loop_sharding import loop_warnings
@@ -148,6 +149,7 @@ class _Planner:
             not_understood=not_understood(request, spec),
             ruled_out=resolution.pins.ruled_out,
             alternatives=tuple(alternatives(search, chosen)) if chosen.memory.fits else (),
+            gains=tuple(gains(chosen, self.shapes)),
             suggestions=self._suggestions(chosen),
         )
 

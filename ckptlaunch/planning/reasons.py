@@ -62,8 +62,11 @@ def reasons(resolution: Resolution, spec: Spec, search: Search | None) -> dict[s
     }
     if resolution.origins.get("loss") is Origin.DEFAULT:
         lines["loss"] = "TRL's own" if spec.fused_loss == "trl" else "it comes with Liger's kernels"
-    if of_kernels := kernels_reason(spec, resolution.origins, _set_by(resolution, "kernels")):
+    shape = search.shapes.trained if search else None
+    if of_kernels := kernels_reason(spec, shape, resolution.origins, _set_by(resolution, "kernels")):
         lines["kernels"] = of_kernels
+    if spec.training.compile:
+        lines["compile"] = _set_by(resolution, "compile")
     return lines
 
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 Change = Mapping[str, Any]  # of a layout's fields
 
 NOT_UNDERSTOOD = "not all of the job is understood"
+AS_THE_FILES_STAND = "the files do not ask for it"
+FOUND_BY_THE_RANKS = "the ranks could not apply it to this script"
 # A shorter piece of a sequence saves next to nothing, and leaves a GPU idle between its kernels.
 _SHORTEST_PIECE = 512
 _MOST_TILES = 64
@@ -48,8 +50,10 @@ def _by_the_job(spec: Spec, pins: Pins, shape: ModelShape | None) -> Iterator[tu
         yield "context_parallel", "a hand-written loop must cut its own batches"
     if not training.takes_chunked_loss:
         yield "loss", "`run` cannot fuse this trainer's"
-    if pins.grad_accum is not None and not pins.has("context_parallel"):
+    if pins.grad_accum is not None and not (pins.has("context_parallel") or pins.pins_everything):
         yield "context_parallel", "it would change the pinned grad_accum"
+    if "parallelism_config" in spec.overrides.accelerate:
+        yield "context_parallel", "the accelerate overrides lay out the ranks"
     sharded = spec.with_layout(strategy=leanest_strategy(Backend.FSDP), mlp_tiles=1, context_parallel=1)
     for key in ("mlp_tiles", "context_parallel"):
         case = Case(sharded.with_layout(**{key: 2}), shape=shape)

@@ -13,9 +13,10 @@ from ckptlaunch.planning.kernel_choice import UNUSABLE_HERE
 from ckptlaunch.planning.leaner import with_values
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import plan_request
+from ckptlaunch.planning.reformulations import FOUND_BY_THE_RANKS
 from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.stored_plans import planners_choices
-from ckptlaunch.spec.layout import SEARCHED_KEYS
+from ckptlaunch.spec.layout import REFORMULATION_KEYS, SEARCHED_KEYS
 
 _SPLIT = ("micro_batch", "grad_accum")
 _USERS_OWN = (Origin.FLAG, Origin.JOB_FILE)
@@ -37,7 +38,11 @@ def as_found(plan: Plan, findings: Findings) -> Plan:
     if findings.own_split_stood:
         origins |= {key: Origin.SCRIPT for key in _SPLIT if origins[key] not in _USERS_OWN}
     not_understood = tuple(dict.fromkeys([*plan.not_understood, *findings.not_understood]))
-    return with_values(replace(plan, origins=origins, not_understood=not_understood), findings.in_force)
+    refused = dict.fromkeys(findings.in_force.keys() & REFORMULATION_KEYS, FOUND_BY_THE_RANKS)
+    found = replace(
+        plan, origins=origins, not_understood=not_understood, ruled_out={**plan.ruled_out, **refused}
+    )
+    return with_values(found, findings.in_force)
 
 
 def plan_again(plan: Plan, findings: Findings, asked: Request, kept: Collection[str] = ()) -> Plan:
@@ -112,5 +117,6 @@ def _searched(
         script=asked.script,
         shape=shape,
         excluded=asked.excluded,
+        found_unknown=not_understood,
     )
     return replace(plan_request(request), not_understood=not_understood)

@@ -70,6 +70,7 @@ def resolve(
         without_gpus=without_gpus,
         is_replay=request.keeps_stored_machine,
     )
+    _keep_logits_from_liger(draft, request)
     fill_training(draft, shape, gpu)
     if has_overrides:
         override_pins.refuse_unworkable_overrides(draft)
@@ -91,6 +92,17 @@ def resolve(
         notes=tuple(draft.notes),
         overridden=tuple(draft.overridden),
     )
+
+
+def _keep_logits_from_liger(draft: Draft, request: Request) -> None:
+    """Liger's kernels bring its loss along, unless the script may read the logits."""
+    objections = request.script.objections if request.script else ()
+    if (
+        draft["kernels"] == "liger"
+        and draft["trainer"] == "transformers"
+        and any(each.key == "loss" for each in objections)
+    ):
+        draft.default("loss", "plain", Origin.SCRIPT)
 
 
 def _adapts_fused_experts(spec: Spec, shape: ModelShape) -> bool:

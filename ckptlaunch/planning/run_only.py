@@ -3,19 +3,21 @@
 from collections.abc import Iterator
 
 from ckptlaunch.common.units import gib
-from ckptlaunch.estimate.memory import Memory
+from ckptlaunch.estimate.memory import Memory, estimate_memory
 from ckptlaunch.job.withholding import lacking_in_the_file
-from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.spec import Spec
+from ckptlaunch.spec.layout import SWITCHED_OFF
 
 
-def run_only(spec: Spec, shape: ModelShape, memory: Memory, without_run: Memory) -> Iterator[str]:
+def run_only(spec: Spec, shapes: Shapes, memory: Memory, without_run: Memory) -> Iterator[str]:
     """Names each such part, with what `launch.sh` does in its place."""
-    layout = spec.layout
+    layout, shape = spec.layout, shapes.trained
     if spec.launches_deepspeed and lacking_in_the_file(spec.overrides.public.deepspeed):
         yield "DeepSpeed's secret settings (launch.sh stops)"
     if not spec.training.uses_accelerate:  # its layout is its own, however it is launched
         return
+    yield from _reformulations(spec, shapes)
     if spec.training.is_own_loop and layout.strategy.shards_weights:
         yield (
             "whole weights when a hand-written loop saves (with launch.sh, it must call "
@@ -48,6 +50,28 @@ def run_only(spec: Spec, shape: ModelShape, memory: Memory, without_run: Memory)
         yield (
             "SDPA's memory-efficient kernel for grouped queries (launch.sh falls back to the math "
             "kernel on unpadded batches)"
+        )
+
+
+def _reformulations(spec: Spec, shapes: Shapes) -> Iterator[str]:
+    layout = spec.layout
+    pieces = {}
+    if spec.fused_loss == "torch":
+        pieces["loss"] = "the fused loss"
+    if layout.mlp_tiles > 1:
+        pieces["mlp_tiles"] = "tiled MLPs"
+    if pieces:
+        whole = estimate_memory(spec.with_layout(**{key: SWITCHED_OFF[key] for key in pieces}), shapes)
+        yield f"{' and '.join(pieces.values())} (launch.sh needs {gib(whole.required_bytes)} on a GPU)"
+    if layout.context_parallel > 1 and spec.training.trainer == "transformers":
+        yield (
+            f"padding each batch on the right to a multiple of {2 * layout.context_parallel} tokens (with "
+            "launch.sh, the script's collator must)"
+        )
+    if layout.checkpoint_format == "sharded":
+        yield (
+            "loadable weights at the end of a run with sharded checkpoints (with launch.sh, use "
+            "`accelerate merge-weights` on the last checkpoint)"
         )
 
 

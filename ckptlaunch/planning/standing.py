@@ -92,12 +92,10 @@ def layers_needed_at_least(spec: Spec, shape: ModelShape, memory: Memory, limit:
 def _kept_by_last_layers(workload: Workload) -> list[int]:
     """What the last layer keeps if it is not checkpointed, what the last two keep, and so on."""
     shape = workload.recipe.shape
-    units = fold_of(shape, 0).units
-    of_kind: dict[int, int] = {}
-    for unit, profile in list(zip(units, profiles_of(workload, 0, training=True), strict=True))[1:-1]:
-        kind = shape.order_of_kinds[unit - 1]
-        of_kind[kind] = min(profile.kept, of_kind.get(kind, profile.kept))
-    return list(accumulate(of_kind[kind] for kind in reversed(shape.order_of_kinds)))
+    # The first layer is left out, as what it keeps depends on whether the embeddings are trained.
+    slots = zip(fold_of(shape, 1).units, profiles_of(workload, 1, training=True), strict=True)
+    of_kind = {shape.order_of_kinds[unit - 1]: profile.kept for unit, profile in list(slots)[2:-1]}
+    return list(accumulate([*(of_kind.get(kind, 0) for kind in reversed(shape.order_of_kinds[1:])), 0]))
 
 
 def _bytes_of(memory: Memory, *parts: str) -> int:

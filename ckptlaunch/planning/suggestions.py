@@ -9,12 +9,14 @@ from ckptlaunch.common.units import GIB
 from ckptlaunch.hardware.gpus import GPUS
 from ckptlaunch.job.schema import MAX_GPUS
 from ckptlaunch.job.strategies import Backend, leanest_strategy
+from ckptlaunch.planning.gains import faster_kernels
 from ckptlaunch.planning.loop_sharding import why_loop_stays_whole
 from ckptlaunch.planning.machine_defaults import GPUS_PER_NODE
 from ckptlaunch.planning.pins import Pins
+from ckptlaunch.planning.reformulations import AS_THE_FILES_STAND, NOT_UNDERSTOOD, tile_counts, wider_contexts
 from ckptlaunch.planning.resolution import Resolution
 from ckptlaunch.planning.search import Candidate
-from ckptlaunch.spec import Mesh, Spec
+from ckptlaunch.spec import Spec
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH
 
 T = TypeVar("T")
@@ -55,6 +57,7 @@ def suggestions(
     spec, pins = resolution.spec, resolution.pins
     ideas = (
         *_loosened_pins(spec, pins),
+        *_reformulations(spec, pins),
         *_leaner_kernels(spec),
         *_more_hardware(spec, pins, given, attempt),
         *_shorter(spec, attempt),
@@ -96,10 +99,41 @@ def _loosened_pins(spec: Spec, pins: Pins) -> Iterator[Idea]:
         yield {"sync_each_batch": True}, "keep gradients sharded between passes"
 
 
+def _reformulations(spec: Spec, pins: Pins) -> Iterator[Idea]:
+    """Those that the search was not free to try, and that the user may still ask for."""
+
+    def is_the_users_call(key: str) -> bool:
+        return not pins.leaves_open(key) and pins.ruled_out.get(key) in (
+            None,
+            NOT_UNDERSTOOD,
+            AS_THE_FILES_STAND,
+        )
+
+    layout, training = spec.layout, spec.training
+    # Where `run` cannot fuse the loss, Liger can.
+    can_fuse = is_the_users_call("loss") or not training.takes_chunked_loss
+    if layout.loss != "fused" and training.task.has_fused_loss and can_fuse:
+        yield {"loss": "fused"}, "a fused loss never holds the whole logits"
+    tiles = max(tile_counts(training.seq_len // layout.context_parallel), default=1)
+    if is_the_users_call("mlp_tiles") and tiles > layout.mlp_tiles:
+        yield {"mlp_tiles": tiles}, "run each MLP in pieces"
+    if is_the_users_call("context_parallel") and (sizes := wider_contexts(spec)):
+        change = {"context_parallel": sizes[-1]}
+        if pins.grad_accum is not None:  # so that the global batch stays
+            change["grad_accum"] = pins.grad_accum * sizes[-1] // layout.context_parallel
+        yield change, "share each sequence between GPUs"
+    if (
+        is_the_users_call("checkpoint_format")
+        and layout.checkpoint_format == "full"
+        and not training.is_own_loop
+    ):
+        yield {"checkpoint_format": "sharded"}, "never gather a checkpoint on the host"
+
+
 def _leaner_kernels(spec: Spec) -> Iterator[Idea]:
     training = spec.training
-    if spec.layout.loss == "plain" and training.task.has_fused_loss:
-        yield {"loss": "fused"}, "a fused loss never holds the whole logits"
+    for change, cost in faster_kernels(spec):
+        yield change, f"fused kernels hold less; it {cost}"
     if training.attention == "eager":
         yield {"attention": "sdpa"}, "SDPA never holds the attention scores"
 
@@ -121,7 +155,7 @@ def _more_gpus(spec: Spec, pins: Pins, given: Collection[str]) -> Iterator[Chang
     counts = (*_SMALL_CLUSTERS, *(count for count in _LARGE_CLUSTERS if count <= _MOST_GROWTH * machine.gpus))
     per_node = machine.gpus_per_node if machine.nodes > 1 else GPUS_PER_NODE
     for count in (count for count in counts if count > machine.gpus):
-        one_pass = Mesh.over(count).data_parallel * (pins.micro_batch or 1)
+        one_pass = count // math.gcd(count, pins.context_parallel or 1) * (pins.micro_batch or 1)
         if "global_batch" in given and spec.training.global_batch % one_pass:
             continue
         change: Change = {"gpus": count}

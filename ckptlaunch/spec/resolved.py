@@ -52,6 +52,16 @@ class Overrides:
         fsdp = read_overrides(self.accelerate, {}, fsdp_version=2).fsdp
         return fsdp.replicas if fsdp else None
 
+    @cached_property
+    def ring_gathers_keys(self) -> bool:
+        """Whether the accelerate overrides have ring attention gather all keys and values, and not pass them on."""
+        if "parallelism_config" not in self.accelerate:
+            return False
+        from ckptlaunch.libraries.configs.overrides import read_overrides
+
+        exchange = read_overrides(self.accelerate, {}, fsdp_version=2).gathers_keys
+        return exchange.given and bool(exchange.value)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:

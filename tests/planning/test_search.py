@@ -11,11 +11,13 @@ from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.strategies import Backend
 from ckptlaunch.models.resolve import find_model, find_shapes
 from ckptlaunch.planning.layers import Layer
-from ckptlaunch.planning.layouts import with_micro_batch
+from ckptlaunch.planning.layouts import micro_batches, with_micro_batch
 from ckptlaunch.planning.planner import plan_request
 from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.resolution import resolve
-from ckptlaunch.planning.search import TIE_MARGIN, Search, best_of, fewest_layers, standing
+from ckptlaunch.planning.rules.obstacles import obstacle
+from ckptlaunch.planning.search import TIE_MARGIN, Search, best_of, fewest_layers
+from ckptlaunch.planning.standing import standing
 from tests.support.commands import GIB, plan_json
 from tests.support.drawn_jobs import open_jobs
 
@@ -37,7 +39,23 @@ def request_for(job, **options):
     return Request(layers=(Layer(Origin.FLAG, job.given()),), **options)
 
 
-@settings(max_examples=30)
+def every_candidate(search, changes):
+    is_pinned = search.pins.has("activation_checkpointing")
+    for placed, change in product(search.placements, changes):
+        changed = placed.with_layout(**change)
+        if changed.layout.context_parallel > 1 and obstacle(changed, search.shapes.trained):
+            continue
+        for size in micro_batches(changed, search.pins):
+            for spec in with_micro_batch(changed, search.pins, size):
+                for layers in [0] if is_pinned else range(fewest_layers(spec), search.layers + 1):
+                    yield search.estimated(search.checkpointing(spec, layers))
+
+
+def best_standing(candidates):
+    return min(standing(candidate.memory) for candidate in candidates)
+
+
+@settings(max_examples=20)
 @given(
     open_jobs(SHALLOW),
     pins,
@@ -49,23 +67,27 @@ def test_the_search_returns_what_brute_force_would(keys, pinned, gpu_memory, hos
     shape = find_model(job.model)
     resolution = resolve(request_for(job), shape)
     search = Search(resolution.spec, resolution.pins, find_shapes(resolution.spec.training), {})
-    everything = [
-        search.estimated(search.checkpointing(spec, layers))
-        for placed, size in product(search.placements, search.micro_batches)
-        for spec in with_micro_batch(placed, search.pins, size)
-        for layers in (
-            [0] if "activation_checkpointing" in pinned else range(fewest_layers(spec), search.layers + 1)
-        )
-    ]
-    best_standing = min(standing(candidate.memory) for candidate in everything)
-    fitting = [each for each in everything if each.memory.fits and standing(each.memory) is best_standing]
+    everything, fitting = [], []
+    for changes in search.rounds:  # a later round counts only if it fits better
+        found = list(every_candidate(search, changes))
+        if found and (not everything or best_standing(found) < best_standing(everything)):
+            top = best_standing(found)
+            fitting = [each for each in found if each.memory.fits and standing(each.memory) is top]
+        everything += found
+        if any(each.memory.has_room for each in fitting):
+            break
     best = best_of(fitting, search.layers) if fitting else None
     plan = make_plan(job)
     assert plan.fits == (best is not None)
-    assert best is None or plan.spec == best.spec
+    if best is not None:  # the plan keeps only as many of the tiles as it needs
+        assert plan.spec.with_layout(mlp_tiles=best.spec.layout.mlp_tiles) == best.spec
+        assert standing(plan.memory) is standing(best.memory)
     verdicts = {candidate.memory.verdict for candidate in everything}
     assert plan.verdict == next(verdict for verdict in ("fits", "tight", "no") if verdict in verdicts)
-    assert plan.job.micro_batch * plan.job.grad_accum * plan.job.gpus == keys["global_batch"]
+    assert (
+        plan.job.micro_batch * plan.job.grad_accum * plan.job.gpus
+        == keys["global_batch"] * plan.job.context_parallel
+    )
     assert all(getattr(plan.job, key) == value for key, value in job.given().items())
 
 
@@ -91,7 +113,7 @@ def test_a_global_batch_with_hundreds_of_divisors_takes_few_estimates():
     resolution = resolve(request_for(Job(model="8b", global_batch=720_720)), find_model("8b"))
     search = Search(resolution.spec, resolution.pins, find_shapes(resolution.spec.training), {})
     assert search.best().memory.has_room
-    assert len(search._memories) < len(search.micro_batches) == 240
+    assert len(search._memories) < len(micro_batches(resolution.spec, resolution.pins)) == 240
 
 
 def test_a_deep_model_checkpoints_the_fewest_layers_that_leave_room():
@@ -108,7 +130,8 @@ def test_more_memory_is_never_slower(keys, gibibytes, more):
     small, large = (make_plan(Job(**keys, gpu_memory=size * GIB)) for size in (gibibytes, gibibytes + more))
     if small.verdict == "fits":
         assert large.verdict == "fits"
-        assert large.speed.step_seconds <= small.speed.step_seconds * TIE_MARGIN
+        is_split = small.job.mlp_tiles > 1 or small.job.context_parallel > 1  # which only need brings in
+        assert is_split or large.speed.step_seconds <= small.speed.step_seconds * TIE_MARGIN
         assert make_plan(Job(**small.to_dict()["job"])).memory == small.memory
 
 

@@ -24,6 +24,8 @@ _STORAGE_ARGUMENTS = ("bnb_4bit_quant_storage", "bnb_4bit_quant_storage_dtype")
 def job_case(launch: Launch) -> Case | None:
     """The launch's job for the rules. Its origins hold only the keys that are known, as against assumed."""
     request = launch_request(launch, launch.shape).with_values(dict.fromkeys(_LEFT_OUT), Origin.DEFAULT)
+    if context := request.values.get("context_parallel"):
+        request = request.with_values({"gpus": context}, Origin.DEFAULT)
     if launch.plan and launch.gpu and "gpu_type" not in request.values:
         detected = {"gpu_type": launch.gpu.name, "gpu_memory": launch.plan.spec.machine.gpu_memory}
         request = request.with_values(detected, Origin.MACHINE)
@@ -44,6 +46,8 @@ def job_case(launch: Launch) -> Case | None:
 def _setting_of(key: str, launch: Launch) -> Setting:
     if key == "strategy":
         return launch.strategy_setting
+    if key == "context_parallel":
+        return launch.configs.context_parallel
     if key == "mixed_precision":
         return launch.precision
     if key == "activation_checkpointing":

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ckptlaunch.libraries import accelerate_keys
+from ckptlaunch.libraries.argument_classes import UNDERSTOOD_VALUES
 from ckptlaunch.libraries.configs.reader import Configs
 from ckptlaunch.libraries.configs.settings import Config, Setting
 from ckptlaunch.libraries.configs.uncovered import uncovered
@@ -67,12 +68,18 @@ def unknown_settings(configs: Configs) -> Iterator[Setting]:
 def _in_the_launcher(configs: Configs) -> Iterator[Setting]:
     for name, setting in configs.launcher.options.items():
         is_unused = name.startswith("fsdp_") and configs.fsdp is None
-        if name in _LAUNCHER or is_unused:
+        if name in _LAUNCHER or is_unused or _is_counted_compiling(name, setting, configs):
             continue
         # The estimate counts loading on one rank, so with that switch it is turning it off that is unknown.
         is_as_counted = setting.switch if name == "fsdp_cpu_ram_efficient_loading" else _is_off(setting)
         if not is_as_counted:
             yield setting
+
+
+def _is_counted_compiling(name: str, setting: Setting, configs: Configs) -> bool:
+    if name == "dynamo_mode":
+        return setting.choice(UNDERSTOOD_VALUES["torch_compile_mode"]) is not None
+    return name.startswith("dynamo_") and configs.compile.value
 
 
 def _in_deepspeed(config: Config) -> Iterator[Setting]:

@@ -63,6 +63,12 @@ def pinned_keys(configs: Configs) -> dict[str, Any]:
         keys["offload"] = offload.value.names
     if configs.fsdp and configs.fsdp.checkpointing.value:
         keys["activation_checkpointing"] = "full"
+    settings = {
+        "context_parallel": configs.context_parallel,
+        "compile": configs.compile,
+        "checkpoint_format": configs.checkpoint_format,
+    }
+    keys |= {key: setting.value for key, setting in settings.items() if setting and setting.given}
     return {key: parse_value(key, value) for key, value in keys.items() if value not in (None, "auto")}
 
 

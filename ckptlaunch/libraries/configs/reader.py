@@ -15,6 +15,7 @@ from ckptlaunch.libraries.configs.launcher import Launcher
 from ckptlaunch.libraries.configs.settings import Config, Setting
 
 DEEPSPEEDS_ADAM = "adamw_torch_fused"  # it keeps the same two fp32 moments
+EXCHANGE_OPTION = "parallelism_config_cp_comm_strategy"
 _LAUNCHER_COUNTS = {"gpus": "num_processes", "nodes": "num_machines"}
 _DEEPSPEED_COUNTS = {
     "global_batch": "train_batch_size",
@@ -66,6 +67,31 @@ class Configs:
             is_on = self.fsdp.offload.value
             settings.append(self.fsdp.offload.holding(Offload(optimizer=is_on, params=is_on)))
         return min(settings, key=lambda setting: not setting.given, default=None)
+
+    @property
+    def context_parallel(self) -> Setting:
+        """Holds how many ranks share each sequence through ring attention."""
+        size = self.launcher.option("parallelism_config_cp_size")
+        return size.holding(size.positive or 1)
+
+    @property
+    def gathers_keys(self) -> Setting:
+        """Holds whether ring attention gathers the keys and values of the whole sequence, as it does unless told."""
+        exchange = self.launcher.option(EXCHANGE_OPTION)
+        return exchange.holding(exchange.choice(("alltoall",)) is None)
+
+    @property
+    def compile(self) -> Setting:
+        """Holds whether the launcher has the model compiled by torch's own backend."""
+        backend = self.launcher.option("dynamo_backend")
+        return backend.holding(backend.choice(("inductor",)) is not None)
+
+    @property
+    def checkpoint_format(self) -> Setting | None:
+        if self.fsdp is None:
+            return None
+        kind = self.fsdp.state_dict
+        return kind.holding("sharded" if kind.value == "SHARDED_STATE_DICT" else "full")
 
     @property
     def optimizer(self) -> str | None:

@@ -12,7 +12,6 @@ _COVERED_TYPES = (None, "NO", "MULTI_GPU", "FSDP", "DEEPSPEED")
 # These take effect above 1.
 _LAUNCHER_SIZES = {
     "parallelism_config_tp_size": "tensor parallelism",
-    "parallelism_config_cp_size": "context parallelism",
     "parallelism_config_sp_size": "sequence parallelism",
 }
 _DEEPSPEED_SIZES = {
@@ -40,6 +39,9 @@ def uncovered(configs: Configs) -> Iterator[Uncovered]:
     for name, what in _LAUNCHER_SIZES.items():
         if (launcher.option(name).positive or 1) > 1:
             yield Uncovered(launcher.option(name), what)
+    has_a_ring = configs.fsdp is not None and configs.fsdp.version == 2
+    if configs.context_parallel.value > 1 and not has_a_ring:
+        yield Uncovered(configs.context_parallel, "context parallelism without FSDP2")
     if configs.precision.value == "fp8":
         yield Uncovered(configs.precision, "fp8, which is counted as bf16")
     if (kind := launcher.distributed_type) not in _COVERED_TYPES:

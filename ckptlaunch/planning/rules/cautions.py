@@ -3,15 +3,20 @@
 from ckptlaunch.common.units import gib
 from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.estimate.workload import attention_used
+from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.libraries.optimizers import UNMODELLED
+from ckptlaunch.libraries.optimizers import is_modelled
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule, rules_in
+
+
+def runs_flash_attention_3(gpu: Gpu) -> bool:
+    return gpu.generation == "hopper"
 
 
 @job_rule("error")
 def needs_newer_gpu(case: Case) -> Problems:
-    """bf16, TF32 or FlashAttention on a card older than Ampere."""
+    """bf16, TF32 or FlashAttention on a card older than Ampere, or FlashAttention 3 on any but Hopper."""
     gpu, training = case.spec.machine.gpu, case.spec.training
     if not gpu.has_bf16 and "bf16" in (training.mixed_precision, case.spec.layout.dtype):
         yield Problem(
@@ -21,12 +26,19 @@ def needs_newer_gpu(case: Case) -> Problems:
             flag_fix="Use --mixed-precision fp16 --dtype fp16.",
             severity="warning",
         )
-    if training.attention == "flash" and not gpu.has_flash_attention:
+    if training.uses_flash_attention and not gpu.has_flash_attention:
         yield Problem(
             f"FlashAttention does not run on a {gpu.name}",
             keys=("attention", "gpu_type"),
             fix="Use sdpa.",
             flag_fix="Use --attention sdpa.",
+        )
+    elif training.attention == "flash3" and not runs_flash_attention_3(gpu):
+        yield Problem(
+            f"FlashAttention 3 is made for Hopper cards, and a {gpu.name} is none",
+            keys=("attention", "gpu_type"),
+            fix="Use flash_attention_2 or sdpa.",
+            flag_fix="Use --attention flash or sdpa.",
         )
 
 
@@ -39,8 +51,10 @@ def outside_the_tables(case: Case) -> Problems:
             f"{gpu.name} is not in the GPU table. It is given the speed and links of the nearest in memory, "
             f"{gpu.taken_for}, and bf16 is assumed unless this machine's card lacks it"
         )
-    if optimizer in UNMODELLED:
-        yield Problem(f"{optimizer} is counted as adamw_torch")
+    if not is_modelled(optimizer):
+        yield Problem(
+            f"The state of optimizer {optimizer} is not known. The figures have adamw_torch's in its place"
+        )
 
 
 @job_rule("warning")
@@ -90,7 +104,7 @@ def counted_as_another(case: Case) -> Problems:
     training, shape = case.spec.training, case.shape
     if training.task.caveat:
         yield Problem(training.task.caveat)
-    if shape and attention_used(training, shape) != training.attention:
+    if shape and training.attention == "sdpa" and attention_used(training, shape) != "sdpa":
         yield Problem(
             f"transformers runs {shape.model_type} with eager attention in place of SDPA, so that is what is counted"
         )
