@@ -135,8 +135,11 @@ def _headline(screen: Screen, plan: Plan) -> None:
     mode = f"{job.mode} ({job.quant})" if job.quant else job.mode
     sizes = f"{count_text(shape.parameters)} parameters, {count_text(plan.trainable_parameters or 0)} trained"
     screen.line(f"{job.model}: {sizes}; {shape.origin}", hang=2)
+    if job.lora_dora and plan.spec.training.has_adapters:
+        mode += " with DoRA"
+    images = f" with {job.images} image{'' if job.images == 1 else 's'}" if job.images else ""
     screen.line(
-        f"{mode} · {job.seq_len:,} tokens · global batch {job.global_batch} · mixed precision {job.mixed_precision}",
+        f"{mode} · {job.seq_len:,} tokens{images} · global batch {job.global_batch} · mixed precision {job.mixed_precision}",
         hang=2,
     )
 

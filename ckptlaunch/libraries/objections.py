@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _METRIC_KEYWORDS = ("compute_metrics", "preprocess_logits_for_metrics")
 _OTHER_HEADS = ("MaskedLM", "Seq2SeqLM", "SpeechSeq2Seq", "Seq2SeqTrainer")
+_STREAMS = ("streaming", "dataset_streaming")
 _JOINS_DOCUMENTS = ("padding_free", "packing")
 
 
@@ -58,12 +59,24 @@ def _to_context_parallelism(script: "Script") -> Iterator[Objection]:
         yield against(f"with {name}, ring attention lets documents attend to each other", is_certain=True)
     if "DataCollatorWithFlattening" in script.names:
         yield against("the script's collator may join documents into one row", is_certain=False)
+    if any(is_on(script.settings, name) for name in _STREAMS) or "IterableDataset" in script.names:
+        yield against("the script may stream its data", is_certain=False)
+    if word(script.settings.get("average_tokens_across_devices")) == "false":
+        yield against("the script does not average its tokens across devices", is_certain=True)
     if script.trainer == "custom" and script.names.isdisjoint(("maybe_context_parallel", "context_parallel")):
         yield against("the script's loop does not call maybe_context_parallel", is_certain=True)
 
 
 def smooths_labels(arguments: Mapping[str, Any]) -> bool:
-    return word(arguments.get("label_smoothing_factor") or 0).strip("0.") != ""
+    return not is_zero(arguments.get("label_smoothing_factor") or 0)
+
+
+def is_zero(value: Any) -> bool:
+    """Whether an argument is the number 0, in a file or as a flag."""
+    try:
+        return float(str(value)) == 0
+    except ValueError:
+        return False
 
 
 def joining_documents(arguments: Mapping[str, Any]) -> list[str]:

@@ -12,7 +12,7 @@ from ckptlaunch.job.choices import TrainerKind
 from ckptlaunch.job.tasks import CLASSIFICATION, TASK_OF_TRL_TRAINER, Task, is_classifier_class
 from ckptlaunch.job.values import word
 from ckptlaunch.libraries.loop_hazards import Hazard, hazards_in
-from ckptlaunch.libraries.objections import Objection, objections_in
+from ckptlaunch.libraries.objections import Objection, is_zero, objections_in
 from ckptlaunch.libraries.own_parallelism import OwnParallelism, read_own_parallelism
 from ckptlaunch.libraries.script_arguments import ArgumentsFile, is_one_file, parse_flags, read_arguments_file
 from ckptlaunch.libraries.script_outline import Outline
@@ -100,6 +100,10 @@ class Script:
     def cuts_no_samples(self) -> bool:
         """Whether it tells TRL not to truncate, so that only the data says how long a sample can be."""
         return self.trainer == "trl" and word(self.settings.get("max_length", "")) in ("none", "null")
+
+    @property
+    def turns_balancing_off(self) -> bool:
+        return is_zero(self.settings.get("router_aux_loss_coef"))
 
     @property
     def uses_library_parser(self) -> bool:

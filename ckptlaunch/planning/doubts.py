@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER, UNMODELLED_TASK
 from ckptlaunch.libraries.optimizers import is_modelled
+from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.request import Request
 from ckptlaunch.spec import Spec
 
 _OF_GENERATION = ("completion_len", "num_generations")
 
 
-def not_understood(request: Request, spec: Spec) -> tuple[str, ...]:
+def not_understood(request: Request, spec: Spec, shape: ModelShape | None) -> tuple[str, ...]:
     """The flags, keys and classes that may move memory and are not counted, less those that the user vouches for."""
     names = [*request.found_unknown, *_in_the_overrides(spec)]
     if request.doubts:
@@ -23,6 +24,8 @@ def not_understood(request: Request, spec: Spec) -> tuple[str, ...]:
     if not is_modelled(training.optimizer):
         names.append(training.optimizer)
     names += [key for key in _OF_GENERATION if getattr(training, key) is not None]
+    if training.images and shape and shape.vision is None:
+        names.append("images")  # it is not known how this tower cuts them up
     names_its_trainer = not TASK_OF_TRL_TRAINER.keys().isdisjoint((*names, *training.understood))
     if training.task is UNMODELLED_TASK and not names_its_trainer:
         names.append("task")

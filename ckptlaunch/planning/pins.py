@@ -10,6 +10,7 @@ from ckptlaunch.job.choices import CheckpointFormat, Checkpointing, Dtype, Loss,
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.job.strategies import Backend, Strategy
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.images import refuse_impossible_images
 from ckptlaunch.spec import Spec, Training
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ def refuse_contradictions(spec: Spec, pins: Pins, shape: ModelShape | None) -> N
         raise InputError(
             f"task {training.task.name} needs a teacher. Add --teacher with its size, name or folder."
         )
+    if shape:
+        refuse_impossible_images(training, shape)
     if shape and training.has_adapters:
         _refuse_unmatched_targets(training, shape)
 

@@ -18,6 +18,7 @@ from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.alternatives import alternatives
 from ckptlaunch.planning.doubts import not_understood
 from ckptlaunch.planning.gains import gains
+from ckptlaunch.planning.images import image_notes
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.layouts import placements, with_micro_batch
 from ckptlaunch.planning.loop_sharding import loop_warnings
@@ -72,7 +73,7 @@ def _reopened(request: Request) -> Request:
 def _plan(request: Request, without_gpus: str) -> Plan:
     planner = _Planner(request, without_gpus)
     resolution = planner.resolution
-    if not (request.scripts_own_settings and not_understood(request, resolution.spec)):
+    if not (request.scripts_own_settings and not_understood(request, resolution.spec, planner.shape)):
         return planner.plan()
     from ckptlaunch.planning.careful import plan_carefully, takes_savings_away
 
@@ -103,7 +104,7 @@ def plan_without_estimate(request: Request, why: str, *, without_gpus: str = ASS
         reasons=reasons(resolution, spec, search=None),
         notes=(*request.script_changes, *request.notes, *resolution.notes),
         warnings=(f"Memory was not estimated: {why}", *loop_warnings(spec, resolution.pins)),
-        not_understood=not_understood(request, spec),
+        not_understood=not_understood(request, spec, None),
     )
 
 
@@ -146,7 +147,7 @@ class _Planner:
                 ),
                 *poor_saving_warning(chosen, self.shapes, self._best_lora),
             ),
-            not_understood=not_understood(request, spec),
+            not_understood=not_understood(request, spec, self.shape),
             ruled_out=resolution.pins.ruled_out,
             alternatives=tuple(alternatives(search, chosen)) if chosen.memory.fits else (),
             gains=tuple(gains(chosen, self.shapes)),
@@ -173,7 +174,9 @@ class _Planner:
     def _suggestions(self, chosen: Candidate) -> tuple[Suggestion, ...]:
         if chosen.memory.has_room:
             return ()
-        return tuple(suggestions(self.resolution, self.request.values, chosen.spec, self._any_with_room))
+        return tuple(
+            suggestions(self.resolution, self.request.values, chosen.spec, self.shape, self._any_with_room)
+        )
 
     def _any_with_room(self, change: Mapping[str, Any]) -> Candidate | None:
         try:
@@ -189,6 +192,7 @@ class _Planner:
         return best if best.memory.fits else None
 
     def _notes(self, spec: Spec, pins: Pins) -> Iterator[str]:
+        yield from image_notes(spec.training, self.shape)
         if self.shape.has_experts:
             yield "Tokens are taken to spread evenly over the experts."
         if pins.strategy is None and pins.backend is None and spec.layout.offload:

@@ -34,7 +34,7 @@ def ruled_out(
 ) -> dict[str, str]:
     """For each reformulation that the planner may not switch on, the first reason."""
     reasons = dict(request.ruled_out)
-    for key, why in (*_by_the_job(spec, pins, shape), *_by_the_script(request)):
+    for key, why in (*_by_the_job(spec, pins, shape), *_by_the_script(request, spec, shape)):
         reasons.setdefault(key, why)
     if not_understood:
         reasons = dict.fromkeys(REFORMULATION_KEYS, NOT_UNDERSTOOD) | reasons
@@ -60,9 +60,12 @@ def _by_the_job(spec: Spec, pins: Pins, shape: ModelShape | None) -> Iterator[tu
         yield from ((key, problem.what) for rule in SPLIT_OBSTACLES for problem in rule.find(case))
 
 
-def _by_the_script(request: Request) -> Iterator[tuple[str, str]]:
-    if request.script:
-        yield from ((each.key, each.what) for each in request.script.objections)
+def _by_the_script(request: Request, spec: Spec, shape: ModelShape | None) -> Iterator[tuple[str, str]]:
+    script = request.script
+    if script:
+        yield from ((each.key, each.what) for each in script.objections)
+    if shape and shape.has_experts and spec.training.uses_trl and not (script and script.turns_balancing_off):
+        yield "context_parallel", "TRL adds the experts' balancing loss, unless router_aux_loss_coef is 0"
 
 
 def refuse_what_the_script_forbids(request: Request, spec: Spec) -> None:

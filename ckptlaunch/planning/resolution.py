@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.hardware.visible_gpus import visible_devices
 from ckptlaunch.job.choices import Dtype, Offload
@@ -13,6 +12,7 @@ from ckptlaunch.job.schema import KEYS
 from ckptlaunch.job.strategies import Backend, strategy_named, unsharded_strategy
 from ckptlaunch.job.withholding import refuse_unstorable_secrets
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.adapter_defaults import suited_to_the_model
 from ckptlaunch.planning.doubts import not_understood
 from ckptlaunch.planning.draft import Draft
 from ckptlaunch.planning.global_batch import fill_global_batch, widest_mesh
@@ -78,11 +78,12 @@ def resolve(
     fill_global_batch(draft, mesh, request.script_batch)
 
     spec = spec_from_keys(_plainest_layout(draft, mesh, gpu, shape) | draft.values)
-    if shape and draft.origins["lora_dropout"] is Origin.DEFAULT and _adapts_fused_experts(spec, shape):
-        spec = replace(spec, training=replace(spec.training, lora_dropout=0.0))
-        draft.notes.append("lora_dropout: 0, as PEFT has no dropout for adapters on fused experts.")
+    if shape:
+        spec = replace(spec, training=suited_to_the_model(spec.training, shape, draft))
     pins = _pins(draft, request)
-    pins = replace(pins, ruled_out=ruled_out(request, spec, pins, shape, not_understood(request, spec)))
+    pins = replace(
+        pins, ruled_out=ruled_out(request, spec, pins, shape, not_understood(request, spec, shape))
+    )
     if mesh.context > 1 and not pins.has("context_parallel") and "context_parallel" in pins.ruled_out:
         fill_global_batch(draft, Mesh.over(draft["gpus"]), None)  # which says that the batch is too small
     return Resolution(
@@ -103,10 +104,6 @@ def _keep_logits_from_liger(draft: Draft, request: Request) -> None:
         and any(each.key == "loss" for each in objections)
     ):
         draft.default("loss", "plain", Origin.SCRIPT)
-
-
-def _adapts_fused_experts(spec: Spec, shape: ModelShape) -> bool:
-    return spec.training.has_adapters and adapter_placement(spec.training, shape).on_fused_experts
 
 
 def _pins(draft: Draft, request: Request) -> Pins:

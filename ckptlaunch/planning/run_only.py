@@ -42,6 +42,10 @@ def run_only(spec: Spec, shapes: Shapes, memory: Memory, without_run: Memory) ->
         )
     if layout.uses_fsdp1 and spec.training.has_adapters and spec.training.has("peft_misnames_fsdp1_adapters"):
         yield "resuming adapters under FSDP1 (with launch.sh, PEFT loads none of them and gives no error)"
+    if spec.training.has_adapters and spec.training.adapter_dtype and not layout.strategy.uses_deepspeed:
+        yield f"{spec.training.adapter_dtype} adapters (with launch.sh, the script must cast them)"
+    elif spec.keeps_half_shards and spec.training.is_own_loop:
+        yield "16-bit shards (with launch.sh, accelerate makes them fp32)"
     if layout.ddp_bucket_view and layout.strategy.uses_ddp:
         yield "gradients as views into DDP's buckets (launch.sh keeps a second copy)"
     if layout.reduce_dtype and layout.strategy.uses_fsdp:
@@ -70,8 +74,8 @@ def _reformulations(spec: Spec, shapes: Shapes) -> Iterator[str]:
         )
     if layout.checkpoint_format == "sharded":
         yield (
-            "loadable weights at the end of a run with sharded checkpoints (with launch.sh, use "
-            "`accelerate merge-weights` on the last checkpoint)"
+            "loadable weights beside sharded checkpoints (with launch.sh, save_model() writes none, and you must "
+            "merge the last checkpoint)"
         )
 
 

@@ -19,6 +19,7 @@ _WORKED_OUT_FROM = {
     "mode": ("model", "quant"),
     "quant": ("model", "mode"),
     "double_quant": ("model",),
+    "lora_targets": ("model", "mode"),
     "lora_dropout": ("model", "mode", "lora_targets", "versions"),
     "train_vision": ("mode", "model", "quant", "lora_targets"),
     "adapter_dtype": ("mode", "master_weights", "dtype", "mixed_precision", "gpu_type"),

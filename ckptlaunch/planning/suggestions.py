@@ -9,7 +9,9 @@ from ckptlaunch.common.units import GIB
 from ckptlaunch.hardware.gpus import GPUS
 from ckptlaunch.job.schema import MAX_GPUS
 from ckptlaunch.job.strategies import Backend, leanest_strategy
+from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.gains import faster_kernels
+from ckptlaunch.planning.images import fewest_tokens
 from ckptlaunch.planning.loop_sharding import why_loop_stays_whole
 from ckptlaunch.planning.machine_defaults import GPUS_PER_NODE
 from ckptlaunch.planning.pins import Pins
@@ -33,6 +35,8 @@ _WHAT_IS_TRAINED = {
     "master_weights",
     "mixed_precision",
     "global_batch",
+    "train_vision",
+    "lora_dora",
 }
 _SHORTEST = 64
 _LENGTH_STEP = 64
@@ -51,7 +55,7 @@ class Suggestion(NamedTuple):
 
 
 def suggestions(
-    resolution: Resolution, given: Collection[str], miss: Spec, attempt: Attempt
+    resolution: Resolution, given: Collection[str], miss: Spec, shape: ModelShape, attempt: Attempt
 ) -> list[Suggestion]:
     """Those that leave the training alone come first. `given` names the keys that the request holds."""
     spec, pins = resolution.spec, resolution.pins
@@ -60,7 +64,7 @@ def suggestions(
         *_reformulations(spec, pins),
         *_leaner_kernels(spec),
         *_more_hardware(spec, pins, given, attempt),
-        *_shorter(spec, attempt),
+        *_shorter(spec, shape, attempt),
         *_lighter_training(spec, pins, miss),
     )
     found = []
@@ -175,9 +179,10 @@ def _larger_cards(spec: Spec, given: Collection[str]) -> Iterator[Change]:
             yield change
 
 
-def _shorter(spec: Spec, attempt: Attempt) -> Iterator[Idea]:
+def _shorter(spec: Spec, shape: ModelShape, attempt: Attempt) -> Iterator[Idea]:
     next_shorter = (spec.training.seq_len - 1) // _LENGTH_STEP * _LENGTH_STEP
-    lengths = range(next_shorter, _SHORTEST - 1, -_LENGTH_STEP)
+    shortest = max(_SHORTEST, fewest_tokens(spec.training, shape))
+    lengths = range(next_shorter, shortest - 1, -_LENGTH_STEP)
     if length := _first(lengths, lambda length: attempt({"seq_len": length}) is not None):
         yield {"seq_len": length}, "the longest sequence that fits"
 
@@ -193,6 +198,10 @@ def _lighter_training(spec: Spec, pins: Pins, miss: Spec) -> Iterator[Idea]:
             yield all_half, "16-bit weights and optimizer state"
     elif pins.dtype == "fp32":
         yield {"dtype": half}, "16-bit frozen weights"
+    if training.images and training.train_vision:
+        yield {"train_vision": False}, "freeze the vision tower"
+    if training.lora_dora:
+        yield {"lora_dora": False}, "plain LoRA, without DoRA's norms"
     if not training.is_quantised:
         yield {"mode": "qlora"}, "adapters on 4-bit weights"
 

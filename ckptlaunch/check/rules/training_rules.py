@@ -12,7 +12,11 @@ def fp16_overflow(launch: Launch) -> Faults:
     """fp16 on a card that has bf16. Models trained in bf16 can overflow."""
     shape = launch.shape
     # The families with LayerNorm are older than bf16 training.
-    was_trained_in_bf16 = shape is not None and not shape.is_traced and not shape.uses_layer_norm
+    was_trained_in_bf16 = shape is not None and (
+        shape.stored_dtype == "bf16" if shape.is_traced else not shape.uses_layer_norm
+    )
+    if shape and shape.overflows_in_fp16:
+        return  # model-overflows-fp16 says so with more certainty
     may_have_bf16 = launch.gpu is None or launch.gpu.has_bf16
     if launch.precision.value == "fp16" and was_trained_in_bf16 and may_have_bf16:
         message = (

@@ -88,7 +88,7 @@ class Configs:
 
     @property
     def checkpoint_format(self) -> Setting | None:
-        if self.fsdp is None:
+        if self.fsdp is None or self.fsdp.version == 1:
             return None
         kind = self.fsdp.state_dict
         return kind.holding("sharded" if kind.value == "SHARDED_STATE_DICT" else "full")

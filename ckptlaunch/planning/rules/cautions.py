@@ -1,13 +1,12 @@
 """What the user should hear about a job whatever its layout: faults in it, and caveats of its estimate."""
 
 from ckptlaunch.common.units import gib
-from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.estimate.workload import attention_used
 from ckptlaunch.hardware.gpus import Gpu
-from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.optimizers import is_modelled
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule, rules_in
+from ckptlaunch.planning.rules.model_cautions import MODEL_CAUTIONS
 
 
 def runs_flash_attention_3(gpu: Gpu) -> bool:
@@ -110,62 +109,6 @@ def counted_as_another(case: Case) -> Problems:
         )
 
 
-@job_rule("warning")
-def qlora_skips_moe_experts(case: Case) -> Problems:
-    """bitsandbytes leaves fused experts unquantised, and they are most of the model."""
-    training = case.spec.training
-    has_fused_experts = case.shape and case.shape.has_experts and training.has("fused_experts")
-    if has_fused_experts and training.quant in BITSANDBYTES_QUANTS:
-        yield Problem(
-            "bitsandbytes does not quantise fused experts, which are most of this model",
-            keys=("mode",),
-            fix="Use LoRA, which needs little more, and shard the model.",
-        )
-
-
-@job_rule("warning")
-def dropout_on_fused_experts(case: Case) -> Problems:
-    """PEFT refuses `lora_dropout` where the adapters reach fused experts."""
-    training = case.spec.training
-    if case.shape and training.lora_dropout and adapter_placement(training, case.shape).on_fused_experts:
-        yield Problem(
-            "PEFT refuses dropout for adapters on fused experts",
-            keys=("lora_dropout", "lora_targets"),
-            fix="Set lora_dropout to 0, or target attention alone.",
-            flag_fix="Use --lora-dropout 0, or target attention alone.",
-        )
-
-
-@caveat
-def model_is_approximated(case: Case) -> Problems:
-    """A part of the model that the estimate does not follow exactly."""
-    if (shape := case.shape) is None:
-        return
-    if shape.is_traced:
-        yield Problem(
-            f"{shape.model_type} is estimated from a trace of its blocks on text, with the plain loss, which is "
-            "coarser than a formula",
-            flag_fix="`ckptlaunch rehearse` traces your whole script.",
-        )
-    if shape.has_vision_tower:
-        yield Problem("The vision tower's weights are counted, but batches are taken to hold text alone")
-    if shape.quantization and shape.quantization.method != case.spec.training.quant:
-        method = shape.quantization.method
-        yield Problem(f"The checkpoint's {method} weights are counted as dequantised, which training needs")
-
-
-@job_rule("warning")
-def longer_than_positions(case: Case) -> Problems:
-    """Sequences that are longer than the model's learned position embedding."""
-    shape = case.shape
-    if shape and shape.positions and case.spec.training.seq_len > shape.positions:
-        yield Problem(
-            f"{shape.name} has positions for {shape.positions} tokens, fewer than seq_len",
-            keys=("seq_len",),
-            fix=f"Cut the samples to {shape.positions} tokens.",
-        )
-
-
 @caveat
 def overrides_not_covered(case: Case) -> Problems:
     """Overrides that move memory in a way that the estimate does not follow."""
@@ -191,4 +134,4 @@ def unusual_host_memory(case: Case) -> Problems:
         )
 
 
-CAUTIONS = rules_in(globals())
+CAUTIONS = (*rules_in(globals()), *MODEL_CAUTIONS)

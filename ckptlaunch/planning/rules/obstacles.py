@@ -1,5 +1,6 @@
 """Setups that would crash, or would not do what their estimate assumes. The search never chooses one."""
 
+from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.job.choices import CALIBRATED_QUANTS, FOUR_BIT_QUANTS
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.models.shape import ModelShape
@@ -7,6 +8,58 @@ from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, job_rule
 from ckptlaunch.planning.rules.split_obstacles import SPLIT_OBSTACLES
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import HALF
+
+
+@job_rule("error")
+def checkpoint_is_already_quantised(case: Case) -> Problems:
+    """QLoRA on a checkpoint in another quantised format, such as MXFP4 or FP8."""
+    stored = case.shape.quantization if case.shape else None
+    if stored and not stored.stays_packed and case.spec.training.is_quantised:
+        other = "or name a 16-bit checkpoint of the model."
+        yield Problem(
+            f"transformers does not quantise this {stored.method} checkpoint again",
+            keys=("mode",),
+            fix=f"Use plain LoRA over the dequantised weights, {other}",
+            flag_fix=f"Use --mode lora, which dequantises it, {other}",
+            is_refused=True,
+        )
+
+
+@job_rule("error")
+def layer_takes_no_adapter(case: Case) -> Problems:
+    """Targets that reach a layer on which PEFT fails, or DoRA on fused experts."""
+    training, shape = case.spec.training, case.shape
+    if not (shape and (shape.refused_targets or training.lora_dora)):
+        return
+    placement = adapter_placement(training, shape)
+    for name in placement.refused:
+        others = " ".join(each for each in shape.linear_names if each not in shape.refused_targets)
+        yield Problem(
+            f"the targets reach {name}, and {shape.refused_targets[name]}",
+            keys=("lora_targets",),
+            fix=f"Target some of these: {others}.",
+            flag_fix=f"Use --lora-targets {others.replace(' ', ',')}.",
+            is_refused=True,
+        )
+    if training.lora_dora and placement.on_fused_experts:
+        yield Problem(
+            "PEFT has no DoRA for fused experts",
+            keys=("lora_dora", "lora_targets"),
+            fix="Turn use_dora off, or target attention alone.",
+            flag_fix="Use --lora-dora false, or target attention alone.",
+            is_refused=True,
+        )
+
+
+@job_rule(None)
+def compile_is_untried(case: Case) -> Problems:
+    """Compiled blocks under a strategy that swaps their weights from hooks of its own."""
+    training, layout = case.spec.training, case.spec.layout
+    if training.compile and (
+        layout.strategy.partitions_on_load or (layout.uses_fsdp1 and training.has_adapters)
+    ):
+        where = "ZeRO-3" if layout.strategy.uses_deepspeed else "FSDP1 with adapters"
+        yield Problem(f"compiled blocks are not known to work under {where}")
 
 
 @job_rule("error")

@@ -15,7 +15,8 @@ def context_parallel_attention(case: Case) -> Problems:
         return
     if shape and not shape.supports_context_parallel:
         yield Problem(
-            f"context parallelism needs full causal attention in every layer, which {shape.model_type} lacks",
+            f"context parallelism cannot split this {shape.model_type}, which has windowed or linear attention, or "
+            "something else that spans the whole sequence",
             keys=("context_parallel",),
             fix=_WITHOUT_IT,
             flag_fix=_WITHOUT_THE_FLAG,
@@ -79,7 +80,7 @@ def mlp_cannot_be_tiled(case: Case) -> Problems:
     """Tiles for a model whose MLPs are not known to treat each token by itself."""
     if case.spec.layout.mlp_tiles > 1 and case.shape and not case.shape.can_tile_mlp:
         yield Problem(
-            f"the MLPs of {case.shape.model_type} cannot be tiled",
+            f"{case.shape.model_type} has no dense MLP that is known to work in tiles",
             flag_fix="Leave out --mlp-tiles.",
             is_refused=True,
         )
@@ -89,10 +90,10 @@ def mlp_cannot_be_tiled(case: Case) -> Problems:
 def sharded_checkpoint_needs_fsdp(case: Case) -> Problems:
     """Sharded checkpoints under a strategy that has no such choice."""
     layout = case.spec.layout
-    if layout.checkpoint_format == "sharded" and not layout.strategy.uses_fsdp:
+    if layout.checkpoint_format == "sharded" and not layout.uses_fsdp2:
         yield Problem(
-            "only FSDP has a choice of checkpoint_format",
-            flag_fix="Use --strategy fsdp, or leave out --checkpoint-format.",
+            "sharded checkpoints need FSDP2",
+            flag_fix="Use --strategy fsdp with --fsdp-version 2, or leave out --checkpoint-format.",
             is_refused=True,
         )
 
