@@ -138,9 +138,9 @@ def _headline(screen: Screen, plan: Plan) -> None:
     if job.lora_dora and plan.spec.training.has_adapters:
         mode += " with DoRA"
     images = f" with {job.images} image{'' if job.images == 1 else 's'}" if job.images else ""
+    sample = f"{job.seq_len:,} tokens{images}"
     screen.line(
-        f"{mode} · {job.seq_len:,} tokens{images} · global batch {job.global_batch} · mixed precision {job.mixed_precision}",
-        hang=2,
+        f"{mode} · {sample} · global batch {job.global_batch} · mixed precision {job.mixed_precision}", hang=2
     )
 
 

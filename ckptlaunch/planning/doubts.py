@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER, UNMODELLED_TASK
+from ckptlaunch.libraries.dequantising import DEQUANTISED_ON_LOAD
 from ckptlaunch.libraries.optimizers import is_modelled
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.request import Request
@@ -26,6 +27,9 @@ def not_understood(request: Request, spec: Spec, shape: ModelShape | None) -> tu
     names += [key for key in _OF_GENERATION if getattr(training, key) is not None]
     if training.images and shape and shape.vision is None:
         names.append("images")  # it is not known how this tower cuts them up
+    stored = shape.quantization if shape else None
+    if stored and not stored.stays_packed and stored.method not in DEQUANTISED_ON_LOAD:
+        names.append(stored.method)
     names_its_trainer = not TASK_OF_TRL_TRAINER.keys().isdisjoint((*names, *training.understood))
     if training.task is UNMODELLED_TASK and not names_its_trainer:
         names.append("task")

@@ -92,10 +92,11 @@ def _loosened_pins(spec: Spec, pins: Pins) -> Iterator[Idea]:
     if spec.layout.eval_batch != FOLLOWS_MICRO_BATCH and spec.eval_batch > 1:
         yield {"eval_batch": 1}, "a smaller evaluation batch"
     leanest = {"strategy": leanest_strategy(pins.backend or Backend.FSDP).name}
-    if pins.strategy and not pins.strategy.needs_the_least_memory:
-        yield leanest, "shard the weights too"
-    elif spec.training.is_own_loop and not pins.strategy and (doubt := why_loop_stays_whole(spec, pins)):
+    doubt = why_loop_stays_whole(spec, pins) if spec.training.is_own_loop else None
+    if doubt and not spec.layout.strategy.is_sharded:
         yield leanest, f"shard the weights, though {doubt}"
+    elif pins.strategy and not pins.strategy.needs_the_least_memory:
+        yield leanest, "shard the weights too"
     if pins.offload is not None:
         yield {"offload": ("activations",)}, "offload to host memory"
         yield {"offload": ("activations", "optimizer", "params")}, "offload to host memory"

@@ -62,7 +62,6 @@ def test_stock_objects_are_understood(kind, here):
 @pytest.mark.parametrize(
     ("adapters", "name"),
     [
-        (peft.LoraConfig(use_dora=True), "use_dora"),
         (peft.LoraConfig(rank_pattern={"q_proj": 4}), "rank_pattern"),
         (peft.LoraConfig(init_lora_weights="olora"), "init_lora_weights"),
         (peft.IA3Config(), "IA3Config"),
@@ -90,7 +89,9 @@ def test_evaluation_that_gathers_every_logit_is_named(here):
             {"use_dora": "false", "label_smoothing_factor": "0.0", "no_bf16": True, "learning_rate": "1e-4"},
             [],
         ),
-        ({"use_dora": True, "label_smoothing_factor": "0.1"}, ["use_dora", "label_smoothing_factor"]),
+        ({"use_dora": True, "label_smoothing_factor": "0.1"}, ["label_smoothing_factor"]),
+        ({"parallelism_config": {"cp_size": 2, "dp_shard_size": 4}, "torch_compile": True}, []),
+        ({"parallelism_config": {"cp_size": 2, "tp_size": 2}}, ["parallelism_config"]),
         ({"frobnicate": False, "no_frobnicate": True}, ["frobnicate", "no_frobnicate"]),
         ({"loss_type": ["sigmoid", "sft"], "pad_to_multiple_of": 8}, []),
         ({"loss_type": "dft", "pad_to_multiple_of": 4096}, ["loss_type", "pad_to_multiple_of"]),

@@ -39,7 +39,7 @@ OFFLOADED += ("--backend", "fsdp", "--fsdp-version", 1, "--offload", "optimizer,
 
 
 def test_fsdp1_with_offload_never_syncs_on_every_pass():
-    job = json.loads(cli("plan", "--json", *OFFLOADED).stdout)["job"]
+    job = json.loads(cli("plan", "--json", *OFFLOADED, "--micro-batch", 1).stdout)["job"]
     assert job["grad_accum"] > 1
     assert job["sync_each_batch"] is False
     assert "only the last pass's gradients" in refusal("plan", *OFFLOADED, "--sync-each-batch")

@@ -33,7 +33,12 @@ def _no_switches(monkeypatch):
         ((*MODEL, "--gpu-type", "cpu"), "none"),
         ((*JOB, "--env", "USE_HUB_KERNELS=no"), "none"),
         ((*JOB, "--env", "DISABLE_KERNEL_MAPPING=1"), "none"),
-        ((*JOB, "--trainer", "transformers", "--loss", "fused"), "liger"),
+        ((*JOB, "--trainer", "transformers", "--loss", "fused"), "hub"),
+        (
+            (*JOB, "--trainer", "transformers", "--loss", "fused", "--versions", "transformers=4.48.1"),
+            "liger",
+        ),
+        ((*JOB, "--trainer", "trl", "--loss", "fused", "--versions", "trl=1.0.0"), "liger"),
         ((*JOB, EXAMPLE, "--use_liger_kernel"), "liger"),
     ],
 )
@@ -52,6 +57,10 @@ def test_the_shells_switch_counts_and_is_given_as_the_reason(monkeypatch):
     [
         (("--gpu-type", "cpu"), "CPU ranks have no hub kernels"),
         (("--gpu-type", "h100", "--env", "USE_HUB_KERNELS=0"), "USE_HUB_KERNELS turns hub kernels off"),
+        (
+            ("--gpu-type", "h100", "--trainer", "trl", "--versions", "trl=1.0", "--loss", "fused"),
+            "Use --kernels liger",
+        ),
     ],
 )
 def test_hub_kernels_that_cannot_be_had_are_refused(arguments, words):

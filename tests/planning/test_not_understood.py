@@ -23,7 +23,7 @@ def script(text):
 
 
 def test_a_stock_script_is_understood_and_gets_the_planners_choices():
-    plan = plan_json(*CARD, *SFT, "--use_peft", "--learning_rate", "1e-4", "--packing", "--use_dora", "false")
+    plan = plan_json(*CARD, *SFT, "--use_peft", "--learning_rate", "1e-4", "--packing", "--use_dora")
     assert (plan["verdict"], plan["not_understood"]) == ("fits", [])
     assert plan["sources"]["activation_checkpointing"] == "planner"
 
@@ -62,27 +62,27 @@ def test_an_unknown_argument_never_fits_and_never_costs_memory(
 
 def test_a_script_that_does_not_fit_by_itself_is_made_leaner():
     own = ("--max_length", "8192", "--per_device_train_batch_size", 8, "--gradient_checkpointing", "false")
-    plan = plan_json("--gpu-type", "rtx-3060", "--offload", "none", *SFT, "--use_peft", "--use_dora", *own)
+    plan = plan_json("--gpu-type", "rtx-3060", "--offload", "none", *SFT, "--use_peft", "--use_qalora", *own)
     assert (plan["fits"], plan["not_understood"], plan["job"]["activation_checkpointing"]) == (
         True,
-        ["use_dora"],
+        ["use_qalora"],
         "full",
     )
     assert plan["job"]["micro_batch"] < 8
 
 
 def test_the_users_pins_and_word_still_hold():
-    words = (*SFT, "--use_peft", "--use_dora")
+    words = (*SFT, "--use_peft", "--use_qalora")
     pinned = plan_json(*CARD, "--activation-checkpointing", "none", *words)
     assert (pinned["verdict"], pinned["job"]["activation_checkpointing"]) == ("unknown", "none")
-    vouched = plan_json(*CARD, "--understood", "use_dora", *words)
+    vouched = plan_json(*CARD, "--understood", "use_qalora", *words)
     assert (vouched["verdict"], vouched["job"]["activation_checkpointing"]) == ("fits", "none")
 
 
 def test_a_stored_plan_does_not_take_a_new_arguments_savings_away(here):
     cli("plan", *CARD, "--out", "stored", *SFT, "--use_peft")
     assert json.loads(Path("stored/plan.json").read_text())["job"]["activation_checkpointing"] == "none"
-    plan = plan_json("--plan", "stored", *SFT, "--use_peft", "--use_dora")
+    plan = plan_json("--plan", "stored", *SFT, "--use_peft", "--use_qalora")
     assert (plan["verdict"], plan["job"]["activation_checkpointing"]) == ("unknown", "full")
 
 
@@ -119,11 +119,13 @@ def test_constants_in_a_scripts_calls_are_counted(here):
 @pytest.mark.parametrize(
     ("text", "name"),
     [
-        ("Trainer(); LoraConfig(use_dora=True)", "use_dora"),
-        ("Trainer(args=TrainingArguments(torch_compile=True))", "torch_compile"),
+        ("Trainer(); LoraConfig(use_qalora=True)", "use_qalora"),
+        ("Trainer(args=TrainingArguments(torch_compile_mode='reduce-overhead'))", "torch_compile_mode"),
+        ("Trainer(optimizers=(Muon(model.parameters()), None))", "Muon"),
+        ("Trainer(optimizer_cls_and_kwargs=(Lion, {}))", "optimizer_cls_and_kwargs"),
         ("from peft import VeraConfig; Trainer(); VeraConfig()", "VeraConfig"),
         ("Trainer(); BitsAndBytesConfig(llm_int8_skip_modules=['mlp'])", "llm_int8_skip_modules"),
-        ("Accelerator(dynamo_backend='inductor')", "dynamo_backend"),
+        ("Accelerator(dynamo_backend='cudagraphs')", "dynamo_backend"),
         ("GKDTrainer(args=GKDConfig(teacher_model_name_or_path='135m'))", "lmbda"),
     ],
 )
@@ -148,7 +150,8 @@ def test_an_unknown_option_in_the_source_is_named(text, name, here):
             {"accelerate": {"fsdp_config": {"fsdp_cpu_ram_efficient_loading": False}}},
             "fsdp_config.fsdp_cpu_ram_efficient_loading",
         ),
-        ({"accelerate": {"dynamo_config": {"dynamo_backend": "INDUCTOR"}}}, "dynamo_config.dynamo_backend"),
+        ({"accelerate": {"dynamo_config": {"dynamo_backend": "CUDAGRAPHS"}}}, "dynamo_config.dynamo_backend"),
+        ({"optimizer": "muon"}, "muon"),
         (
             {"deepspeed": {"zero_optimization": {"offload_optimizer": {"device": "cpu", "ratio": 0.1}}}},
             "zero_optimization.offload_optimizer.ratio",
@@ -187,10 +190,10 @@ def test_a_classifier_is_charged_its_own_head(here):
 
 
 def test_a_huge_micro_batch_is_lowered_to_the_largest_that_has_room():
-    words = (*SFT, "--use_peft", "--use_dora", "--per_device_train_batch_size", 720)
+    words = (*SFT, "--use_peft", "--use_qalora", "--per_device_train_batch_size", 720)
     size = plan_json(*CARD, *words)["job"]["micro_batch"]
     larger = next(each for each in range(size + 1, 720) if 720 % each == 0)
-    vouched = (*CARD, "--activation-checkpointing", "full", "--understood", "use_dora")
+    vouched = (*CARD, "--activation-checkpointing", "full", "--understood", "use_qalora")
     assert plan_json(*vouched, "--micro-batch", size, *words)["verdict"] == "fits"
     assert plan_json(*vouched, "--micro-batch", larger, *words)["verdict"] != "fits"
 

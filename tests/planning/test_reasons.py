@@ -25,6 +25,7 @@ PINS = (
     {"deepspeed": {"zero_optimization": {"stage": 2}}},
     {"headroom": 0.2},
 )
+NEEDS = {"need tiled MLPs": "mlp_tiles", "need context parallelism": "context_parallel"}
 SETUP = tuple(key for key in SEARCHED_KEYS if key != "grad_accum")
 
 
@@ -51,7 +52,7 @@ def planned(job, **changes):
 def same_setup(job, plan, **changes):
     """The plan with every choice pinned, and some of them changed."""
     pins = {key: getattr(plan.job, key) for key in SETUP} | changes
-    if pins["micro_batch"] * plan.job.gpus == plan.job.global_batch:
+    if pins["micro_batch"] * plan.job.gpus == plan.job.global_batch * pins["context_parallel"]:
         pins["sync_each_batch"] = False
     return planned(job, **pins)
 
@@ -72,6 +73,9 @@ def check_comparison(claim, other, plan):
             assert needed > capacity
         return
     assert other.verdict == plan.verdict
+    if claim in NEEDS:
+        assert getattr(other.job, NEEDS[claim]) > 1 == getattr(plan.job, NEEDS[claim])
+        return
     if claim.startswith("take"):
         assert seconds > own_seconds
         assert claim == f"take {percent(seconds / own_seconds - 1)} longer"
@@ -103,6 +107,12 @@ def spoken_of(key, subject, job, plan):
         return same_setup(job, plan, activation_checkpointing="none", offload=offload)
     if key == "offload":
         return planned(job, offload=[])
+    if key == "loss":
+        return same_setup(job, plan, loss="fused") if subject == "fused, this" else planned(job, loss="plain")
+    if key == "mlp_tiles":
+        return same_setup(job, plan, mlp_tiles=1)
+    if key == "context_parallel":
+        return planned(job, context_parallel=1)
     return same_setup(job, plan, sync_each_batch=subject == "reducing on every pass, this")
 
 
@@ -146,10 +156,18 @@ def check_statement(key, why, job, plan):
         assert chosen.kernels == "hub" and why.startswith("transformers' default")
         if "counted as plain layers" in why:
             assert plan.memory.required_bytes == same_setup(job, plan, kernels="none").memory.required_bytes
+    elif key == "loss":
+        assert (why, chosen.trainer) == ("a hand-written loop computes its own", "custom")
+    elif key == "checkpoint_format":
+        whole = same_setup(job, plan, checkpoint_format="full").memory
+        assert not whole.has_room_on_host and whole.host_bytes > plan.memory.host_bytes
+        assert gib(whole.host_bytes) in why or not plan.fits
     elif key == "dtype":
         assert why.startswith("16-bit") == (chosen.dtype != "fp32")
     else:
-        assert why.startswith(f"{chosen.gpus} × {chosen.micro_batch} × {chosen.grad_accum} ")
+        assert why.startswith(
+            f"{chosen.gpus // chosen.context_parallel} × {chosen.micro_batch} × {chosen.grad_accum} "
+        )
 
 
 def check_alternative(alternative, job, plan):
@@ -167,6 +185,8 @@ def check_alternative(alternative, job, plan):
         "as fast, but less simple": is_tied
         and complexity(other.spec, layers) > complexity(plan.spec, layers),
         "as fast, but less headroom": is_tied and memory.required_bytes > plan.memory.required_bytes,
+        "needs tiled MLPs": other.job.mlp_tiles > 1 == plan.job.mlp_tiles,
+        "needs context parallelism": other.job.context_parallel > 1 == plan.job.context_parallel,
         "no better": is_tied and memory.required_bytes == plan.memory.required_bytes,
     }
     for part, seconds in other.speed.parts.items():
@@ -185,6 +205,10 @@ def check_plan(job):
             check_statement(key, why, job, plan)
     for alternative in plan.alternatives:
         check_alternative(alternative, job, plan)
+    for gain in plan.gains:
+        other = same_setup(job, plan, **gain.change)
+        assert gain.required_bytes == other.memory.required_bytes
+        assert gain.relative_speed == round(plan.speed.step_seconds / other.speed.step_seconds, 3)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_every_suggestion_fits_when_applied(keys, pinned):
 
 
 def test_suggestions_are_the_smallest_and_mark_what_changes_training():
-    keys = {"model": "8b", "gpu_type": "rtx-4090", "seq_len": 16384, "host_memory": "20GiB"}
+    keys = {"model": "8b", "gpu_type": "rtx-4090", "seq_len": 65536, "host_memory": "20GiB"}
     plan = make_plan(Job(**keys))
     by_key = {next(iter(suggestion.change)): suggestion for suggestion in plan.suggestions}
     assert not plan.fits

@@ -22,7 +22,7 @@ parser.add_argument("--decompose", action="store_true")
 parser.add_argument("--tokens", type=int, default=32)
 own = parser.parse_args()
 model = AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16 if own.half else torch.float32)
-model = get_peft_model(model, LoraConfig(use_dora=own.decompose))
+model = get_peft_model(model, LoraConfig(use_qalora=own.decompose))
 samples = [{"input_ids": [5] * own.tokens, "labels": [5] * own.tokens}] * 16
 Trainer(model, TrainingArguments("out", bf16=True, gradient_checkpointing=True), train_dataset=samples).train()
 """
@@ -55,7 +55,7 @@ def test_own_flags_are_settled_although_the_mode_is_given(folder):
 
 def test_an_unknown_option_that_a_flag_turns_on_is_named(folder):
     plan = plan_json(*DESCRIBED, "train.py", "--decompose")
-    assert (plan["verdict"], plan["not_understood"]) == ("unknown", ["use_dora"])
+    assert (plan["verdict"], plan["not_understood"]) == ("unknown", ["use_qalora"])
     assert plan["job"]["activation_checkpointing"] == "full"
 
 
@@ -63,7 +63,7 @@ def test_what_a_failed_rehearsal_leaves_open_is_named(folder):
     Path("train.py").write_text(f"open('no-such-data')\n{SWITCHES}class Weighted(Trainer): ...\n")
     plan = plan_json(*DESCRIBED, "train.py", "-t", "a-secret", "positional")
     assert plan["verdict"] == "unknown"
-    names = {"half", "decompose", "tokens", "dtype", "use_dora", "-t", "argument-3", "Weighted"}
+    names = {"half", "decompose", "tokens", "dtype", "use_qalora", "-t", "argument-3", "Weighted"}
     assert set(plan["not_understood"]) == names
 
 

@@ -3,6 +3,7 @@
 from ckptlaunch.estimate.recipe import adapter_placement, recipe_for
 from ckptlaunch.estimate.traced_profiles import slow_kernels
 from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
+from ckptlaunch.libraries.dequantising import DEQUANTISED_ON_LOAD
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule, rules_in
 
 
@@ -102,7 +103,7 @@ def model_is_taken_for(case: Case) -> Problems:
             "The vision tower's weights are counted, but batches are taken to hold text alone",
             flag_fix="Give --images if they do not.",
         )
-    if shape and shape.quantization and not shape.quantization.stays_packed:
+    if shape and shape.quantization and shape.quantization.method in DEQUANTISED_ON_LOAD:
         method = shape.quantization.method
         yield Problem(f"The checkpoint's {method} weights are counted as dequantised, which training needs")
 

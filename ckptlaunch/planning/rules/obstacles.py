@@ -2,6 +2,7 @@
 
 from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.job.choices import CALIBRATED_QUANTS, FOUR_BIT_QUANTS
+from ckptlaunch.libraries.dequantising import DEQUANTISED_ON_LOAD
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, job_rule, rules_in
@@ -9,18 +10,44 @@ from ckptlaunch.planning.rules.split_obstacles import SPLIT_OBSTACLES
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import HALF
 
+_TAKE_ADAPTERS = (
+    "hqq",
+    "eetq",
+    "aqlm",
+    "torchao",
+)  # formats that PEFT has layers for, and that are not counted
+
 
 @job_rule("error")
 def checkpoint_is_already_quantised(case: Case) -> Problems:
     """QLoRA on a checkpoint in another quantised format, such as MXFP4 or FP8."""
     stored = case.shape.quantization if case.shape else None
-    if stored and not stored.stays_packed and case.spec.training.is_quantised:
+    takes_lora = stored and (stored.method in DEQUANTISED_ON_LOAD or stored.method in _TAKE_ADAPTERS)
+    if stored and takes_lora and case.spec.training.is_quantised:
         other = "or name a 16-bit checkpoint of the model."
         yield Problem(
             f"transformers does not quantise this {stored.method} checkpoint again",
             keys=("mode",),
-            fix=f"Use plain LoRA over the dequantised weights, {other}",
-            flag_fix=f"Use --mode lora, which dequantises it, {other}",
+            fix=f"Use plain LoRA, {other}",
+            flag_fix=f"Use --mode lora, {other}",
+            is_refused=True,
+        )
+
+
+@job_rule("error")
+def checkpoint_cannot_be_trained(case: Case) -> Problems:
+    """A quantised checkpoint that transformers cannot dequantise, in full or in a format that takes no adapters."""
+    stored = case.shape.quantization if case.shape else None
+    if stored is None or stored.stays_packed or stored.method in DEQUANTISED_ON_LOAD:
+        return
+    takes_adapters = stored.method in _TAKE_ADAPTERS
+    if not (takes_adapters and case.spec.training.has_adapters):
+        fix = "Name a 16-bit checkpoint of the model"
+        yield Problem(
+            f"the weights of this {stored.method} checkpoint can be neither trained nor dequantised",
+            keys=("model",),
+            fix=f"{fix}.",
+            flag_fix=f"{fix}, or use --mode lora." if takes_adapters else f"{fix}.",
             is_refused=True,
         )
 
