@@ -132,7 +132,7 @@ def _headline(screen: Screen, plan: Plan) -> None:
         show_verdict(screen, plan, f"{need_text(memory)}, for {where}")
     else:
         show_verdict(screen, plan, f"{need_text(memory)} on each of {where}")
-    mode = f"{job.mode} ({job.quant})" if job.quant else job.mode
+    mode = f"{job.mode} ({job.quant})" if job.quant else str(job.mode)
     sizes = f"{count_text(shape.parameters)} parameters, {count_text(plan.trainable_parameters or 0)} trained"
     screen.line(f"{job.model}: {sizes}; {shape.origin}", hang=2)
     if job.lora_dora and plan.spec.training.has_adapters:

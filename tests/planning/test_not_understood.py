@@ -193,7 +193,7 @@ def test_a_huge_micro_batch_is_lowered_to_the_largest_that_has_room():
     words = (*SFT, "--use_peft", "--use_qalora", "--per_device_train_batch_size", 720)
     size = plan_json(*CARD, *words)["job"]["micro_batch"]
     larger = next(each for each in range(size + 1, 720) if 720 % each == 0)
-    vouched = (*CARD, "--activation-checkpointing", "full", "--understood", "use_qalora")
+    vouched = (*CARD, "--activation-checkpointing", "full", "--mlp-tiles", 1, "--understood", "use_qalora")
     assert plan_json(*vouched, "--micro-batch", size, *words)["verdict"] == "fits"
     assert plan_json(*vouched, "--micro-batch", larger, *words)["verdict"] != "fits"
 
