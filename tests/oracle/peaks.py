@@ -24,6 +24,7 @@ from ckptlaunch.job.tasks import Objective, task_named
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.models.resolve import local_config
 from ckptlaunch.runtime.cpu import use_cpu_ranks
+from ckptlaunch.runtime.trained_dtypes import keep_half_shards
 from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
 from ckptlaunch.weightless.fake import WeightlessMode, config_from, make_fake, meta_model
 from ckptlaunch.weightless.meter import Meter
@@ -76,6 +77,12 @@ def metered_step(plan, real):
         # ZeRO-3 changes these two for the whole process, and the next job must not find them changed.
         stack.enter_context(patching.decorate("torch.nn.functional:linear", by=lambda linear: linear))
         transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+
+        if plan.spec.keeps_half_shards:
+            stack.enter_context(
+                patching.decorate("accelerate.accelerator:fsdp2_prepare_model", by=lambda own: own)
+            )
+            keep_half_shards()
 
         model = load(job, job.model, mode, trained=True)
         teacher = job.teacher and load(job, job.teacher, mode, trained=False)

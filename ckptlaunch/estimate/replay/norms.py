@@ -20,7 +20,8 @@ def norm(ops: Ops, x: Tensor, layer: Norm) -> Tensor:
     weight = ops.weight(layer.size, ops.widths.weights, trained=ops.recipe.full and layer.kind != "bare")
 
     if ops.workload.compiled:  # it saves its input and each row's scale, and works the rest out again
-        width = HALF if ops.autocast else max(x.width, weight.width)
+        takes_in_the_cast = ops.autocast and ops.workload.mlp_tiles == 1  # tiles end the graph before it
+        width = HALF if takes_in_the_cast else _plain_width(ops, x, layer)
         return ops.fused((x, weight), width, saved=(x, ops.new(rows, SINGLE)))
 
     if layer.kind in ("layer", "bare"):
@@ -41,6 +42,10 @@ def norm(ops: Ops, x: Tensor, layer: Norm) -> Tensor:
         x = ops.mul(x, weight)
         return ops.cast(x, input_width)
     return ops.cast(ops.mul(weight, x), input_width)
+
+
+def _plain_width(ops: Ops, x: Tensor, layer: Norm) -> int:
+    return SINGLE if ops.autocast and layer.kind == "layer" else max(x.width, ops.widths.weights)
 
 
 def _fused_rms(ops: Ops, x: Tensor, weight: Tensor, rows: int) -> Tensor:

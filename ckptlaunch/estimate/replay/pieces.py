@@ -14,7 +14,9 @@ class _PieceOps(Ops):
     """A piece's tape. It knows the tensors at which autograd sums the weights' gradients over the pieces."""
 
     def __init__(self, whole: Ops) -> None:
-        super().__init__(whole.workload, training=whole.training)
+        super().__init__(
+            whole.workload._replace(compiled=False), training=whole.training
+        )  # it runs outside the graph
         self.grad_enabled = whole.grad_enabled
         self.shared: list[Tensor] = []
 

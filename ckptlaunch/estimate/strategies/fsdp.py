@@ -23,6 +23,7 @@ from ckptlaunch.estimate.strategies.strategy_settings import (
     optimizer_state,
     pinned_shards,
     step_temporaries,
+    stepped,
     stored_bytes,
     whole_load_peak,
 )
@@ -40,35 +41,42 @@ class Wrapping(NamedTuple):
 
     gathered: list[int]  # bytes of each unit's whole weights; 0 for a unit that is in the root
     trained: list[int]  # elements of the gradients that are reduced when each unit's backward ends
+    trained_in_towers: int  # elements of the gradients of a tower's blocks, which are reduced block by block
     root: int  # bytes of the root's whole weights
     head_gradient_in_root: int  # bytes of the head's gradient, if it must wait for the root's reduction
-    kept_gathered: list[
-        int
-    ]  # bytes of other units that stay gathered while each unit runs, the root among them
+    # Bytes of other units that stay gathered while each unit runs, the root among them.
+    kept_gathered: list[int]
 
 
 def wrap(settings: StrategySettings, weights: Weights, *, root_holds_both_ends: bool) -> Wrapping:
-    """Wraps each block by itself. The embeddings and the head are either likewise, or both in the root."""
+    """Wraps each block by itself. The embeddings and the head are either likewise, or both in the root.
+
+    A tower's blocks are wrapped too, and are too small to count while they are gathered one at a time.
+    """
     recipe = settings.recipe
     gathered = _gathered_bytes(settings, weights.units)
     trained = [unit.trained for unit in weights.units]
+    towers, other_layers = _gathered_bytes(settings, (weights.side_blocks, weights.in_root))
+    gathered[0] -= towers
+    trained[0] -= max(weights.side_blocks.trained, settings.without_gradient)  # one is part of the other
     if root_holds_both_ends:
         root = gathered[0] + gathered[-1]
         head_gradient = trained[-1] * recipe.gradient_width
         trained[0] += trained[-1]
         gathered[0] = gathered[-1] = trained[-1] = 0
-    else:  # only a learned position table is left in the root
-        root = recipe.shape.positions * recipe.shape.hidden * recipe.widths.weights
+    else:  # the root has any learned position table, and the layers that are in no block
+        root = recipe.shape.positions * recipe.shape.hidden * recipe.widths.weights + other_layers
         head_gradient = 0
         gathered[0] -= root
 
     if settings.strategy.keeps_gathered_weights:  # each unit stays whole from its forward until its backward
-        kept_gathered = list(accumulate(gathered[:-1], initial=root))
+        kept_gathered = list(accumulate(gathered[:-1], initial=root + towers))
     else:
         kept_gathered = [root] * len(gathered)
     return Wrapping(
         gathered=gathered,
         trained=trained,
+        trained_in_towers=max(weights.side_blocks.trained - settings.without_gradient, 0),
         root=root,
         head_gradient_in_root=head_gradient,
         kept_gathered=kept_gathered,
@@ -126,8 +134,9 @@ def pass_footprint(
     """
     units = len(buffers)
     shard_width = 0 if settings.weights_on_host else settings.recipe.widths.trained
-    shards = [size * shard_width // settings.shards for size in wrapping.trained]
-    whole = [size * whole_width for size in wrapping.trained]
+    trained = [wrapping.trained[0] + wrapping.trained_in_towers, *wrapping.trained[1:]]
+    shards = [size * shard_width // settings.shards for size in trained]
+    whole = [size * whole_width for size in trained]
     found = {"nothing": [0] * units, "shards": shards, "whole gradients": whole}[accumulation.finds]
     left_behind = shards if accumulation.syncs else whole
 
@@ -159,7 +168,7 @@ def footprint(
     widths = recipe.widths
     stored = stored_bytes(recipe, weights)
     weight_shard = stored // settings.shards
-    gradient_shard = weights.trained * widths.trained // settings.shards
+    gradient_shard = stepped(settings, weights) * widths.trained // settings.shards
     state = optimizer_state(settings, weights, widths.trained)
 
     if settings.weights_on_host:  # the gradients and the optimizer's step are there too

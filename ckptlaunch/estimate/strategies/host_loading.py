@@ -5,7 +5,7 @@ file, and the kernel may drop those pages, so they are not counted. One that it 
 dequantises is a copy. Each rank has its own, unless `ckptlaunch run` makes them share it (`runtime/lean_loading.py`).
 """
 
-from ckptlaunch.estimate.dequantising import dequantising_bytes
+from ckptlaunch.estimate.dequantising_cost import dequantising_bytes
 from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings
 from ckptlaunch.estimate.weights import Weights
 from ckptlaunch.job.choices import CALIBRATED_QUANTS

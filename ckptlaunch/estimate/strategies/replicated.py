@@ -17,6 +17,7 @@ from ckptlaunch.estimate.strategies.strategy_settings import (
     StrategySettings,
     optimizer_state,
     step_temporaries,
+    stepped,
     stored_bytes,
     whole_load_peak,
 )
@@ -30,13 +31,13 @@ _BUCKET = 25 * MIB
 def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
     recipe = settings.recipe
     model = stored_bytes(recipe, weights) + weights.scales
-    gradients = weights.trained * recipe.widths.trained
+    gradients = stepped(settings, weights) * recipe.widths.trained
     state = optimizer_state(settings, weights, recipe.widths.trained)
 
-    buckets = 0  # DDP's, which are as large as the gradients
+    buckets = 0  # DDP's, which are as large as the trainable weights
     wrapping = 0  # what DDP holds as it wraps the model
     if settings.strategy.uses_ddp:
-        buckets = gradients
+        buckets = weights.trained * recipe.widths.trained
         broadcast = min(model, max(_BROADCAST_BUFFERS, weights.largest * recipe.widths.frozen))
         wrapping = max(buckets, broadcast)
 
@@ -45,7 +46,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         optimizer=state.on_gpu,
         passes=(_fullest_pass(settings, weights, buckets),),
         step_gradients=gradients,
-        step_buffers=0 if settings.ddp_bucket_view else buckets,
+        step_buffers=max(buckets - gradients, 0) if settings.ddp_bucket_view else buckets,
         step_temporaries=step_temporaries(settings, weights),
         idle=buckets,
         inference_buffers=0,
@@ -74,11 +75,12 @@ def _host(settings: StrategySettings, weights: Weights) -> HostFootprint:
 def _fullest_pass(settings: StrategySettings, weights: Weights, buckets: int) -> PassFootprint:
     units = len(weights.units)
     gradients = [unit.trained * settings.recipe.widths.trained for unit in weights.units]
+    gradients[0] -= settings.without_gradient * settings.recipe.widths.trained
     # The buckets are a second copy of the gradients, unless the gradients are views into them.
     # Only a synced backward makes them views, so accumulation without sync keeps both.
     always_syncs = settings.passes == 1 or settings.sync_each_batch
     are_views = settings.strategy.uses_ddp and settings.ddp_bucket_view and always_syncs
-    buffers = [0 if are_views else buckets] * units
+    buffers = [buckets - sum(gradients) if are_views else buckets] * units
 
     if are_views or settings.passes > 1:  # all the gradients exist already, and backward adds into them
         held = HeldPerUnit(gradients=[sum(gradients)] * units, buffers=buffers)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptlaunch.estimate import margin
-from ckptlaunch.estimate.dequantising import dequantising_bytes, is_dequantised
+from ckptlaunch.estimate.dequantising_cost import dequantising_bytes, is_dequantised
 from ckptlaunch.estimate.recipe import Recipe
 from ckptlaunch.estimate.weights import Weights, weights_of
 from ckptlaunch.job.choices import Dtype
@@ -26,6 +26,10 @@ class StrategySettings(NamedTuple):
     shards: int  # ranks that one copy of the model is divided over
     replicas: int  # such copies
     local_ranks: int  # on one node
+
+    without_gradient: (
+        int  # elements that are trainable, and that no batch reaches; they have no moments either
+    )
 
     optimizer: Optimizer
     passes: int  # of a step: 1, 2, or 3 for any more
@@ -80,6 +84,7 @@ def settings_for(spec: Spec, recipe: Recipe, *, under_run: bool = True) -> Strat
         shards=spec.mesh.ranks_per_copy,
         replicas=spec.mesh.replicate,
         local_ranks=spec.machine.gpus_per_node,
+        without_gradient=_without_gradient(spec, recipe),
         optimizer=find_optimizer(training.optimizer),
         passes=min(spec.grad_accum, _UNLIKE_PASSES),
         sync_each_batch=layout.sync_each_batch,
@@ -101,6 +106,13 @@ def settings_for(spec: Spec, recipe: Recipe, *, under_run: bool = True) -> Strat
         fsdp2_splits_root=training.uses_accelerate and training.has("fsdp2_splits_root"),
         zero=zero,
     )
+
+
+def _without_gradient(spec: Spec, recipe: Recipe) -> int:
+    if spec.layout.strategy.uses_deepspeed or spec.layout.uses_fsdp1:
+        return 0  # their flat buffers have a place for every trainable weight
+    weights = weights_of(recipe)
+    return weights.trained_on_nothing + (0 if spec.training.images else weights.trained_on_images)
 
 
 def _reduce_width(spec: Spec, recipe: Recipe) -> int:
@@ -158,9 +170,20 @@ class OptimizerState(NamedTuple):
     on_host: int = 0
 
 
+def stepped(settings: StrategySettings, weights: Weights) -> int:
+    """The elements that get a gradient."""
+    return weights.trained - settings.without_gradient
+
+
+def whole_moments(settings: StrategySettings, weights: Weights, width: int) -> int:
+    """The state of an optimizer that steps weights of this width, before it is sharded."""
+    of_all_trained = weights.optimizer_bytes(settings.optimizer, width)
+    return of_all_trained * stepped(settings, weights) // max(weights.trained, 1)
+
+
 def optimizer_state(settings: StrategySettings, weights: Weights, width: int) -> OptimizerState:
     """One rank's share of the moments of an optimizer that steps weights of this width."""
-    share = weights.optimizer_bytes(settings.optimizer, width) // settings.shards
+    share = whole_moments(settings, weights, width) // settings.shards
     if settings.optimizer_on_host or settings.optimizer.paged:
         return OptimizerState(on_host=share)
     return OptimizerState(on_gpu=share)
@@ -170,7 +193,7 @@ def step_temporaries(settings: StrategySettings, weights: Weights) -> int:
     """What one rank's optimizer allocates while it steps the model's own trained weights."""
     optimizer = settings.optimizer
     width = settings.recipe.widths.trained
-    of_all_tensors = optimizer.foreach_temporaries * weights.trained * width
+    of_all_tensors = optimizer.foreach_temporaries * stepped(settings, weights) * width
     copies_of_one = optimizer.tensor_temporaries
     if optimizer.factored and width < SINGLE:
         copies_of_one += 2  # Adafactor makes fp32 copies of a 16-bit weight and of its gradient
