@@ -212,6 +212,8 @@ def checkpoint_bytes(plan: Plan, with_optimizer: bool) -> int:
     width = SINGLE if spec.master_weights else HALF
     if not with_optimizer:
         saves_its_half_copy = strategy.uses_deepspeed and spec.training.is_mixed
+        if spec.layout.checkpoint_format == "sharded":  # the weights are gathered into a temporary file
+            return 2 * trained * width
         return trained * (HALF if saves_its_half_copy else width)
     copies_of_weights = 2 if strategy.is_sharded else 1  # FSDP and DeepSpeed write their own format too
     optimizer = find_optimizer(spec.training.optimizer)

@@ -12,7 +12,7 @@ from ckptlaunch.common import patching
 from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.job.schema import parse_value
 from ckptlaunch.job.values import same_value
-from ckptlaunch.libraries.trainer_table import as_arguments, quant_switches
+from ckptlaunch.libraries.trainer_table import as_arguments, attention_named, quant_switches
 from ckptlaunch.runtime import lean_loading, observe, plain_loading, towers
 from ckptlaunch.runtime.adapters import add_adapters, settle_own_adapters
 from ckptlaunch.runtime.layer_kernels import set_kernels
@@ -151,7 +151,7 @@ class Loader:
         # An Auto class has moved the script's choice into the config.
         in_config = getattr(kwargs.get("config"), "_attn_implementation", None)
         own = kwargs.get("attn_implementation") or in_config
-        kind = observe.attention_kind(own) if "flash" in str(own) else own
+        kind = own and attention_named(str(own))
         if own is None and rank.spec.training.attention == "sdpa":
             kwargs.pop("attn_implementation", None)  # the default, which falls back where a model lacks it
         elif own is None or rank.settle("attention", kind, explicit=True) != kind:

@@ -1,13 +1,12 @@
 """Read job keys off the real model and optimizer."""
 
-import re
 from collections import Counter
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import torch
 from torch import nn
 
-from ckptlaunch.job.choices import FOUR_BIT_QUANTS, Kernels
+from ckptlaunch.job.choices import FOUR_BIT_QUANTS, Attention, Kernels
 from ckptlaunch.job.strategies import (
     Strategy,
     fsdp1_strategy,
@@ -16,6 +15,7 @@ from ckptlaunch.job.strategies import (
     zero_strategy,
 )
 from ckptlaunch.libraries.optimizers import SGD_WITH_MOMENTUM
+from ckptlaunch.libraries.trainer_table import attention_named
 from ckptlaunch.models.quantization import read_quantization
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -97,9 +97,8 @@ def trained_dtype(model: nn.Module) -> str | None:
 
 def attention_kind(implementation: object) -> str:
     """The job's name for one of transformers' attention implementations."""
-    if "flash" in str(implementation):
-        return "flash3" if re.search(r"(attention_|attn)3", str(implementation)) else "flash"
-    return "eager" if implementation == "eager" else "sdpa"
+    kind = attention_named(str(implementation))
+    return kind if kind in get_args(Attention) else "sdpa"
 
 
 def kernels_in_use(model: nn.Module) -> Kernels:

@@ -2,7 +2,7 @@
 
 import mmap
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -22,11 +22,13 @@ _SHARDS = "pytorch_model_fsdp_0"  # the folder in a checkpoint
 def install(rank: Rank, run_folder: Path) -> None:
     @patching.around("transformers:Trainer._load_(from_checkpoint|optimizer_and_scheduler)")
     def load(original: Any, trainer: Any, checkpoint: str | None, *args: Any, **kwargs: Any) -> Any:
-        """A new plan for the same run may have the other format."""
-        if checkpoint is None or not trainer.accelerator.is_fsdp2:
-            return original(trainer, checkpoint, *args, **kwargs)
-        with _format(trainer.accelerator, sharded=Path(checkpoint, _SHARDS).is_dir()):
-            return original(trainer, checkpoint, *args, **kwargs)
+        return _load_in_its_format(
+            checkpoint, trainer, lambda: original(trainer, checkpoint, *args, **kwargs)
+        )
+
+    @patching.around("transformers:Trainer._load_best_model")
+    def load_best(original: Any, trainer: Any) -> Any:
+        return _load_in_its_format(trainer.state.best_model_checkpoint, trainer, lambda: original(trainer))
 
     if rank.spec.layout.checkpoint_format != "sharded":
         return
@@ -56,6 +58,14 @@ def install(rank: Rank, run_folder: Path) -> None:
             shards = {name: shard for name, shard in shards.items() if name not in left_out}
         folder = Path(rank.trainer.args.output_dir) if rank.trainer else run_folder
         return _gather_on_disk(shards, accelerator.device, folder)
+
+
+def _load_in_its_format(checkpoint: str | None, trainer: Any, load: Callable[[], Any]) -> Any:
+    """A new plan for the same run may have the other format."""
+    if checkpoint is None or not trainer.accelerator.is_fsdp2:
+        return load()
+    with _format(trainer.accelerator, sharded=Path(checkpoint, _SHARDS).is_dir()):
+        return load()
 
 
 @contextmanager

@@ -82,6 +82,13 @@ def _launch(workshop: Workshop, trial: Trial) -> Row:
         "activation_checkpointing": "full" if trial.offload else "none",
         "micro_batch": _MICRO_BATCH,
     }
+    if trial.for_long_sequences:
+        job |= {
+            "loss": "fused",
+            "mlp_tiles": 2,
+            "context_parallel": 2 if ranks % 2 == 0 else 1,
+            "checkpoint_format": "sharded",
+        }
     script = "trl_trial" if trial.uses_trl else "trainer_trial"
     if trial.resumes_in_new_launch:
         workshop.launch(workshop.folder_for(trial.name, task | {"parts": ["start"]}), job, script)
@@ -112,5 +119,7 @@ def _refuse_another_run(trial: Trial, record: dict[str, Any], reports: Sequence[
             raise CheckFailedError(f"It resumed at step {report['first_step']}, not at step {SAVED_AT + 1}.")
         if trial.offload.activations and not rank["offloaded_bytes"]:
             raise CheckFailedError(f"Rank {rank['rank']} offloaded no activations.")
+        if trial.for_long_sequences and not (rank["chunked_loss"] and rank["mlp_tiles"] > 1):
+            raise CheckFailedError(f"Rank {rank['rank']} did not chunk its loss and tile its MLPs.")
         if trial.offload.optimizer and "cuda" in report["stepped_on"]:
             raise CheckFailedError(f"Rank {rank['rank']} ran its optimizer on the card, not on the host.")

@@ -22,11 +22,16 @@ class Trial(NamedTuple):
     mode: Mode
     offload: Offload
     uses_trl: bool = False
+    for_long_sequences: bool = (
+        False  # a chunked loss, tiles, sharded checkpoints, and a ring if ranks pair up
+    )
     resumes_in_new_launch: bool = False  # the others resume in the same ranks, which saves the imports
 
     @property
     def name(self) -> str:
         name = "+".join((f"{self.strategy.name}-{self.mode}", *self.offload.names))
+        if self.for_long_sequences:
+            return f"long-{name}"
         return f"trl-{name}" if self.uses_trl else name
 
 
@@ -52,6 +57,8 @@ def choose_trials(ranks: int) -> tuple[list[Trial], list[NotChecked]]:
         trials += _cover([strategy for strategy in strategies if strategy.backend is backend], modes)
     hardest_to_resume = next(trial for trial in trials if trial.strategy is leanest_strategy(Backend.FSDP))
     trials[trials.index(hardest_to_resume)] = hardest_to_resume._replace(resumes_in_new_launch=True)
+    mode = "lora" if "lora" in modes else "full"  # with a frozen head, the chunked loss is torch's own
+    trials.append(Trial(hardest_to_resume.strategy, mode, Offload(), for_long_sequences=True))
     if why := why_unusable("trl", "SFTTrainer"):
         not_checked.append(NotChecked("trl", why))
     else:

@@ -12,11 +12,13 @@ from tests.support.launching import (
     assert_trained_undisturbed,
     free_port,
     full_job,
+    logged_losses,
     running_in,
     steps_taken,
 )
 from tests.support.paths import EXAMPLE, SCRIPTS
 from tests.support.tiny_model import TINY_PARAMETERS
+from tests.support.trained import run_in_one_process
 
 slow = pytest.mark.slow
 
@@ -159,3 +161,37 @@ def test_both_nodes_take_up_the_same_new_plan(tiny, tmp_path):
     for node in two_nodes(tmp_path, *job, SCRIPTS / "surprising.py", variables={"SURPRISE": "long sample"}):
         assert "Planned again" in node.ends_with(0).said
     assert (node.record["job"]["seq_len"], node.record["job"]["global_batch"]) == (256, 16)
+
+
+PREFERENCES = """
+import json, os, sys
+from pathlib import Path
+from datasets import Dataset
+from trl import DPOConfig, DPOTrainer
+from ckptlaunch.runtime.observe import local_parameters
+words = "the keeper lit lamp and slept at night".split()
+pairs = [{"prompt": "the ", "chosen": word, "rejected": words[number - 1]} for number, word in enumerate(words)]
+arguments = DPOConfig(
+    "out", max_steps=3, logging_steps=1, learning_rate=1e-2, adam_epsilon=1e-2, bf16=False, max_length=64,
+    per_device_train_batch_size=8 // int(os.environ.get("WORLD_SIZE", 1)),
+)
+trainer = DPOTrainer(sys.argv[1], args=arguments, train_dataset=Dataset.from_list(pairs))
+trainer.train()
+trainer.save_state()
+Path(f"reference-{arguments.process_index}.json").write_text(json.dumps(local_parameters(trainer.ref_model)))
+"""
+
+
+@slow
+def test_hybrid_sharding_keeps_a_copy_of_the_reference_model_on_each_node(tiny, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(PREFERENCES)
+    run_in_one_process(tmp_path / "plain", script, tiny / "model")
+    options = (*full_job(tiny), "--gpus", 4, "--strategy", "fsdp-hybrid")
+    for node in two_nodes(tmp_path, *options, script, tiny / "model"):
+        node.ends_with(0)
+    held = [int(path.read_text()) for path in tmp_path.glob("reference-*.json")]
+    assert held == [TINY_PARAMETERS // 2] * 4
+    assert logged_losses(tmp_path / "out") == pytest.approx(
+        logged_losses(tmp_path / "plain" / "out"), abs=1e-4
+    )

@@ -46,7 +46,7 @@ def test_lora_on_two_ranks_matches_one_process(tiny, tmp_path, family):
     model = saved(tiny, family)
     variables = {"MODE": "lora", "IMAGES": "all" if family == "qwen3_vl" else "none"}
     run_in_one_process(tmp_path / "plain", *script(model, 4), "--use_cpu", variables=variables)
-    options = ("--activation-checkpointing", "full", "--loss", "fused", "--kernels", "none")
+    options = ("--activation-checkpointing", "full", "--loss", "fused")
     run = launch(model, tmp_path / "ours", variables, *options).ends_with(0)
     ours, reference = Trained(tmp_path / "ours", model), Trained(tmp_path / "plain", model)
     assert ours.losses == pytest.approx(reference.losses, abs=1e-4)

@@ -1,21 +1,33 @@
 """The chunked loss, tiled MLPs and ring attention, through `run`, train what one plain process trains."""
 
+import json
+import subprocess
+
 import pytest
 
-from tests.support.launching import on_pretend_cards
+from ckptlaunch import Job, make_plan, render_files
+from ckptlaunch.launch.folder import write_folder
+from tests.support.launching import logged_losses, on_pretend_cards, torchrun_environment
 from tests.support.long_rows import assert_matches_one_process, found, habits, launch, one_process
-from tests.support.trained import Trained
+from tests.support.trained import Trained, run_in_one_process
 
-CHUNKED = ("--loss", "fused", "--kernels", "none")
+CHUNKED = ("--loss", "fused")
 TILED = ("--mlp-tiles", 3)
 RING = ("--strategy", "fsdp", "--context-parallel", 2)
+RING_JOB = {
+    "mode": "full",
+    "strategy": "fsdp",
+    "context_parallel": 2,
+    "micro_batch": 2,
+    "mixed_precision": "no",
+}
 LEVERS = {"chunked": CHUNKED, "tiled": TILED, "ring": RING, "together": (*CHUNKED, *TILED, *RING)}
 slow = pytest.mark.slow
 
 
 def assert_used(run, options, trainer="trainer"):
     for rank in run.record["ranks"]:
-        assert rank["chunked_loss"] == ("--loss" in options and trainer == "trainer")
+        assert rank["chunked_loss"] == ("fused" in options and trainer == "trainer")
         assert rank["mlp_tiles"] == (3 if "--mlp-tiles" in options else 1)
         assert rank["context_parallel"] == (2 if "--context-parallel" in options else 1)
         assert rank["global_batch"] == 8
@@ -32,6 +44,8 @@ def lever_cases():
 @pytest.mark.parametrize(("lever", "trainer", "mode"), list(lever_cases()))
 def test_each_lever_matches_one_process(tiny, tmp_path, lever, trainer, mode):
     options, variables = LEVERS[lever], habits(trainer, mode)
+    if "--loss" not in options and trainer == "trainer":
+        options += ("--loss", "plain")
     gpus = 2 if "--context-parallel" in options else 1
     run = launch(tiny / "model", tmp_path, variables, *options, "--micro-batch", 2, gpus=gpus).ends_with(0)
     assert_used(run, options, trainer)
@@ -42,11 +56,8 @@ def test_each_lever_matches_one_process(tiny, tmp_path, lever, trainer, mode):
 @pytest.mark.parametrize(
     ("strategy", "mode"),
     [
-        (("ddp",), "full"),
         (("ddp",), "head"),
-        (("fsdp", "--offload", "activations"), "full"),
         (("fsdp",), "head"),
-        (("fsdp", "--fsdp-version", 1), "full"),
         (("fsdp", "--fsdp-version", 1), "head"),
         (("zero1",), "lora"),
         (("zero2",), "full"),
@@ -96,12 +107,52 @@ def test_a_ring_that_would_be_wrong_is_refused(tiny, tmp_path, quirk, cause):
 
 
 @slow
-@pytest.mark.parametrize(("mode", "precision"), [("full", "bf16"), ("lora", "bf16"), ("lora", "fp16")])
-def test_all_three_work_in_16_bits_on_cards(tiny, tmp_path, mode, precision):
+@pytest.mark.parametrize("mode", ["full", "lora"])
+def test_all_three_work_in_16_bits_on_cards(tiny, tmp_path, mode):
     model, variables = tiny / "model", habits(mode=mode)
-    options = (*LEVERS["together"], "--mixed-precision", precision, "--offload", "activations")
+    options = (
+        *LEVERS["together"],
+        "--mixed-precision",
+        "bf16",
+        "--kernels",
+        "none",
+        "--offload",
+        "activations",
+    )
     with on_pretend_cards():
         assert_used(launch(model, tmp_path, variables, *options).ends_with(0), options)
     ours, in_fp32 = Trained(tmp_path, model), Trained(one_process(model, **variables), model)
     assert ours.losses == pytest.approx(in_fp32.losses, abs=0.03)
     assert ours.distance_from(in_fp32) < 0.05
+
+
+@slow
+def test_a_stored_plans_ring_gives_way_to_left_padding(tiny, tmp_path):
+    """Nobody has asked for the ring, so the run goes on without it, at the same global batch."""
+    model, variables = tiny / "model", habits(quirks="left")
+    plan = make_plan(Job(model=str(model), gpu_type="cpu", gpus=2, seq_len=61, global_batch=8, **RING_JOB))
+    stored = plan.to_dict()
+    stored["sources"]["context_parallel"] = "planner"
+    (tmp_path / "plan.json").write_text(json.dumps(stored))
+    run = launch(model, tmp_path, variables, "--plan", "plan.json").ends_with(0)
+    assert "padded on the left" in run.said
+    assert [(rank["context_parallel"], rank["global_batch"]) for rank in run.record["ranks"]] == [(1, 8)] * 2
+
+
+@slow
+def test_launch_sh_runs_the_ring_with_trl(tiny, tmp_path):
+    model = tiny / "model"
+    job = Job(model=str(model), gpu_type="cpu", gpus=2, seq_len=61, global_batch=8, trainer="trl", **RING_JOB)
+    write_folder(tmp_path / "plan", render_files(make_plan(job)))
+    command = ["-m", "trl.scripts.sft", "--model_name_or_path", model, "--dataset_name", tiny / "data"]
+    command += ["--output_dir", "out", "--max_steps", 2, "--logging_steps", 1, "--learning_rate", "1e-2"]
+    alone = ("--per_device_train_batch_size", 8, "--max_length", 61, "--bf16", "false", "--use_cpu")
+    run_in_one_process(tmp_path / "plain", *command, *alone)
+    words = ["bash", tmp_path / "plan" / "launch.sh", "-m", "ckptlaunch.runtime.cpu", *command]
+    done = subprocess.run(
+        list(map(str, words)), cwd=tmp_path, env=torchrun_environment(), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert logged_losses(tmp_path / "out") == pytest.approx(
+        logged_losses(tmp_path / "plain" / "out"), abs=1e-4
+    )

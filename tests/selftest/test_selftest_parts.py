@@ -61,6 +61,7 @@ def test_missing_libraries_are_named_and_the_rest_is_still_covered(without):
         "single-lora+activations",
         "fsdp-full",
         "fsdp-lora+activations+optimizer+params",
+        "long-fsdp-lora",
     ]
     reasons = dict(not_checked)
     for name, library in (("qlora", "bitsandbytes"), ("zero3", "deepspeed"), ("trl", "trl")):
@@ -72,6 +73,7 @@ def test_with_full_training_alone_the_offloads_are_still_tried(without):
     assert [trial.offload.names for trial in choose_trials(1)[0] if trial.strategy.uses_fsdp] == [
         (),
         ("activations", "optimizer", "params"),
+        (),
     ]
 
 

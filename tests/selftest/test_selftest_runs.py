@@ -35,6 +35,7 @@ TRIALS = [
     "zero1-full",
     "zero2-lora+activations+optimizer",
     "zero3-qlora+optimizer+params",
+    "long-fsdp-lora",
     "trl-single-full",
 ]
 

@@ -34,6 +34,7 @@ def launch(model, folder, variables, *options, gpus=2, extra=(), name="terminal"
     mode = "full" if variables["MODE"] == "full" else "lora"
     kind = "trl" if variables["TRAINER"] == "sft" else "transformers"
     job = ("--model", model, "--mode", mode, "--trainer", kind, "--seq-len", 61, "--gpus", gpus)
+    job += ("--understood", "lora_target_modules")  # which spares a rehearsal of the script
     return Launch(folder, *job, *options, *script(model, 8 // gpus), *extra, variables=variables, name=name)
 
 

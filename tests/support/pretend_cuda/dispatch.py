@@ -46,6 +46,8 @@ class _Device(TorchDispatchMode):
         elif op is aten.mm.dtype_out and is_card(place):  # likewise only CUDA's
             left, right, dtype = args
             result = torch.mm(left.to(dtype), right.to(dtype), **kwargs)
+        elif op.namespace == "torch_nn":
+            result = _followed_inside(op, args, kwargs)
         else:
             result = op(*args, **kwargs)
         given = {id(storage) for _, storage in inputs}
@@ -60,6 +62,15 @@ class _Device(TorchDispatchMode):
 def _accumulate_product(total, left, right, dtype, *, out, **factors):
     """Only CUDA has a kernel that adds a product of 16-bit matrices to a wider one."""
     return torch.addmm(total, left.to(dtype), right.to(dtype), out=out, **factors)
+
+
+def _followed_inside(op, args, kwargs):
+    """Runs an operation that is written in Python, and so takes its CUDA branch, with its own operations followed."""
+    _enter()
+    try:
+        return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
 def _with_storages(values):
