@@ -34,7 +34,7 @@ def run_findings(plan: Plan, script: Script | None) -> list[Finding]:
     """Checks a plan before its run, leaving out the faults that `run` repairs or the plan has reported."""
     script_layers = _script_layers(script) if script else []
     launch = _as_launched(plan, script, script_layers)
-    script_places = {layer.name for layer in script_layers}
+    script_places = {layer.name for layer in script_layers} | ({str(script.file)} if script else set())
     overridden = set(_overridden_settings(plan))
 
     def is_the_users(setting: Setting) -> bool:
@@ -62,6 +62,7 @@ def _as_launched(plan: Plan, script: Script | None, script_layers: list[Config])
         deepspeed_file=rendered("deepspeed.json", "deepspeed"),
         argument_layers=(*script_layers, Config(_PLAN, planned)),
         job_file=plan.job.given(),
+        script=script,
         own_arguments=frozenset(own_arguments),
         shape=plan.shape,
         plan=plan,

@@ -16,6 +16,7 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.hardware.gpu_names import find_gpu
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.configs.settings import Config
+from ckptlaunch.libraries.script import Script, read_script
 from ckptlaunch.libraries.script_arguments import parse_flags
 from ckptlaunch.planning.request import Request
 
@@ -39,7 +40,8 @@ def check_files(
         find_gpu(asked.values["gpu_type"], asked.values.get("gpu_memory"))
     flags = {key: value for key, value in asked.values.items() if asked.origins[key] is Origin.FLAG}
     job_file = {key: value for key, value in asked.values.items() if key not in flags}
-    base = Launch(flags=flags, job_file=job_file)
+    script, paths = _script_among(paths, has_arguments=bool(arguments)) if not each else (None, paths)
+    base = Launch(flags=flags, job_file=job_file, script=script)
     command_line = Config(COMMAND_LINE, parse_flags(arguments)) if arguments else None
     config_files, unreadable = _read(paths, skip_others=each)
     report = Report(findings=[], launches=[], unreadable=unreadable)
@@ -60,6 +62,15 @@ def check_files(
             report.launches.append(launch)
             report.findings.extend(_findings(launch))
     return report._replace(findings=in_order(report.findings))
+
+
+def _script_among(paths: Sequence[Path], *, has_arguments: bool) -> tuple[Script | None, Sequence[Path]]:
+    """The training script, if one is named beside something to check, and the other paths."""
+    scripts = [path for path in paths if path.suffix == ".py"]
+    others = [path for path in paths if path not in scripts]
+    if len(scripts) != 1 or not (others or has_arguments):
+        return None, paths
+    return read_script([str(scripts[0])]), others
 
 
 def _read(paths: Sequence[Path], skip_others: bool) -> tuple[list[ConfigFile], list[str]]:

@@ -22,10 +22,12 @@ from ckptlaunch.libraries.configs.launcher import Launcher
 from ckptlaunch.libraries.configs.reader import Configs
 from ckptlaunch.libraries.configs.settings import Config, Setting
 from ckptlaunch.libraries.fms_arguments import in_trl_names
+from ckptlaunch.libraries.script import Script
 from ckptlaunch.libraries.trainer_table import (
     CHECKPOINTING_SWITCHES,
     DEFAULT_EVAL_BATCH,
     evaluates,
+    never_saves,
     readable_job_keys,
     stated_precision,
     trainer_defaults,
@@ -47,6 +49,7 @@ class Launch:
     missing_files: tuple[Setting, ...] = ()
     unused_deepspeed: Config | None = None  # given beside a launch that would not read it
     as_planned: bool = False  # the files are as ckptlaunch wrote them
+    script: Script | None = None
     own_arguments: frozenset[str] = frozenset()  # those that the script declares itself
 
     flags: Mapping[str, Any] = field(default_factory=dict)  # job keys that overrule the files
@@ -159,6 +162,10 @@ class Launch:
     @cached_property
     def evaluates(self) -> bool:
         return evaluates({**self.argument_values, "do_eval": self.argument("do_eval").switch})
+
+    @property
+    def never_saves(self) -> bool:
+        return never_saves(self.argument("save_strategy").value)
 
     @cached_property
     def argument_keys(self) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """What in a script speaks against a fused loss or context parallelism, as far as reading it shows."""
 
+import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ckptlaunch.job.values import word
@@ -9,10 +11,12 @@ from ckptlaunch.libraries.trainer_table import evaluates, is_on
 if TYPE_CHECKING:
     from ckptlaunch.libraries.script import Script
 
+JOINING_DOCUMENTS = ("padding_free", "packing")  # TRL's switches for putting several into one row
+
 _METRIC_KEYWORDS = ("compute_metrics", "preprocess_logits_for_metrics")
 _OTHER_HEADS = ("MaskedLM", "Seq2SeqLM", "SpeechSeq2Seq", "Seq2SeqTrainer")
+_PADS_LEFT = re.compile(rb'"padding_side"\s*:\s*"left"')
 _STREAMS = ("streaming", "dataset_streaming")
-_JOINS_DOCUMENTS = ("padding_free", "packing")
 
 
 class Objection(NamedTuple):
@@ -51,12 +55,16 @@ def _to_context_parallelism(script: "Script") -> Iterator[Objection]:
     def against(what: str, *, is_certain: bool) -> Objection:
         return Objection("context_parallel", what, is_certain)
 
-    if script.padding_sides == {"left"}:
+    flagged = script.settings.get("padding_side")
+    if flagged == "left" or script.padding_sides == {"left"}:
         yield against("the script pads on the left, and ring attention drops the mask", is_certain=True)
-    elif script.padding_sides - {"right"}:
+    elif flagged != "right" and script.padding_sides - {"right"}:
         yield against("the script may pad on the left, and ring attention drops the mask", is_certain=False)
-    for name in joining_documents(script.settings):
-        yield against(f"with {name}, ring attention lets documents attend to each other", is_certain=True)
+    for name in JOINING_DOCUMENTS:
+        if is_on(script.settings, name, if_unreadable=True):
+            yield against(f"with {name}, ring attention lets documents attend to each other", is_certain=True)
+        elif name in script.computed:
+            yield against(f"the script may turn {name} on", is_certain=False)
     if "DataCollatorWithFlattening" in script.names:
         yield against("the script's collator may join documents into one row", is_certain=False)
     if any(is_on(script.settings, name) for name in _STREAMS) or "IterableDataset" in script.names:
@@ -79,6 +87,10 @@ def is_zero(value: Any) -> bool:
         return False
 
 
-def joining_documents(arguments: Mapping[str, Any]) -> list[str]:
-    """The arguments by which TRL puts several documents into one row."""
-    return [name for name in _JOINS_DOCUMENTS if is_on(arguments, name, if_unreadable=True)]
+def tokenizer_pads_left(model: Path) -> Path | None:
+    """The file in a model's folder by which its tokenizer pads on the left, if it has one."""
+    file = model / "tokenizer_config.json"
+    try:
+        return file if _PADS_LEFT.search(file.read_bytes()) else None
+    except (OSError, ValueError):
+        return None

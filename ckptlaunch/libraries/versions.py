@@ -48,6 +48,7 @@ _SINCE = {
     "experts_unsort_before_weighting": ("transformers", "5.25"),  # and save their rows in both orders
     "experts_summed_in_chunks": ("transformers", "5.27"),
     "weight_converters": ("transformers", "5.0"),  # from_pretrained makes one weight at a time
+    "distributed_config": ("transformers", "5.27"),  # the only way to tensor parallelism
     "fsdp_keeps_loaded_weights": ("transformers", "5.27"),  # before, other ranks replaced theirs with zeros
     "zero3_reads_on_one_rank": ("transformers", "5.27"),
     "eval_strategy_only": ("transformers", "4.56"),  # evaluation_strategy is gone

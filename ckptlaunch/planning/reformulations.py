@@ -1,6 +1,7 @@
 """Exact ways to hold less at once: a fused loss, tiled MLPs and context parallelism. When may each be chosen?"""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptlaunch.common.errors import InputError
@@ -64,6 +65,17 @@ def _by_the_script(request: Request, spec: Spec, shape: ModelShape | None) -> It
     script = request.script
     if script:
         yield from ((each.key, each.what) for each in script.objections)
+    model = spec.training.model
+    if (
+        script and model and not (spec.training.uses_trl or script.padding_sides)
+    ):  # TRL's collator pads by itself
+        from ckptlaunch.libraries.objections import tokenizer_pads_left
+
+        if tokenizer_pads_left(Path(model)):
+            yield (
+                "context_parallel",
+                "the model's tokenizer pads on the left, and ring attention drops the mask",
+            )
     if shape and shape.has_experts and spec.training.uses_trl and not (script and script.turns_balancing_off):
         yield "context_parallel", "TRL adds the experts' balancing loss, unless router_aux_loss_coef is 0"
 

@@ -23,13 +23,18 @@ class Case(NamedTuple):
         *files, words = (text.replace(self.fault, self.repair) if repaired else text for text in self.texts)
         if files and "model_type" in files[-1]:  # what `--model .` reads
             Path("config.json").write_text(files.pop())
-        names = [
-            "ds.json" if text[0] == "{" else "accelerate.yaml" if "distributed" in text else "args.yaml"
-            for text in files
-        ]
+        names = [file_name(text) for text in files]
         for name, text in zip(names, files, strict=True):
             Path(name).write_text(text)
         return names, shlex.split(words)
+
+
+def file_name(text):
+    if text.startswith("import"):
+        return "train.py"
+    if text.startswith("{"):
+        return "ds.json"
+    return "accelerate.yaml" if "distributed_type" in text else "args.yaml"
 
 
 def report(*arguments):
@@ -74,6 +79,22 @@ def zero(stage=2, inside=None, **top):
     )
 
 
+def mesh(**sizes):
+    return "parallelism_config:\n" + "".join(
+        f"  parallelism_config_{key}: {size}\n" for key, size in sizes.items()
+    )
+
+
+def split(**sizes):
+    return f"--model_init_kwargs '{json.dumps({'distributed_config': sizes})}'"
+
+
+def stored_as(method):
+    return json.dumps(
+        CATALOGUE[catalogue_name("llama-3.1-8b")] | {"quantization_config": {"quant_method": method}}
+    )
+
+
 DDP = "distributed_type: MULTI_GPU\nnum_processes: 2\n"
 NODES = "distributed_type: MULTI_GPU\nnum_processes: 16\nnum_machines: 2\nmain_process_ip: 10.0.0.1\n"
 WITH_FILE = inline("deepspeed_config_file: ds.json")
@@ -90,6 +111,13 @@ SYNCED = """--accelerator_config '{"gradient_accumulation_kwargs": {"sync_each_b
 MESH = "parallelism_config:\n  parallelism_config_dp_shard_size: 4\n"
 ADAM = {"type": "AdamW", "params": {"lr": 0.001}}
 WARMUP = {"type": "WarmupLR", "params": {"warmup_num_steps": 0}}
+RING = fsdp(2, top=mesh(cp_size=2))
+ULYSSES = inline("zero_stage: 3", top=mesh(sp_size=2, sp_attn_implementation="sdpa"))
+AUTOTP = zero(inside={"gather_16bit_weights_on_model_save": True}, tensor_parallel={"autotp_size": 2})
+NVME = zero(
+    3, {"offload_param": {"device": "nvme", "nvme_path": "swap", "buffer_count": 20, "buffer_size": 1000}}
+)
+SFT = "--trainer trl --"
 MISMATCH = "mismatch TrainingArguments"
 
 # fmt: off
@@ -280,6 +308,83 @@ CASES = [
     Case("qlora-skips-moe-experts", "warning",
          (DDP, "--model mixtral-8x7b-v0.1 --mode qlora --versions transformers=5.0"), "5.0", "4.56"),
     Case("not-estimated", "warning", (zero(3, {"zero_hpz_partition_size": 8}), f"{LLAMA} --gpus 16"), ": 8", ": 1"),
+    Case("model-overflows-fp16", "warning", (DDP, "--model gemma-2-2b --gpu-type t4 -- --fp16"),
+         "gemma-2-2b", "llama-3.2-1b"),
+    Case("longer-than-positions", "warning", (DDP, "--model qwen3-8b -- --max_length 65536"), "65536", "32768"),
+    Case("saved-module-unties-weights", "warning",
+         (DDP, "--model llama-3.2-1b -- --use_peft --lora_modules_to_save lm_head"), "3.2-1b", "3.1-8b"),
+    Case("checkpoint-is-already-quantised", "error", (DDP, stored_as("fp8"), f"--model . {QLORA}"),
+         " --load_in_4bit", ""),
+    Case("checkpoint-cannot-be-trained", "error", (DDP, stored_as("fbgemm_fp8"), "--model . -- --use_peft"),
+         "fbgemm_fp8", "fp8"),
+    Case("layer-takes-no-adapter", "error",
+         (DDP, "--model qwen3-30b-a3b -- --use_peft --use_dora --lora_target_modules all-linear"),
+         "all-linear", "q_proj"),
+    Case("needs-newer-gpu", "error", ("--gpu-type a100 -- --attn_implementation kernels-community/flash-attn3",),
+         "a100", "h100"),
+
+    Case("parallelism-mismatch", "error",
+         (fsdp(2, top=mesh(cp_size=2, dp_replicate_size=2)).replace("processes: 2", "processes: 4"), ""),
+         "dp_replicate", "dp_shard"),
+    Case("context-parallel-attention", "error", (RING, "--model gemma-3-1b-it"), "gemma-3-1b-it", "llama-3.2-1b"),
+    Case("context-parallel-attention", "error", (RING, "-- --attn_implementation flash_attention_2"),
+         "flash_attention_2", "sdpa"),
+    Case("context-parallel-task", "error", (RING, "--task dpo"), "dpo", "sft"),
+    Case("context-parallel-left-padding", "error", (RING, "-- --padding_side left"), "left", "right"),
+    Case("context-parallel-left-padding", "error", (RING, "import x\ntokenizer.padding_side = 'left'\n", ""),
+         "left", "right"),
+    Case("context-parallel-joins-documents", "error", (RING, "-- --padding_free true"), "free true", "free false"),
+    Case("context-parallel-joins-documents", "error", (RING, "import x\nSFTConfig(packing=True)\n", ""),
+         "True", "False"),
+    Case("sequence-does-not-divide", "error", (RING, f"{SFT} --pad_to_multiple_of 3"), "of 3", "of 4"),
+    Case("sequence-does-not-divide", "warning", (RING, f"{SFT} --pad_to_multiple_of 2"), "of 2", "of 8"),
+    Case("sequence-does-not-divide", "error", (ULYSSES, f"{SFT} --bf16"), "--bf16", "--pad_to_multiple_of 2"),
+    Case("sequence-split-wrong-trainer", "error", (RING, "-- --num_generations 8"), "cp_size", "dp_shard_size"),
+    Case("sequence-split-wrong-trainer", "error", (RING, "import x\nDPOTrainer()\n", ""), "DPO", "SFT"),
+    Case("context-parallel-partial-logits", "warning", (RING, "import x\nTrainer(compute_metrics=f)\n", ""),
+         "=f", "=None"),
+    Case("ulysses-skips-epochs", "error", (ULYSSES, "-- --num_train_epochs 2"), "epochs 2", "epochs 1"),
+    Case("ulysses-cannot-resume", "error", (ULYSSES, "-- --resume_from_checkpoint out --save_strategy steps"),
+         "steps", "epoch"),
+    Case("ulysses-drops-mask", "error", (ULYSSES, "--model gemma-3-1b-it"), "sdpa", "flash_attention_2"),
+    Case("ulysses-drops-mask", "error", (ULYSSES, "-- --padding_free true"), "true", "false"),
+    Case("ulysses-changes-the-loss", "warning", (ULYSSES, "-- --gradient_accumulation_steps 4"), "steps 4", "steps 1"),
+    Case("ulysses-refused", "error", (ULYSSES, "--gpus 4"), "gpus 4", "gpus 2"),
+    Case("ulysses-refused", "error", (ULYSSES, "--model smollm2-135m"), "smollm2-135m", "llama-3.2-1b"),
+    Case("ulysses-refused", "error", (ULYSSES, "-- --attn_implementation eager"), "eager", "sdpa"),
+    Case("ulysses-refused", "error", (ULYSSES, f"{SFT} --loss_type dft"), "dft", "nll"),
+    Case("ulysses-evaluates-whole", "warning", (ULYSSES, "-- --eval_strategy steps"), "steps", "no"),
+    Case("deepspeed-tiling", "error", (DDP, "import x\nTiledMLP.apply()\n", ""), ": 2", ": 1"),
+    Case("deepspeed-tiling", "warning", (DDP, "import x\nTiledFusedLogitsLoss.apply()\n", ""), "Tiled", "Own"),
+    Case("split-model-cannot-resume", "error", (DDP, f"-- {split(tp_size=2)} --bf16"), "--bf16", "--save_only_model"),
+    Case("split-model-cannot-resume", "error",
+         (DDP, "import x\nAutoModel.from_pretrained(m, distributed_config=DistributedConfig(tp_size=2))\n", ""),
+         "tp_size=2", "tp_size=1"),
+    Case("split-model-mismatch", "error", (DDP, f"-- {split(tp_size=4)}"), ": 4", ": 2"),
+    Case("split-model-mismatch", "error", (fsdp(2), f"-- {split(tp_size=2)}"), ": FSDP", ": MULTI_GPU"),
+    Case("split-model-mismatch", "error", (DDP, f"-- {split(fsdp_size=2, ep_size=4)}"), ": 4", ": 2"),
+    Case("split-model-mismatch", "error", (DDP, f"--model smollm2-135m -- {split(tp_size=2)}"),
+         "smollm2-135m", "llama-3.2-1b"),
+    Case("split-model-mismatch", "error", (fsdp(2, top=mesh(tp_size=2)), "-- --bf16"), "tp_size", "dp_shard_size"),
+    Case("split-model-holds-more", "warning", (DDP, f"-- {split(tp_size=2)} --dtype bfloat16"), "bfloat16", "float32"),
+    Case("split-model-holds-more", "warning", (DDP, f"-- {split(fsdp_size=2)} --gradient_accumulation_steps 4"),
+         "steps 4", f"steps 4 {SYNCED}"),
+    Case("split-model-breaks-adapters", "error", (DDP, f"{QLORA} {split(tp_size=2)}"), " --load_in_4bit", ""),
+    Case("split-model-breaks-adapters", "error",
+         (DDP, f"--model qwen3-30b-a3b -- --use_peft {split(ep_size=2)} --lora_target_modules all-linear"),
+         "all-linear", "q_proj"),
+    Case("batched-experts-in-training", "warning", ("-- --experts_implementation batched_mm",), "batched", "grouped"),
+    Case("autotp-trains-wrongly", "error", (AUTOTP, "--trainer trl"), "trl", "transformers"),
+    Case("autotp-trains-wrongly", "error", (AUTOTP, "--trainer transformers --mode lora"), "lora", "full"),
+    Case("autotp-trains-wrongly", "warning", (AUTOTP.replace("true", "false"), "--trainer transformers"),
+         "false", "true"),
+    Case("autoep-saves-no-model", "error", (zero(expert_parallel={"enabled": True, "autoep_size": 2}), ""),
+         "true", "false"),
+    Case("nvme-resume-is-inexact", "error", (NVME, "-- --resume_from_checkpoint out"), '"nvme"', '"cpu"'),
+    Case("nvme-resume-is-inexact", "warning", (NVME, "-- --save_strategy steps"), "strategy steps", "strategy no"),
+    Case("nvme-buffers-too-small", "error", (NVME, f"{LLAMA} --gpus 8"), ": 1000", ": 100000000"),
+    Case("nvme-buffers-too-small", "warning", (NVME.replace(": 20", ": 5"), ""), ": 5", ": 20"),
+    Case("nvme-folder-is-wiped", "note", (NVME, ""), '"nvme"', '"cpu"'),
 ]
 # fmt: on
 

@@ -10,7 +10,9 @@ from ckptlaunch.check.rules import (
     file_rules,
     fsdp_rules,
     memory_rules,
+    model_split_rules,
     process_rules,
+    sequence_rules,
     training_rules,
 )
 from ckptlaunch.check.rules.definition import Rule
@@ -27,6 +29,8 @@ RULES_BY_TOPIC = {
     "FSDP": _rules_in(fsdp_rules),
     "DeepSpeed": _rules_in(deepspeed_schema_rules, deepspeed_rules),
     "Training arguments": _rules_in(argument_rules, training_rules),
+    "Shared sequences": _rules_in(sequence_rules),
+    "Split models and NVMe": _rules_in(model_split_rules),
     "The job, by the planner's own rules": SHARED_RULES,
     "Memory": _rules_in(memory_rules),
 }

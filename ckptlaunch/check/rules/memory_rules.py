@@ -73,7 +73,7 @@ def logits_dominate_memory(launch: Launch) -> Faults:
         return
     if (logits := plan.memory.parts.get("logits", 0)) > _LARGE_SHARE * plan.memory.capacity_bytes:
         message = f"The loss holds {gib(logits)} of logits, which sharding and checkpointing do not reduce."
-        fix = "Use a fused loss (use_liger_kernel), or a smaller micro-batch."
+        fix = "Use a fused loss (`ckptlaunch run`, or use_liger_kernel), or a smaller micro-batch."
         yield Fault(
             launch.argument("per_device_train_batch_size"), message, fix, "note" if plan.fits else None
         )
@@ -105,7 +105,7 @@ def quantised_load_not_sharded(launch: Launch) -> Faults:
 
 @rule("warning", repaired_by_run=True, weighed_by_plan=True)
 def not_estimated(launch: Launch) -> Faults:
-    """The estimate could not be made, or leaves something out: tensor or context parallelism, ZeRO++, NVMe."""
+    """The estimate could not be made, or leaves something out: tensor parallelism, Ulysses, ZeRO++, NVMe."""
     if launch.why_no_plan:
         message = f"Memory was not estimated. {launch.why_no_plan}"
         yield Fault(launch.strategy_setting, message, "Correct that, or give --model.", "note")

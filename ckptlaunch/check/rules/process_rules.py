@@ -133,6 +133,11 @@ def parallelism_mismatch(launch: Launch) -> Faults:
     elif lacks_fsdp2:
         message = "accelerate refuses these sizes without FSDP2."
         yield Fault(section, message, "Use FSDP with fsdp_version: 2.")
+    elif sizes["dp_replicate"] > 1 and sizes["dp_shard"] == 1 and max(sizes["cp"], sizes["tp"]) > 1:
+        message = (
+            "accelerate refuses copies of the model beside a cp or tp size, unless each copy is sharded."
+        )
+        yield Fault(section, message, "Move the ranks from dp_replicate_size to dp_shard_size.")
     elif launch.fsdp and sizes["dp_shard"] == sizes["cp"] == 1:
         message = "accelerate stops, as FSDP has no ranks to shard over."
         yield Fault(section, message, "Raise dp_shard_size above 1.")

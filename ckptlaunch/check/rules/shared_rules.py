@@ -10,7 +10,7 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.choices import CALIBRATED_QUANTS
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.configs.settings import Setting
-from ckptlaunch.libraries.trainer_table import ARGUMENTS, SHORT_DTYPES, TORCH_DTYPES, never_saves
+from ckptlaunch.libraries.trainer_table import ARGUMENTS, SHORT_DTYPES, TORCH_DTYPES
 from ckptlaunch.planning.resolution import resolve
 from ckptlaunch.planning.rules import cautions, obstacles
 from ckptlaunch.planning.rules.job_rule import Case, JobRule, Severity
@@ -48,6 +48,8 @@ def _setting_of(key: str, launch: Launch) -> Setting:
         return launch.strategy_setting
     if key == "context_parallel":
         return launch.configs.context_parallel
+    if key == "model" and not launch.argument(*ARGUMENTS[key].names).given:
+        return launch.strategy_setting
     if key == "mixed_precision":
         return launch.precision
     if key == "activation_checkpointing":
@@ -114,8 +116,7 @@ _CHECKED_BEFORE_A_RUN = (cautions.needs_newer_gpu, obstacles.fp16_trainable_weig
 
 
 def _saves_the_optimizer(launch: Launch) -> bool:
-    saving_is_off = never_saves(launch.argument("save_strategy").value)
-    return not (saving_is_off or launch.argument("save_only_model").switch)
+    return not (launch.never_saves or launch.argument("save_only_model").switch)
 
 
 def _may_accumulate(launch: Launch) -> bool:
