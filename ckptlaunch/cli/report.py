@@ -8,6 +8,7 @@ from ckptlaunch.common.units import GIB, gib, percent
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.job.schema import change_flags, spelled
+from ckptlaunch.job.tasks import Task
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.spec.layout import SWITCHED_OFF
 
@@ -22,6 +23,7 @@ _VERDICTS = {
 _PARTS = {
     "weights": ("W", "blue"),
     "teacher": ("F", "bright_blue"),
+    "reference": ("F", "bright_blue"),
     "optimizer": ("O", "magenta"),
     "gradients": ("G", "cyan"),
     "activations": ("A", "green"),
@@ -52,7 +54,7 @@ def show_plan(screen: Screen, plan: Plan) -> None:
     _choices(screen, plan)
     if plan.memory:
         screen.line()
-        _memory(screen, plan.memory)
+        _memory(screen, plan.memory, plan.spec.training.task)
         _speed(screen, plan)
     _alternatives(screen, plan)
     _gains(screen, plan)
@@ -157,8 +159,11 @@ def _choices(screen: Screen, plan: Plan) -> None:
         screen.line(label, (value, "bold"), why, indent=_INDENT, hang=_INDENT + width + _VALUE_WIDTH)
 
 
-def _memory(screen: Screen, memory: Memory) -> None:
-    parts = {name: memory.parts[name] for name in _PARTS if name in memory.parts}
+def _memory(screen: Screen, memory: Memory, task: Task) -> None:
+    sizes = dict(memory.parts)
+    if task.has_reference and "teacher" in sizes:  # the JSON has one name for any frozen model
+        sizes["reference"] = sizes.pop("teacher")
+    parts = {name: sizes[name] for name in _PARTS if name in sizes}
     parts["margin"] = memory.required_bytes - sum(parts.values())
     phase = memory.peak_phase
     worst = max(memory.phases, key=memory.phases.__getitem__)
@@ -224,15 +229,15 @@ def _alternatives(screen: Screen, plan: Plan) -> None:
             for key, value in other.change.items()
             if key not in _KEYS_LEFT_OUT_OF_ALTERNATIVES
         )
-        rows.append((f"  {changes}", gib(other.required_bytes), f"{other.relative_speed:.2f}×", other.why))
+        rows.append((changes, gib(other.required_bytes), f"{other.relative_speed:.2f}×", other.why))
     screen.line()
-    screen.table(("Alternatives", "needs", "speed", "why not"), rows, right=(1, 2))
+    screen.table(("Alternatives", "needs", "speed", "why not"), rows, right=(1, 2), indent=_INDENT)
 
 
 def _gains(screen: Screen, plan: Plan) -> None:
     rows = [
         (
-            f"  {' '.join(change_flags(gain.change))}",
+            " ".join(change_flags(gain.change)),
             gib(gain.required_bytes),
             f"{gain.relative_speed:.2f}×",
             gain.cost,
@@ -241,7 +246,7 @@ def _gains(screen: Screen, plan: Plan) -> None:
     ]
     if rows:
         screen.line()
-        screen.table(("This setup with", "needs", "speed", "cost"), rows, right=(1, 2))
+        screen.table(("This setup with", "needs", "speed", "cost"), rows, right=(1, 2), indent=_INDENT)
 
 
 def _short(key: str, value: Any) -> str:

@@ -57,16 +57,25 @@ class Screen:
         return click.style(text, bold=True) if self.console.color_system else text
 
     def table(
-        self, headings: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Sequence[int] = ()
+        self,
+        headings: Sequence[str],
+        rows: Iterable[Sequence[str | Text]],
+        right: Sequence[int] = (),
+        indent: int = 0,
     ) -> None:
-        """Prints a table. `right` lists the columns, counted from 0, that are aligned to the right."""
+        """Prints a table. `right` lists the columns, counted from 0, that are aligned to the right.
+
+        `indent` sets the rows in from their heading, with every line of a cell that wraps.
+        """
+        from rich.padding import Padding
         from rich.table import Table
 
         table = Table(box=None, pad_edge=False, header_style="bold")
         for number, heading in enumerate(headings):
             table.add_column(heading, justify="right" if number in right else "left", overflow="fold")
         for row in rows:
-            table.add_row(*(Text(self._plain(cell)) if isinstance(cell, str) else cell for cell in row))
+            first, *others = (Text(self._plain(cell)) if isinstance(cell, str) else cell for cell in row)
+            table.add_row(Padding(first, (0, 0, 0, indent)) if indent else first, *others)
         for line in self.console.render_lines(table, pad=False):
             text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
             text.rstrip()

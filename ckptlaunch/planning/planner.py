@@ -40,7 +40,7 @@ from ckptlaunch.planning.rules.job_rule import Case
 from ckptlaunch.planning.rules.obstacles import obstacle
 from ckptlaunch.planning.search import Candidate, Search
 from ckptlaunch.planning.stored_plans import has_its_precision, planners_choices
-from ckptlaunch.planning.suggestions import Suggestion, suggestions
+from ckptlaunch.planning.suggestions import Fitting, Suggestion, suggestions
 from ckptlaunch.spec import Spec
 
 _REOPENED = "The stored plan's own choices were made for another job, so they were searched again."
@@ -178,9 +178,11 @@ class _Planner:
             suggestions(self.resolution, self.request.values, chosen.spec, self.shape, self._any_with_room)
         )
 
-    def _any_with_room(self, change: Mapping[str, Any]) -> Candidate | None:
+    def _any_with_room(self, change: Mapping[str, Any]) -> Fitting | None:
         try:
-            return self._search_with_flags(change).any_with_room()
+            search = self._search_with_flags(change)
+            found = search.any_with_room()
+            return None if found is None else Fitting(found, search.memory(found), search.shapes)
         except InputError:
             return None
 

@@ -174,7 +174,8 @@ class _Compared(_Uncompared):
             return f"backend {pins.backend} is {_set_by(self.resolution, 'backend')}"
         if pins.offload and pins.offload.moves_state:
             return f"{plain.name} cannot offload {spelled(replace(pins.offload, activations=False).names)}"
-        unsharded = self.spec.with_layout(strategy=plain, offload=Offload())
+        as_pinned = {key: getattr(self.resolution.spec.layout, key) for key in SWITCHED_OFF}
+        unsharded = self.spec.with_layout(strategy=plain, offload=Offload(), **as_pinned)
         if problem := obstacle(unsharded, self.search.shapes.trained):
             return f"under {plain.name}, {problem.what}"
         return f"{plain.name} would keep {'' if unsharded.master_weights else 'no '}fp32 master weights"

@@ -50,7 +50,7 @@ def _by_the_job(spec: Spec, pins: Pins, shape: ModelShape | None) -> Iterator[tu
         yield "loss", "a hand-written loop computes its own"
         yield "context_parallel", "a hand-written loop must cut its own batches"
     if not training.takes_chunked_loss:
-        yield "loss", "`run` cannot fuse this trainer's"
+        yield "loss", "the trainer's own; only Liger could fuse it"
     if pins.grad_accum is not None and not (pins.has("context_parallel") or pins.pins_everything):
         yield "context_parallel", "it would change the pinned grad_accum"
     if "parallelism_config" in spec.overrides.accelerate:

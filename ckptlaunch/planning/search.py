@@ -10,6 +10,7 @@ from ckptlaunch.estimate.memory import Memory, estimate_memory
 from ckptlaunch.estimate.speed import Speed, estimate_speed
 from ckptlaunch.job.strategies import STRATEGIES, Backend
 from ckptlaunch.models.resolve import Shapes
+from ckptlaunch.planning.aiming import Try, first_place
 from ckptlaunch.planning.layouts import can_shard_checkpoints, micro_batches, placements, with_micro_batch
 from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.reformulations import Change, rounds, tile_counts
@@ -19,7 +20,9 @@ from ckptlaunch.planning.standing import (
     Standing,
     gpu_limit,
     layers_needed_at_least,
+    may_fit_with_fewer_layers,
     one_pass_may_need_less,
+    passes_may_fit,
     shortfall,
     standing,
     state_allows,
@@ -43,8 +46,8 @@ class Complexity(NamedTuple):
 
     context_parallel: int
     is_tiled: bool
-    run_fuses_the_loss: bool
     moving_parts: int
+    run_fuses_the_loss: bool
     strategy: int  # its place in the table
     checkpointing: int  # none, then all layers, then some of them
 
@@ -79,8 +82,8 @@ def complexity(spec: Spec, layers: int) -> Complexity:
     return Complexity(
         context_parallel=layout.context_parallel,
         is_tiled=layout.mlp_tiles > 1,
-        run_fuses_the_loss=spec.fused_loss == "torch",
         moving_parts=moving_parts,
+        run_fuses_the_loss=spec.fused_loss == "torch",
         strategy=list(STRATEGIES).index(layout.strategy.name),
         checkpointing={0: 0, layers: 1}.get(checkpointed, 1 + checkpointed),
     )
@@ -128,6 +131,7 @@ class Search:
         self._memories: dict[Layout, tuple[Spec, Memory]] = {}
         self._speeds: dict[Layout, Speed] = {}
         self._spans: dict[tuple[Layout, Standing], list[_Span]] = {}  # by placement
+        self._states: dict[Layout, tuple[Spec, Memory]] = {}
         self._fitting: dict[tuple[Layout, Standing], list[Candidate]] = {}
 
     def estimated(self, spec: Spec) -> Candidate:
@@ -154,41 +158,58 @@ class Search:
         for wanted in FITTING:
             hopeful = self._hopeful(among, wanted)
             for group in groups if hopeful else ():
-                if found := self._fastest(list(self._reformulated(hopeful, group)), wanted):
+                if found := self._fastest(list(self._reformulated(hopeful, group, wanted)), wanted):
                     return self._with_fewest_tiles(found)
         return self._nearest_miss(among, groups)
 
-    def any_with_room(self) -> Candidate | None:
-        """Some candidate that leaves the headroom free, found without looking for the fastest."""
-        for group in self.rounds:
-            for placed in self.placements:
-                for changed in self._reformulated(self._hopeful([placed], Standing.ROOM), group):
-                    if self._memory(leanest := self._leanest(changed)).has_room:
-                        return self.estimated(leanest)
+    def any_with_room(self) -> Spec | None:
+        """Some layout that leaves the headroom free. The leanest are tried first, and speed is not asked."""
+        for placed in reversed(self.placements):
+            hopeful = self._hopeful([placed], Standing.ROOM)
+            for group in reversed(self.rounds):
+                for changed in self._reformulated(hopeful, _widest(group), Standing.ROOM):
+                    if self.memory(leanest := self._leanest(changed)).has_room:
+                        return leanest
         return None
 
     def _hopeful(self, among: Sequence[Spec], wanted: Standing) -> list[Spec]:
         """The placements whose state leaves them a hope of the wanted standing, each with its checkpoint format."""
         hopeful = []
         for placed in among:
-            # Offloaded activations change neither the state nor what it takes to gather it.
-            offload = replace(placed.layout.offload, activations=False)
-            spec, memory = self._with_memory(self._smallest(placed.with_layout(offload=offload)))
+            spec, memory = self._state_of(placed)
             if state_allows(spec, memory, wanted):
                 hopeful.append(placed.with_layout(checkpoint_format=spec.layout.checkpoint_format))
         return hopeful
 
-    def _reformulated(self, among: Sequence[Spec], changes: Sequence[Change]) -> Iterator[Spec]:
-        """The placements under each of the changes with which they can work."""
+    def _reformulated(
+        self, among: Sequence[Spec], changes: Sequence[Change], wanted: Standing | None
+    ) -> Iterator[Spec]:
+        """The placements under each of the changes with which they can work, and may reach a standing."""
         for placed, change in product(among, changes):
             shares_more = change["context_parallel"] != placed.layout.context_parallel
             if shares_more and not placed.layout.uses_fsdp2:
                 continue
             changed = placed.with_layout(**change)
-            if not (shares_more and obstacle(changed, self.shapes.trained)):
+            if shares_more and changed.mesh.replicate > 1 and obstacle(changed, self.shapes.trained):
+                continue
+            if wanted is None or self._passes_may_fit(changed, self._state_of(placed)[1], wanted):
                 yield changed
 
-    def _memory(self, spec: Spec) -> Memory:
+    def _passes_may_fit(self, placed: Spec, of_state: Memory, wanted: Standing) -> bool:
+        return passes_may_fit(
+            self._smallest(placed), self.shapes.trained, of_state, gpu_limit(of_state, wanted)
+        )
+
+    def _state_of(self, placed: Spec) -> tuple[Spec, Memory]:
+        """An estimate that shows a placement's state. Offloaded activations change neither that nor its gathering."""
+        if placed.layout not in self._states:
+            offload = replace(placed.layout.offload, activations=False)
+            self._states[placed.layout] = self._with_memory(
+                self._smallest(placed.with_layout(offload=offload))
+            )
+        return self._states[placed.layout]
+
+    def memory(self, spec: Spec) -> Memory:
         return self._with_memory(spec)[1]
 
     def _with_memory(self, spec: Spec) -> tuple[Spec, Memory]:
@@ -224,7 +245,7 @@ class Search:
         return self._spans[key]
 
     def _new_spans(self, placed: Spec, wanted: Standing) -> Iterator[_Span]:
-        memory = self._memory(self._smallest(placed))
+        memory = self.memory(self._smallest(placed))
         for sizes in _alike(micro_batches(placed, self.pins)):
             least = placed.with_layout(micro_batch=sizes[0])
             if self.pins.activation_checkpointing is None:
@@ -279,40 +300,31 @@ class Search:
         """That, or the same with no accumulation if this needs less."""
         sizes = micro_batches(placed, self.pins)
         ends = [self._smallest(placed)]
-        if one_pass_may_need_less(self._memory(ends[0]), growth=sizes[-1] / sizes[0]):
+        if one_pass_may_need_less(self.memory(ends[0]), growth=sizes[-1] / sizes[0]):
             ends.append(with_micro_batch(ends[0], self.pins, sizes[-1])[0])
-        return min(ends, key=lambda spec: shortfall(self._memory(spec)))
+        return min(ends, key=lambda spec: shortfall(self.memory(spec)))
 
     def _may_reach(self, placed: Spec, wanted: Standing) -> bool:
         """False if no micro-batch and no checkpointing gives a placement the wanted standing."""
         leanest = self._leanest(placed)
-        memory = self._memory(leanest)
+        memory = self.memory(leanest)
         if standing(memory) <= wanted:
             return True
         if self.pins.activation_checkpointing is not None:
             return False
         if memory.required_bytes <= gpu_limit(memory, wanted):  # so it is the host that is short
             return leanest.layout.offload.activations  # fewer checkpoints would take less of it
-        return self._may_fit_with_fewer_layers(leanest, gpu_limit(memory, wanted))
-
-    def _may_fit_with_fewer_layers(self, all_layers: Spec, limit: int) -> bool:
-        """Whether recomputation is what is too much. That can be so in the last block, or else in all of them."""
-        memory = self._memory(all_layers)
-        if memory.required_bytes - 2 * memory.parts.get("temporaries", 0) > limit:
-            return False
-        fewest = fewest_layers(all_layers)
-        fewer = (self.checkpointing(all_layers, count) for count in (max(self.layers - 1, fewest), fewest))
-        return any(self._memory(spec).required_bytes < memory.required_bytes for spec in fewer)
+        return may_fit_with_fewer_layers(leanest, self.shapes.trained, memory, gpu_limit(memory, wanted))
 
     def _nearest_miss(self, among: Sequence[Spec], groups: Sequence[Sequence[Change]]) -> Candidate:
         """The leanest layout. Where the state alone is too large, only the plainest reformulations are weighed."""
 
         def distance(spec: Spec) -> tuple[object, ...]:
-            return shortfall(self._memory(spec)), complexity(spec, self.layers)
+            return shortfall(self.memory(spec)), complexity(spec, self.layers)
 
         hopeful = self._hopeful(among, FITTING[-1])
-        tried = [each for group in groups for each in self._reformulated(hopeful, group)]
-        tried += self._reformulated(among, groups[0])
+        tried = [each for group in groups for each in self._reformulated(hopeful, _widest(group), None)]
+        tried += self._reformulated(among, groups[0], None)
         return self.estimated(min(map(self._leanest, tried), key=distance))
 
     def _with_fewest_tiles(self, found: Candidate) -> Candidate:
@@ -323,55 +335,43 @@ class Search:
         counts = tile_counts(spec.training.seq_len // spec.layout.context_parallel)
         fewer = (spec.with_layout(mlp_tiles=count) for count in counts)
         return self.estimated(
-            next(each for each in fewer if standing(self._memory(each)) <= standing(found.memory))
+            next(each for each in fewer if standing(self.memory(each)) <= standing(found.memory))
         )
 
     def _checkpointed_to_fit(self, least: Spec, wanted: Standing) -> list[Candidate]:
         """The job with the fewest checkpointed layers that reach a standing, and with all, which is simpler."""
         fewest = least.layout.checkpointed_layers(self.layers)
-        memory = self._memory(least)
+        memory = self.memory(least)
         is_enough = standing(memory) <= wanted
         if self.pins.activation_checkpointing is not None or (is_enough and fewest == 0):
             return [self.estimated(least)] if is_enough else []
         limit = gpu_limit(memory, wanted)
         all_layers = self.checkpointing(least, self.layers)
-        full = self._memory(all_layers)
+        full = self.memory(all_layers)
         only_adds_to_the_peak = full.required_bytes > max(limit, memory.required_bytes)
         if not (only_adds_to_the_peak or is_enough):
-            if full.required_bytes > limit and not self._may_fit_with_fewer_layers(all_layers, limit):
+            if full.required_bytes > limit and not may_fit_with_fewer_layers(
+                all_layers, self.shapes.trained, full, limit
+            ):
                 return []
-            fewest = self._bisect_layers(least, limit)
+            fewest = self._fewest_that_fit(least, limit)
         specs = (self.checkpointing(least, fewest), all_layers)
-        return [self.estimated(spec) for spec in specs if standing(self._memory(spec)) <= wanted]
+        return [self.estimated(spec) for spec in specs if standing(self.memory(spec)) <= wanted]
 
-    def _bisect_layers(self, least: Spec, limit: int) -> int:
-        """The fewest checkpointed layers that keep the job within `limit`, or beyond which more do not help.
+    def _fewest_that_fit(self, least: Spec, limit: int) -> int:
+        """The fewest checkpointed layers that keep the job within `limit`, or beyond which more do not help."""
 
-        Each layer saves about as much as the last, so aiming takes fewer estimates than halving does.
-        """
-        low, high = least.layout.checkpointed_layers(self.layers), self.layers
-        ends = {count: self._memory(self.checkpointing(least, count)) for count in (high, low)}
-        excess = {count: memory.required_bytes - limit for count, memory in ends.items()}
-        while low < high:
-            count = (low + high) // 2
-            if (aim := _crossing(excess)) is not None and low - 1 <= aim <= high:
-                count = min(max(aim, low), high - 1)
-            memory = self._memory(self.checkpointing(least, count))
-            excess[count] = memory.required_bytes - limit
-            if excess[count] > 0 and memory.checkpointing_helps:
-                low = count + 1
-            else:
-                high = count
-        return low
+        def attempt(count: int) -> Try:
+            memory = self.memory(self.checkpointing(least, count))
+            excess = memory.required_bytes - limit
+            return Try(excess, goes_on=excess > 0 and memory.checkpointing_helps)
+
+        return first_place(least.layout.checkpointed_layers(self.layers), self.layers, attempt)
 
 
-def _crossing(excess: Mapping[int, int]) -> int | None:
-    """Where the line through the last two tries falls to zero, if it falls."""
-    if len(excess) < 2:
-        return None
-    (one, at_one), (other, at_other) = list(excess.items())[-2:]
-    slope = (at_other - at_one) / (other - one)
-    return math.ceil(other - at_other / slope) if slope < 0 else None
+def _widest(changes: Sequence[Change]) -> list[Change]:
+    """Those of a round's changes that leave each GPU the least of a sequence."""
+    return [change for change in changes if change["context_parallel"] == changes[-1]["context_parallel"]]
 
 
 def _alike(sizes: Sequence[int]) -> list[Sequence[int]]:

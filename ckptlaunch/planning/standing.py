@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import accumulate
 
 from ckptlaunch.estimate import margin
-from ckptlaunch.estimate.activations import profiles_of
+from ckptlaunch.estimate.activations import activations_of, offloaded_checkpoints, profiles_of
 from ckptlaunch.estimate.folding import fold_of
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.verdict import Verdict
@@ -16,6 +16,9 @@ from ckptlaunch.spec import Spec
 
 _RESIDENT_PARTS = ("weights", "optimizer", "teacher")
 _BATCHLESS_PHASES = ("load", "optimizer")
+# A block needs as much in backward whether or not it is checkpointed. Leaving the last ones out spares only
+# their checkpoints, and the forward pass that runs beside a gradient: no more than this many hidden states.
+_SPARED_STATES = 4
 
 
 class Standing(IntEnum):
@@ -55,6 +58,14 @@ def gpu_limit(memory: Memory, wanted: Standing) -> int:
     return memory.capacity_bytes
 
 
+def share_over(memory: Memory) -> float:
+    """By what share the fuller of the card and the host is over what leaves it room."""
+    host = memory.host_capacity_bytes
+    host_limit = margin.less_headroom(host, memory.headroom) if host else memory.usual_host_bytes
+    gpu = gpu_limit(memory, Standing.ROOM)
+    return max(memory.required_bytes / max(gpu, 1), memory.host_bytes / max(host_limit, 1)) - 1
+
+
 def state_allows(spec: Spec, memory: Memory, wanted: Standing) -> bool:
     """Whether the state leaves a layout any hope, whatever its passes hold. It must offload no activations."""
     gathered = _bytes_of(memory, *_RESIDENT_PARTS, "buffers")
@@ -74,6 +85,42 @@ def one_pass_may_need_less(memory: Memory, growth: float) -> bool:
     return (growth - 1) * _bytes_of(memory, "activations", "logits") < _bytes_of(
         memory, "gradients", "buffers"
     )
+
+
+def passes_may_fit(spec: Spec, shape: ModelShape, of_state: Memory, limit: int) -> bool:
+    """False if the blocks' own tensors are too much beside the state, whatever is checkpointed.
+
+    `spec` has every layer checkpointed, or its pinned number. This is far cheaper than an estimate.
+    """
+    workload = workload_for(spec, shape)
+    checkpointed = spec.layout.checkpointed_layers(shape.layers)
+    offloaded = offloaded_checkpoints(workload, checkpointed) if spec.layout.offload.activations else 0
+    held = _fullest_backward(workload, checkpointed, offloaded) - _SPARED_STATES * workload.hidden_bytes
+    needed = margin.required(_bytes_of(of_state, *_RESIDENT_PARTS) + held, spec.machine)
+    return needed <= limit or _may_do_without_checkpoints(spec, shape, of_state, limit)
+
+
+@lru_cache(maxsize=256)
+def _fullest_backward(workload: Workload, checkpointed: int, offloaded: int) -> int:
+    activations = activations_of(workload, checkpointed, offloaded=offloaded, under_fsdp1=False)
+    last_block = -2
+    return activations.others_in_backward[last_block] + activations.backward[last_block]
+
+
+def may_fit_with_fewer_layers(all_layers: Spec, shape: ModelShape, memory: Memory, limit: int) -> bool:
+    """Whether a layout that is too large with every layer checkpointed may fit with fewer."""
+    spared = _SPARED_STATES * workload_for(all_layers, shape).hidden_bytes
+    if memory.required_bytes - spared <= limit:
+        return True
+    is_recomputing = memory.required_bytes - 2 * _bytes_of(memory, "temporaries") <= limit
+    return is_recomputing and _may_do_without_checkpoints(all_layers, shape, memory, limit)
+
+
+def _may_do_without_checkpoints(spec: Spec, shape: ModelShape, memory: Memory, limit: int) -> bool:
+    """Where gradients outweigh activations, recomputation only adds to the peak."""
+    if 2 * shape.layers * workload_for(spec, shape).hidden_bytes > limit:  # a layer keeps that at the least
+        return False
+    return layers_needed_at_least(spec, shape, memory, limit) <= 1
 
 
 def layers_needed_at_least(spec: Spec, shape: ModelShape, memory: Memory, limit: int) -> int:

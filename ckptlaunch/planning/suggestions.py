@@ -3,13 +3,17 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from ckptlaunch.common.units import GIB
+from ckptlaunch.estimate.memory import Memory, estimate_memory
 from ckptlaunch.hardware.gpus import GPUS
 from ckptlaunch.job.schema import MAX_GPUS
 from ckptlaunch.job.strategies import Backend, leanest_strategy
+from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.aiming import Try, first_place
 from ckptlaunch.planning.gains import faster_kernels
 from ckptlaunch.planning.images import fewest_tokens
 from ckptlaunch.planning.loop_sharding import why_loop_stays_whole
@@ -17,15 +21,25 @@ from ckptlaunch.planning.machine_defaults import GPUS_PER_NODE
 from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.reformulations import AS_THE_FILES_STAND, NOT_UNDERSTOOD, tile_counts, wider_contexts
 from ckptlaunch.planning.resolution import Resolution
-from ckptlaunch.planning.search import Candidate
+from ckptlaunch.planning.standing import share_over
 from ckptlaunch.spec import Spec
+from ckptlaunch.spec.job_keys import with_keys
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH
 
 T = TypeVar("T")
 Change = dict[str, Any]
 Idea = tuple[Change, str]  # with why it helps
-# Plans the job as it was asked for, with a change, and returns some layout that leaves the headroom free.
-Attempt = Callable[[Change], Candidate | None]
+
+
+class Fitting(NamedTuple):
+    """Some layout that leaves the headroom free."""
+
+    spec: Spec
+    memory: Memory
+    shapes: Shapes
+
+
+Attempt = Callable[[Change], Fitting | None]  # plans the job as it was asked for, with a change
 
 _WHAT_IS_TRAINED = {
     "seq_len",
@@ -184,8 +198,23 @@ def _shorter(spec: Spec, shape: ModelShape, attempt: Attempt) -> Iterator[Idea]:
     next_shorter = (spec.training.seq_len - 1) // _LENGTH_STEP * _LENGTH_STEP
     shortest = max(_SHORTEST, fewest_tokens(spec.training, shape))
     lengths = range(next_shorter, shortest - 1, -_LENGTH_STEP)
-    if length := _first(lengths, lambda length: attempt({"seq_len": length}) is not None):
-        yield {"seq_len": length}, "the longest sequence that fits"
+    # One layout is stretched as far as it goes, and then any other gets a try at the next length.
+    place = len(lengths)
+    while place and (fitting := attempt({"seq_len": lengths[place - 1]})):
+        place = _stretched(fitting, lengths[:place])
+    if place < len(lengths):
+        yield {"seq_len": lengths[place]}, "the longest sequence that fits"
+
+
+def _stretched(fitting: Fitting, lengths: range) -> int:
+    """The place of the longest of these falling lengths at which a layout has room. It has at the last."""
+
+    @cache
+    def attempt(place: int) -> Try:
+        memory = estimate_memory(with_keys(fitting.spec, {"seq_len": lengths[place]}), fitting.shapes)
+        return Try(share_over(memory), goes_on=not memory.has_room)
+
+    return first_place(0, len(lengths) - 1, attempt)
 
 
 def _lighter_training(spec: Spec, pins: Pins, miss: Spec) -> Iterator[Idea]:

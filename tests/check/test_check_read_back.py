@@ -65,6 +65,7 @@ def test_a_rendered_folder_however_it_is_named():
 def test_the_library_files_alone_hold_the_estimate_of_a_trl_job():
     """With no plan.json or launch.sh in reach, everything comes from the libraries' own keys."""
     stock = {"trainer": "trl", "task": "sft", "gpus": 4, "gpu_type": "a100-80gb", "versions": None}
+    stock["offload_overlap"] = False  # which only `run` applies
     for number, plan in enumerate(
         sweep(14, seed=1, activation_checkpointing="full", model="llama-3.2-1b", **stock)
     ):
