@@ -181,7 +181,10 @@ class _Planner:
     def _any_with_room(self, change: Mapping[str, Any]) -> Fitting | None:
         try:
             search = self._search_with_flags(change)
-            found = search.any_with_room()
+            if "host_memory" in change:
+                found = min(search.with_room(), key=lambda spec: search.memory(spec).host_bytes, default=None)
+            else:
+                found = next(search.with_room(), None)
             return None if found is None else Fitting(found, search.memory(found), search.shapes)
         except InputError:
             return None

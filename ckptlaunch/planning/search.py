@@ -162,15 +162,14 @@ class Search:
                     return self._with_fewest_tiles(found)
         return self._nearest_miss(among, groups)
 
-    def any_with_room(self) -> Spec | None:
-        """Some layout that leaves the headroom free. The leanest are tried first, and speed is not asked."""
+    def with_room(self) -> Iterator[Spec]:
+        """Some layouts that leave the headroom free, if any do. Those that spare the card most come first."""
         for placed in reversed(self.placements):
             hopeful = self._hopeful([placed], Standing.ROOM)
             for group in reversed(self.rounds):
                 for changed in self._reformulated(hopeful, _widest(group), Standing.ROOM):
                     if self.memory(leanest := self._leanest(changed)).has_room:
-                        return leanest
-        return None
+                        yield leanest
 
     def _hopeful(self, among: Sequence[Spec], wanted: Standing) -> list[Spec]:
         """The placements whose state leaves them a hope of the wanted standing, each with its checkpoint format."""

@@ -95,14 +95,17 @@ def passes_may_fit(spec: Spec, shape: ModelShape, of_state: Memory, limit: int) 
     workload = workload_for(spec, shape)
     checkpointed = spec.layout.checkpointed_layers(shape.layers)
     offloaded = offloaded_checkpoints(workload, checkpointed) if spec.layout.offload.activations else 0
-    held = _fullest_backward(workload, checkpointed, offloaded) - _SPARED_STATES * workload.hidden_bytes
+    held = _fullest_backward(workload, checkpointed, offloaded, spec.layout.offload_overlap)
+    held -= _SPARED_STATES * workload.hidden_bytes
     needed = margin.required(_bytes_of(of_state, *_RESIDENT_PARTS) + held, spec.machine)
     return needed <= limit or _may_do_without_checkpoints(spec, shape, of_state, limit)
 
 
 @lru_cache(maxsize=256)
-def _fullest_backward(workload: Workload, checkpointed: int, offloaded: int) -> int:
-    activations = activations_of(workload, checkpointed, offloaded=offloaded, under_fsdp1=False)
+def _fullest_backward(workload: Workload, checkpointed: int, offloaded: int, overlaps: bool) -> int:
+    activations = activations_of(
+        workload, checkpointed, offloaded=offloaded, overlaps=overlaps, under_fsdp1=False
+    )
     last_block = -2
     return activations.others_in_backward[last_block] + activations.backward[last_block]
 
