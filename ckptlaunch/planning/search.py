@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import product
 from typing import NamedTuple
 
 from ckptlaunch.estimate.memory import Memory, estimate_memory
@@ -11,28 +9,23 @@ from ckptlaunch.estimate.speed import Speed, estimate_speed
 from ckptlaunch.job.strategies import STRATEGIES, Backend
 from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.planning.aiming import Try, first_place
-from ckptlaunch.planning.layouts import can_shard_checkpoints, micro_batches, placements, with_micro_batch
+from ckptlaunch.planning.layouts import placements, with_micro_batch
 from ckptlaunch.planning.pins import Pins
+from ckptlaunch.planning.placement import Estimates, Placement
 from ckptlaunch.planning.reformulations import Change, rounds, tile_counts
-from ckptlaunch.planning.rules.obstacles import obstacle
 from ckptlaunch.planning.standing import (
     FITTING,
     Standing,
     gpu_limit,
-    layers_needed_at_least,
     may_fit_with_fewer_layers,
-    one_pass_may_need_less,
-    passes_may_fit,
     shortfall,
     standing,
-    state_allows,
 )
 from ckptlaunch.spec import Layout, Spec
 
 TIE_MARGIN = 1.03
 _FEW_SIZES = 12  # up to so many micro-batches are each weighed by themselves
 _LIBRARY_ON_ONE_GPU = 2  # a sharding library on one GPU is as strange as this many offloads
-_GATHERING_PHASES = ("save", "resume")  # on the host
 
 
 class Candidate(NamedTuple):
@@ -64,6 +57,7 @@ class _Preference(NamedTuple):
 class _Span(NamedTuple):
     """Layouts that are still to be tried, and that differ only in micro-batch and checkpointing."""
 
+    placed: Placement
     least: Spec  # at the first size, with the least checkpointing
     sizes: Sequence[int]  # from the smallest
     hopes: list[_Preference]  # whichever of them fits is no better than one of these, in any field
@@ -127,131 +121,51 @@ class Search:
         self.layers = shapes.trained.layers
         self.placements = placements(spec, pins, shapes.trained, excluded)
         self.rounds = list(rounds(spec, pins))
-        # The alternatives and the reasons search parts of the space again.
-        self._memories: dict[Layout, tuple[Spec, Memory]] = {}
-        self._speeds: dict[Layout, Speed] = {}
-        self._spans: dict[tuple[Layout, Standing], list[_Span]] = {}  # by placement
-        self._states: dict[Layout, tuple[Spec, Memory]] = {}
+        self.estimates = Estimates(pins, shapes)
+        self.memory = self.estimates.memory
+        self.checkpointing = self.estimates.checkpointing
+        self._placements = {spec.layout: Placement(spec, self.estimates) for spec in self.placements}
+        self._spans: dict[tuple[Placement, Standing], list[_Span]] = {}
         self._fitting: dict[tuple[Layout, Standing], list[Candidate]] = {}
 
     def estimated(self, spec: Spec) -> Candidate:
-        return Candidate(*self._with_memory(spec), self._speed(spec))
-
-    def checkpointing(self, spec: Spec, layers: int) -> Spec:
-        """The job with this many layers checkpointed, unless checkpointing is pinned."""
-        if self.pins.activation_checkpointing is not None:
-            return spec
-        if layers == 0:
-            return spec.with_layout(activation_checkpointing="none")
-        if layers == self.layers or spec.layout.reentrant:  # the Trainer's own takes no count
-            return spec.with_layout(activation_checkpointing="full")
-        return spec.with_layout(activation_checkpointing=layers)
+        return Candidate(*self.estimates.with_memory(spec), self.estimates.speed(spec))
 
     def best(self, among: Sequence[Spec] | None = None, **held: object) -> Candidate:
         """The choice among these placements, or all: the fastest of the best standing, or else the nearest miss.
 
         `held` gives values to some of the reformulations that are open.
         """
-        among = among or self.placements
+        plainest = [self._placements[spec.layout] for spec in among or self.placements]
         groups = [[each for each in group if held.items() <= each.items()] for group in self.rounds]
         groups = [group for group in groups if group]
         for wanted in FITTING:
-            hopeful = self._hopeful(among, wanted)
+            hopeful = [placed for placed in plainest if placed.state_allows(wanted)]
             for group in groups if hopeful else ():
-                if found := self._fastest(list(self._reformulated(hopeful, group, wanted)), wanted):
+                if found := self._fastest(_under_each(hopeful, group), wanted):
                     return self._with_fewest_tiles(found)
-        return self._nearest_miss(among, groups)
+        return self._nearest_miss(plainest, groups)
 
     def with_room(self) -> Iterator[Spec]:
         """Some layouts that leave the headroom free, if any do. Those that spare the card most come first."""
-        for placed in reversed(self.placements):
-            hopeful = self._hopeful([placed], Standing.ROOM)
-            for group in reversed(self.rounds):
-                for changed in self._reformulated(hopeful, _widest(group), Standing.ROOM):
-                    if self.memory(leanest := self._leanest(changed)).has_room:
-                        yield leanest
+        changes = [change for group in reversed(self.rounds) for change in reversed(_widest(group))]
+        for plainest in reversed(self._placements.values()):
+            for placed in plainest.under_each(changes if plainest.state_allows(Standing.ROOM) else ()):
+                if placed.passes_may_fit(Standing.ROOM) and self.memory(placed.leanest).has_room:
+                    yield placed.leanest
 
-    def _hopeful(self, among: Sequence[Spec], wanted: Standing) -> list[Spec]:
-        """The placements whose state leaves them a hope of the wanted standing, each with its checkpoint format."""
-        hopeful = []
-        for placed in among:
-            spec, memory = self._state_of(placed)
-            if state_allows(spec, memory, wanted):
-                hopeful.append(placed.with_layout(checkpoint_format=spec.layout.checkpoint_format))
-        return hopeful
-
-    def _reformulated(
-        self, among: Sequence[Spec], changes: Sequence[Change], wanted: Standing | None
-    ) -> Iterator[Spec]:
-        """The placements under each of the changes with which they can work, and may reach a standing."""
-        for placed, change in product(among, changes):
-            shares_more = change["context_parallel"] != placed.layout.context_parallel
-            if shares_more and not placed.layout.uses_fsdp2:
-                continue
-            changed = placed.with_layout(**change)
-            if shares_more and changed.mesh.replicate > 1 and obstacle(changed, self.shapes.trained):
-                continue
-            if wanted is None or self._passes_may_fit(changed, self._state_of(placed)[1], wanted):
-                yield changed
-
-    def _passes_may_fit(self, placed: Spec, of_state: Memory, wanted: Standing) -> bool:
-        return passes_may_fit(
-            self._smallest(placed), self.shapes.trained, of_state, gpu_limit(of_state, wanted)
-        )
-
-    def _state_of(self, placed: Spec) -> tuple[Spec, Memory]:
-        """An estimate that shows a placement's state. Offloaded activations change neither that nor its gathering."""
-        if placed.layout not in self._states:
-            offload = replace(placed.layout.offload, activations=False)
-            self._states[placed.layout] = self._with_memory(
-                self._smallest(placed.with_layout(offload=offload))
-            )
-        return self._states[placed.layout]
-
-    def memory(self, spec: Spec) -> Memory:
-        return self._with_memory(spec)[1]
-
-    def _with_memory(self, spec: Spec) -> tuple[Spec, Memory]:
-        """The job and its memory, with sharded checkpoints if those are open and the host cannot gather whole ones."""
-        if (known := self._memories.get(spec.layout)) is None:
-            known = spec, estimate_memory(spec, self.shapes)
-            if self._may_shard_checkpoints(*known):
-                sharded = spec.with_layout(checkpoint_format="sharded")
-                both = (known, (sharded, estimate_memory(sharded, self.shapes)))
-                known = min(both, key=lambda each: each[1].host_bytes)
-            self._memories[spec.layout] = known
-        return known
-
-    def _may_shard_checkpoints(self, spec: Spec, memory: Memory) -> bool:
-        if memory.has_room_on_host or not self.pins.leaves_open("checkpoint_format"):
-            return False
-        if spec.layout.checkpoint_format == "sharded":
-            return False
-        gathering = max(memory.host_phases[phase] for phase in _GATHERING_PHASES)
-        return gathering == memory.host_bytes and can_shard_checkpoints(spec)
-
-    def _speed(self, spec: Spec) -> Speed:
-        if (speed := self._speeds.get(spec.layout)) is None:
-            speed = self._speeds[spec.layout] = estimate_speed(spec, self.shapes)
-        return speed
-
-    def _spans_of(self, placed: Spec, wanted: Standing) -> list[_Span]:
-        key = (placed.layout, wanted)
+    def _spans_of(self, placed: Placement, wanted: Standing) -> list[_Span]:
+        key = (placed, wanted)
         if key not in self._spans:
-            self._spans[key] = (
-                list(self._new_spans(placed, wanted)) if self._may_reach(placed, wanted) else []
-            )
+            self._spans[key] = list(self._new_spans(placed, wanted)) if placed.may_reach(wanted) else []
         return self._spans[key]
 
-    def _new_spans(self, placed: Spec, wanted: Standing) -> Iterator[_Span]:
-        memory = self.memory(self._smallest(placed))
-        for sizes in _alike(micro_batches(placed, self.pins)):
-            least = placed.with_layout(micro_batch=sizes[0])
-            if self.pins.activation_checkpointing is None:
-                needed = layers_needed_at_least(least, self.shapes.trained, memory, gpu_limit(memory, wanted))
-                least = self.checkpointing(least, max(needed, fewest_layers(placed)))
+    def _new_spans(self, placed: Placement, wanted: Standing) -> Iterator[_Span]:
+        least = self.checkpointing(placed.smallest, fewest_layers(placed.spec))
+        least = placed.with_layers_needed(least, wanted)  # and a larger micro-batch needs no fewer
+        for sizes in _alike(placed.sizes):
             for spec in with_micro_batch(least, self.pins, sizes[0]):
-                yield _Span(spec, sizes, [self._first_hope(spec, sizes)])
+                yield _Span(placed, spec, sizes, [self._first_hope(spec, sizes)])
 
     def _first_hope(self, least: Spec, sizes: Sequence[int]) -> _Preference:
         """A step takes no longer at a larger micro-batch, or with less checkpointing."""
@@ -260,15 +174,19 @@ class Search:
 
     def _seconds_at(self, spec: Spec, size: int) -> float:
         resized = spec if size == spec.layout.micro_batch else spec.with_layout(micro_batch=size)
-        return self._speed(resized).step_seconds
+        return self.estimates.speed(resized).step_seconds
 
-    def _fastest(self, among: Sequence[Spec], wanted: Standing) -> Candidate | None:
+    def _fastest(self, among: Sequence[Placement], wanted: Standing) -> Candidate | None:
         """The best candidate that has at least the wanted standing, by branch and bound."""
         spans = [span for placed in among for span in self._spans_of(placed, wanted)]
         fitting: list[Candidate] = []
         preferences: list[_Preference] = []
         while (at := _most_hopeful(spans, preferences)) is not None:
             span = spans.pop(at)
+            least = span.placed.with_layers_needed(span.least, wanted)
+            if least is not span.least:  # it is slower than was hoped, so it may never need an estimate
+                spans.append(_Span(span.placed, least, span.sizes, [self._first_hope(least, span.sizes)]))
+                continue
             key = (span.least.layout, wanted)
             if key not in self._fitting:
                 self._fitting[key] = self._checkpointed_to_fit(span.least, wanted)
@@ -288,43 +206,19 @@ class Search:
                 )
                 for candidate in at_first_size
             ]
-            yield _Span(span.least.with_layout(micro_batch=sizes[0]), sizes, hopes)
+            yield _Span(span.placed, span.least.with_layout(micro_batch=sizes[0]), sizes, hopes)
 
-    def _smallest(self, placed: Spec) -> Spec:
-        """A placement with every layer checkpointed, at the smallest micro-batch."""
-        size = micro_batches(placed, self.pins)[0]
-        return with_micro_batch(self.checkpointing(placed, self.layers), self.pins, size)[0]
-
-    def _leanest(self, placed: Spec) -> Spec:
-        """That, or the same with no accumulation if this needs less."""
-        sizes = micro_batches(placed, self.pins)
-        ends = [self._smallest(placed)]
-        if one_pass_may_need_less(self.memory(ends[0]), growth=sizes[-1] / sizes[0]):
-            ends.append(with_micro_batch(ends[0], self.pins, sizes[-1])[0])
-        return min(ends, key=lambda spec: shortfall(self.memory(spec)))
-
-    def _may_reach(self, placed: Spec, wanted: Standing) -> bool:
-        """False if no micro-batch and no checkpointing gives a placement the wanted standing."""
-        leanest = self._leanest(placed)
-        memory = self.memory(leanest)
-        if standing(memory) <= wanted:
-            return True
-        if self.pins.activation_checkpointing is not None:
-            return False
-        if memory.required_bytes <= gpu_limit(memory, wanted):  # so it is the host that is short
-            return leanest.layout.offload.activations  # fewer checkpoints would take less of it
-        return may_fit_with_fewer_layers(leanest, self.shapes.trained, memory, gpu_limit(memory, wanted))
-
-    def _nearest_miss(self, among: Sequence[Spec], groups: Sequence[Sequence[Change]]) -> Candidate:
-        """The leanest layout. Where the state alone is too large, only the plainest reformulations are weighed."""
+    def _nearest_miss(self, plainest: Sequence[Placement], groups: Sequence[Sequence[Change]]) -> Candidate:
+        """The leanest layout. Where the state alone is too large, only the first reformulations are weighed."""
 
         def distance(spec: Spec) -> tuple[object, ...]:
             return shortfall(self.memory(spec)), complexity(spec, self.layers)
 
-        hopeful = self._hopeful(among, FITTING[-1])
-        tried = [each for group in groups for each in self._reformulated(hopeful, _widest(group), None)]
-        tried += self._reformulated(among, groups[0], None)
-        return self.estimated(min(map(self._leanest, tried), key=distance))
+        hopeful = [placed for placed in plainest if placed.state_allows(FITTING[-1])]
+        tried = _under_each(plainest, groups[0])
+        for group in groups[1:]:
+            tried += _under_each(hopeful, _widest(group))
+        return self.estimated(min((placed.leanest for placed in tried), key=distance))
 
     def _with_fewest_tiles(self, found: Candidate) -> Candidate:
         """A layout is searched with the most tiles, and then keeps only as many as it needs."""
@@ -366,6 +260,10 @@ class Search:
             return Try(excess, goes_on=excess > 0 and memory.checkpointing_helps)
 
         return first_place(least.layout.checkpointed_layers(self.layers), self.layers, attempt)
+
+
+def _under_each(plainest: Sequence[Placement], changes: Sequence[Change]) -> list[Placement]:
+    return [placed for each in plainest for placed in each.under_each(changes)]
 
 
 def _widest(changes: Sequence[Change]) -> list[Change]:

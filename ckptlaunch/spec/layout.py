@@ -1,7 +1,8 @@
 """How a job is trained. None of it changes what is learnt."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ckptlaunch.job.choices import CheckpointFormat, Checkpointing, Dtype, Loss, Offload
 from ckptlaunch.job.strategies import Strategy
@@ -56,6 +57,14 @@ class Layout:
     # Read these two through the Spec's properties of the same names, which work them out.
     padded: bool | Literal["follows micro_batch"]
     eval_batch: int | Literal["follows micro_batch"]
+
+    def changed(self, changes: Mapping[str, Any]) -> "Layout":
+        """As `dataclasses.replace`, which is too slow for the thousands of layouts that a search makes."""
+        layout = object.__new__(Layout)
+        vars(layout).update(vars(self), **changes)
+        if len(vars(layout)) != len(vars(self)):
+            raise TypeError(f"A layout has no {', '.join(changes.keys() - vars(self).keys())}.")
+        return layout
 
     @property
     def uses_fsdp1(self) -> bool:

@@ -1,7 +1,7 @@
 """The Spec: a job with nothing left open. What follows from its fields is a property, so it cannot go stale."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -72,7 +72,7 @@ class Spec:
 
     def with_layout(self, **changes: Any) -> "Spec":
         """The same training on the same machine, with some fields of the layout replaced."""
-        layout = replace(self.layout, **changes)
+        layout = self.layout.changed(changes)
         return Spec(training=self.training, machine=self.machine, layout=layout, overrides=self.overrides)
 
     @cached_property

@@ -113,7 +113,7 @@ def test_a_global_batch_with_hundreds_of_divisors_takes_few_estimates():
     resolution = resolve(request_for(Job(model="8b", global_batch=720_720)), find_model("8b"))
     search = Search(resolution.spec, resolution.pins, find_shapes(resolution.spec.training), {})
     assert search.best().memory.has_room
-    assert len(search._memories) < len(micro_batches(resolution.spec, resolution.pins)) == 240
+    assert len(search.estimates.memories) < len(micro_batches(resolution.spec, resolution.pins)) == 240
 
 
 def test_a_deep_model_checkpoints_the_fewest_layers_that_leave_room():
