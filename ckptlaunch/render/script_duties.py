@@ -17,6 +17,7 @@ def script_must_set(spec: Spec, has_tower: bool = False) -> Iterator[str]:
         yield f"one sample in a row, padded on the right{multiple}: ring attention has no mask"
     if has_tower and not training.train_vision:
         yield "no adapters on the vision tower" if training.has_adapters else "a frozen vision tower"
+        yield "the tower under torch.no_grad(), since checkpointing makes its input require a gradient"
     if training.has_adapters and training.adapter_dtype:
         yield f"adapters cast to torch.{TORCH_DTYPES[training.adapter_dtype]}"
     if spec.layout.checkpoint_format == "sharded" and not training.is_own_loop:

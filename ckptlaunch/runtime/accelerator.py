@@ -64,6 +64,7 @@ def install(rank: Rank, recorder: Recorder) -> None:
             watch.keep_own_checkpointing()
             settle_adapter_dtype(rank, model)
             towers.wrap_towers(model)
+            towers.skip_backward_in_frozen_towers(model)
             if is_first:
                 _compare(rank, accelerator, model, objects)
             _tile(rank, model)

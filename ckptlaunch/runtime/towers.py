@@ -45,6 +45,16 @@ def freeze_towers(model: nn.Module) -> None:
         tower.requires_grad_(False)
 
 
+def skip_backward_in_frozen_towers(model: nn.Module) -> None:
+    """For checkpointing, transformers makes every embedding's output require a gradient, that of the patches too."""
+    if trains_tower(model):
+        return
+    for module in (module for tower in find_towers(model) for module in tower.modules()):
+        for key, hook in list(module._forward_hooks.items()):
+            if getattr(hook, "__name__", None) == "make_inputs_require_grads":
+                del module._forward_hooks[key]
+
+
 def excluding_towers(excluded: str | list[str] | set[str] | None) -> str:
     """A LoraConfig's `exclude_modules`, with the towers added."""
     if isinstance(excluded, str):

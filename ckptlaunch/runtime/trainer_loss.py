@@ -71,7 +71,6 @@ class TrainerLoss:
         spec = self.rank.spec
         if spec.layout.strategy.shards_weights and loss.head_has_layers:
             loss.chunks = loss_chunks(self.rank.planned.tokens_per_pass // spec.mesh.context)
-        passes_before = loss.chunked_passes
         loss.is_on = loss.in_evaluation = True
         try:
             yield
@@ -79,9 +78,9 @@ class TrainerLoss:
             loss.is_on = False
         if not trainer.model.training:
             return
-        if loss.made_whole_logits or loss.chunked_passes == passes_before:
+        if loss.made_whole_logits or loss.last_pass_had_logits:
             self._keep_the_logits(
                 "the model's own code does more with the logits than take their cross-entropy"
             )
             self.rank.confirm_fit()
-        self.recorder.facts["chunked_loss"] = self._is_wanted
+        self.recorder.facts["chunked_loss"] = self._is_wanted and loss.chunked_passes > 0

@@ -8,7 +8,7 @@ import transformers
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 
-from ckptlaunch.runtime.towers import tower_blocks, wrap_towers
+from ckptlaunch.runtime.towers import freeze_towers, skip_backward_in_frozen_towers, tower_blocks, wrap_towers
 from tests.support.launching import Launch
 from tests.support.paths import SCRIPTS
 from tests.support.tiny_families import TINY, save_tiny_model
@@ -94,3 +94,15 @@ def test_a_tower_that_the_model_does_not_list_is_wrapped(tiny):
     model._no_split_modules = {"Qwen3VLTextDecoderLayer"}
     wrap_towers(model)
     assert model._no_split_modules == {"Qwen3VLTextDecoderLayer", "Qwen3VLVisionBlock"}
+
+
+def test_a_frozen_tower_builds_no_graph(tiny):
+    model = load(saved(tiny, "qwen3_vl"))
+    freeze_towers(model)
+    model.enable_input_require_grads()
+    tower = model.config.vision_config
+    patches = torch.zeros(4, tower.in_channels * tower.temporal_patch_size * tower.patch_size**2)
+    assert model.model.visual.patch_embed(patches).requires_grad
+    skip_backward_in_frozen_towers(model)
+    assert not model.model.visual.patch_embed(patches).requires_grad
+    assert model.get_input_embeddings()._forward_hooks

@@ -199,7 +199,9 @@ def test_only_a_training_pass_with_labels_goes_without_logits():
     names = list(model.state_dict())
     loss = chunk_loss(model)
     assert model(**batch()).logits is None
+    assert not loss.last_pass_had_logits
     assert model(batch()["input_ids"]).logits.shape == (ROWS, LENGTH, VOCAB)
+    assert loss.last_pass_had_logits
     evaluated = model.eval()(**batch())
     assert evaluated.logits.shape == (ROWS, LENGTH, VOCAB)
     loss.in_evaluation = True

@@ -43,6 +43,7 @@ class ChunkedLoss:
         self.chunks: int | None = None  # set it where each chunk gathers weights, so that all ranks keep step
         self.chunked_passes = 0
         self.made_whole_logits = False  # the model's own code used them for more than its loss
+        self.last_pass_had_logits = True  # false also for a model that fuses its own loss
         self._width: int = head.out_features
         self._holder, self._name = next(
             (module, name)
@@ -74,7 +75,10 @@ class ChunkedLoss:
             vars(self._holder)[self._name] = _StandIn(self._head, self._defer)
 
     def _end_pass(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        if vars(self._holder).pop(self._name, None) is None:
+        was_active = vars(self._holder).pop(self._name, None) is not None
+        logits = output.get("logits") if isinstance(output, dict) else None
+        self.last_pass_had_logits = not was_active or isinstance(logits, torch.Tensor)
+        if not was_active:
             return None
         if isinstance(output, tuple):
             return tuple(None if isinstance(value, DeferredLogits) else value for value in output)
