@@ -122,6 +122,8 @@ class Recipe(NamedTuple):
         """The width of the hidden states between blocks."""
         if self.quant and self.widths.autocast and self.shape.uses_layer_norm:
             return SINGLE  # autocast's LayerNorm gives fp32, which a 4-bit layer keeps
+        if self.quant and self.widths.autocast and self.adapters and self.adapters.dora:
+            return max(self.widths.adapters, self.widths.weights)  # PEFT does not cast DoRA's result back
         return self.widths.weights
 
     @property

@@ -48,7 +48,7 @@ def traced_profiles(
 def _setting(workload: Workload) -> Setting:
     recipe = workload.recipe
     return Setting(
-        weight_width=recipe.widths.weights,
+        weight_width=recipe.stream_width,  # wider than the weights only after a quantised layer
         autocast=recipe.widths.autocast,
         trained=recipe.full,
         linears_keep_dtype=recipe.widths.autocast and recipe.quant is not None,
@@ -153,14 +153,16 @@ def tower_profile(workload: Workload, *, checkpointed: bool, training: bool) -> 
         _setting(workload)._replace(of_tower=True, eager=workload.attention == "eager")
     )
     scale = Scale.of(trace, batch=workload.images * sequences, length=patches)
-    # transformers' checkpointing makes the tower's first activations need a gradient, even in a frozen tower.
-    has_graph = recipe.full or checkpointed or any(map(recipe.rank_on, shape.tower.linears))
+    has_graph = recipe.full or any(map(recipe.rank_on, shape.tower.linears))
 
     def profile(unit: Unit, *, is_checkpointed: bool = False) -> Profile:
         ops = Ops(workload, training=training)
         return _unit_profile(ops, unit, scale, checkpointed=is_checkpointed, input_needs_grad=has_graph)
 
-    of_kind = {kind: profile(unit, is_checkpointed=checkpointed) for kind, unit in trace["blocks"].items()}
+    of_kind = {
+        kind: profile(unit, is_checkpointed=checkpointed and has_graph)
+        for kind, unit in trace["blocks"].items()
+    }
     between = _between_blocks(workload, trace, scale, training=training, needs_grad=has_graph)
     blocks = [of_kind[kind] for kind in trace["order"]]
     whole = in_turn([profile(trace["before"]), *blocks, *between, profile(trace["after"])])

@@ -28,12 +28,12 @@ def settings_to_ship(config: Mapping[str, Any], structure: Structure) -> Iterato
     precisions += [
         Setting(weight_width=width, autocast=True, linears_keep_dtype=True) for width in (HALF, SINGLE)
     ]
-    packages = structure["kernel_packages"]
-    subsets = [each for size in range(len(packages) + 1) for each in itertools.combinations(packages, size)]
+    # Only some of them run only where a user has installed those, and transformers is then there to trace.
+    all_or_none = dict.fromkeys((tuple(structure["kernel_packages"]), ()))
     for eager in (False, True):
         for setting in precisions:
             if known_shape("", config) is None and (structure["has_own_attention"] or not eager):
-                yield from (setting._replace(eager=eager, kernels=kernels) for kernels in subsets)
+                yield from (setting._replace(eager=eager, kernels=kernels) for kernels in all_or_none)
             if structure["vision"]:
                 yield setting._replace(of_tower=True, eager=eager)
 

@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -59,6 +60,8 @@ class TraceProcess:
         code = self._process.wait()
         if code == 0:
             raise _IdleError
+        if code == -signal.SIGSEGV:
+            return "native code read a tensor, and a trace's tensors have no data"
         if code < 0:
             return f"its process was ended by signal {-code}"
         self._errors.seek(0)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from ckptlaunch.models.trace_protocol import Kind, RemoteCode, Setting, Structure, Trace, Unit
 from ckptlaunch.runtime.blocks import find_stacks
 from ckptlaunch.runtime.pieces import find_mlps
-from ckptlaunch.weightless.block_kinds import kinds_of
+from ckptlaunch.weightless.block_kinds import first_of_each, kinds_of
 from ckptlaunch.weightless.condense import UnevenError, condensed
 from ckptlaunch.weightless.cuda_paths import cuda_paths
 from ckptlaunch.weightless.fake import DTYPES, config_from, meta_model
@@ -45,7 +45,7 @@ class Architecture:
         self._images = images_for(self.model)
         self._refused_targets = self._lists.refused_targets()
 
-        firsts = [*_firsts(self._kinds).values(), *_firsts(self._tower_kinds).values()]
+        firsts = [*first_of_each(self._kinds).values(), *first_of_each(self._tower_kinds).values()]
         skipped = {module for block in {*self._kinds, *others} - {*firsts} for module in block.modules()}
         self._running = [module for module in self.model.modules() if module not in skipped]
         self._known = self._find_known_modules(firsts)
@@ -82,7 +82,8 @@ class Architecture:
         vocab, hidden = lists.embedding.weight.shape
         counted = {lists.embedding.weight, *([lists.head.weight] if lists.head else [])}
         kinds = {
-            kind: self._kind(block, trace["blocks"].get(kind)) for kind, block in _firsts(self._kinds).items()
+            kind: self._kind(block, trace["blocks"].get(kind))
+            for kind, block in first_of_each(self._kinds).items()
         }
         counted.update(weight for block in lists.blocks for weight in block.parameters())
         structure = Structure(
@@ -289,13 +290,6 @@ def _tower_layer_types(model: Any, layers: int) -> list[str]:
     """Qwen2.5-VL's blocks are all built alike, and only its config says which see a whole image."""
     whole = getattr(getattr(model.config, "vision_config", None), "fullatt_block_indexes", None) or ()
     return ["whole" if layer in whole else "usual" for layer in range(layers)]
-
-
-def _firsts(kinds: Mapping[nn.Module, str]) -> dict[str, nn.Module]:
-    firsts: dict[str, nn.Module] = {}
-    for block, kind in kinds.items():
-        firsts.setdefault(kind, block)
-    return firsts
 
 
 def _scales(operations: set[str]) -> bool:

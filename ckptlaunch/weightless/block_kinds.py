@@ -1,6 +1,6 @@
 """Tell which of a model's blocks are alike, so that one trace serves them all."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from torch import nn
 
@@ -13,6 +13,14 @@ def kinds_of(blocks: Sequence[nn.Module], layer_types: Sequence[str]) -> dict[nn
         layer_type = layer_types[layer] if layer < len(layer_types) else None
         kinds[block] = str(firsts.setdefault((layer_type, *map(_traits, block.modules())), layer))
     return kinds
+
+
+def first_of_each(kinds: Mapping[nn.Module, str]) -> dict[str, nn.Module]:
+    """The block that is traced for each kind."""
+    firsts: dict[str, nn.Module] = {}
+    for block, kind in kinds.items():
+        firsts.setdefault(kind, block)
+    return firsts
 
 
 def _traits(module: nn.Module) -> Hashable:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ckptlaunch.weightless.block_kinds import first_of_each
 from ckptlaunch.weightless.hollow import hollow_like
 from ckptlaunch.weightless.known_parts import KnownParts
 from ckptlaunch.weightless.unit_log import Log, Recorder
@@ -63,7 +64,9 @@ class UnitByUnit:
         kind = self._kinds[block]
         self.logs.order.append(kind)
         if kind not in self._results:
-            self._results[kind] = self._record(block, kind, x, name, args_after, kwargs)
+            self._results[kind] = self._record(
+                first_of_each(self._kinds)[kind], kind, x, name, args_after, kwargs
+            )
         result = self._results[kind]
         if isinstance(result, torch.Tensor):
             return self._recorder.start(like=result)

@@ -28,10 +28,14 @@ def test_parameter_counts_are_exact_for_real_configs_and_the_catalogue(third_par
     lines = (third_party_files / "models" / "SOURCES.tsv").read_text().splitlines()[1:]
     counts = {name: parameters for name, _, parameters in (line.split("\t") for line in lines)}
     folders = {name: third_party_files / "models" / name.replace("/", "--") for name in counts}
+    counts["mistralai/Mistral-Small-3.1-24B-Base-2503"] = 24_011_361_280  # its checkpoint's, with the head
     with_formula = [
         name for name in counts if known_shape(name, read_model_config(folders[name] / "config.json"))
     ]
     assert len(with_formula) >= 70
+    for name in counts:
+        if name not in with_formula and catalogue_name(name):  # a slow test traces its folder
+            assert find_model(name).parameters == int(counts[name]), name
     for name in [*with_formula, "tiiuae/falcon-7b"]:  # the last is traced
         shape = find_model(str(folders[name]))
         assert shape.parameters == int(counts[name]), name
@@ -62,7 +66,7 @@ def test_the_stored_dtype_is_the_configs(here, stated, stored):
 def test_the_catalogue_plans_offline():
     assert len(CATALOGUE) >= 40
     listing = cli("models").stdout
-    assert all(name in listing for name, config in CATALOGUE.items() if known_shape(name, config))
+    assert all(name in listing for name in CATALOGUE)
     assert plan_json("--model", "meta-llama/Llama-3.1-8B-Instruct")["model"]["parameters"] == 8_030_261_248
     assert plan_json("--model", "qwen3-8b")["model"]["parameters"] == 8_190_735_360
 
@@ -125,7 +129,7 @@ def test_an_unknown_architecture_is_traced_once_and_says_so(here):
     assert "Tracing" in first.stderr
     assert (second.stderr, second.stdout) == ("", first.stdout)
     assert "bert has no formula" in " ".join(first.stdout.split())
-    assert 1 <= formula(job) / oracle([job], here)[0]["peak"] <= 1.08
+    assert formula(job) == pytest.approx(oracle([job], here)[0]["peak"], rel=0.02)
 
 
 @pytest.mark.slow

@@ -71,7 +71,7 @@ class Reading:
         self.both(teacher=others[0].keys["model"] if others else None)
 
     def checkpointing(self, model: nn.Module) -> None:
-        modules = list(model.modules())
+        modules = [module for path, module in model.named_modules() if not is_in_tower(path)]
         stock = [m for m in modules if vars(m).get("gradient_checkpointing") is True]
         options = [getattr(vars(m).get("_gradient_checkpointing_func"), "keywords", {}) for m in stock]
         setting = "full" if stock else sum(map(is_checkpointed, modules)) or "none"
