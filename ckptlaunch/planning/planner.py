@@ -44,6 +44,7 @@ from ckptlaunch.planning.suggestions import Fitting, Suggestion, suggestions
 from ckptlaunch.spec import Spec
 
 _REOPENED = "The stored plan's own choices were made for another job, so they were searched again."
+_MASTER_WEIGHTS_KEPT = "master_weights: false → true, as no setup without them works and fits."
 
 
 def make_plan(job: Job) -> Plan:
@@ -54,6 +55,36 @@ def make_plan(job: Job) -> Plan:
 
 def plan_request(request: Request, *, without_gpus: str = ASSUMED_GPU) -> Plan:
     """Plans a request. `without_gpus` is the GPU type to assume if the job and this machine have none."""
+    if not _waives_master_weights(request):
+        return _plan_from_stored(request, without_gpus)
+    # Doing without master weights rules some strategies out, and those may be the only ones that fit.
+    kept = replace(request, notes=(*request.notes, _MASTER_WEIGHTS_KEPT))
+    kept = kept.with_values({"master_weights": None}, Origin.PLANNER)
+    try:
+        plan = _plan_from_stored(request, without_gpus)
+    except InputError:
+        if with_them := _plan_that_fits(kept, without_gpus):
+            return with_them
+        raise
+    return plan if plan.fits else _plan_that_fits(kept, without_gpus) or plan
+
+
+def _waives_master_weights(request: Request) -> bool:
+    """Whether the job says that it can do without them, and leaves the way open."""
+    values = request.values
+    return values.get("master_weights") is False and "strategy" not in values and "backend" not in values
+
+
+def _plan_that_fits(request: Request, without_gpus: str) -> Plan | None:
+    try:
+        plan = _plan_from_stored(request, without_gpus)
+    except InputError:
+        return None
+    return plan if plan.fits and plan.spec.master_weights else None
+
+
+def _plan_from_stored(request: Request, without_gpus: str) -> Plan:
+    """Plans a request, and keeps the choices of the plan that it starts from wherever they still hold."""
     if objects_to_stored_choices(request):
         return _plan(_reopened(request), without_gpus)
     if not (request.changed_in_stored_plan and planners_choices(request.stored)):

@@ -1,7 +1,6 @@
 """What someone who knows the model would say about a job on it."""
 
 from ckptlaunch.estimate.recipe import adapter_placement, recipe_for
-from ckptlaunch.estimate.traced_profiles import slow_kernels
 from ckptlaunch.job.choices import BITSANDBYTES_QUANTS
 from ckptlaunch.libraries.dequantising import DEQUANTISED_ON_LOAD
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule, rules_in
@@ -87,7 +86,11 @@ def saved_module_unties_weights(case: Case) -> Problems:
 def slow_fallback_kernels(case: Case) -> Problems:
     """Linear-attention or state-space layers that will run without their own kernels."""
     shape = case.shape
-    if shape and not case.spec.machine.on_cpu and (missing := slow_kernels(case.spec, shape)):
+    if not (shape and shape.kernel_packages) or case.spec.machine.on_cpu:
+        return
+    from ckptlaunch.estimate.traced_profiles import slow_kernels  # most plans start faster without it
+
+    if missing := slow_kernels(case.spec, shape):
         yield Problem(
             f"Some layers of {shape.model_type} will run torch's slow fallback, and that is what is counted",
             flag_fix=f"Install {' and '.join(missing)}.",
