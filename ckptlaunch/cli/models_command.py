@@ -4,13 +4,13 @@ import click
 
 from ckptlaunch.cli.screen import Screen, count_text
 from ckptlaunch.models.catalogue import CATALOGUE
-from ckptlaunch.models.families import known_shape
+from ckptlaunch.models.resolve import find_model
 
 
 @click.command()
 def models() -> None:
     """List the models that plan offline, with no token."""
-    shapes = filter(None, (known_shape(name, config) for name, config in CATALOGUE.items()))
+    shapes = [find_model(name) for name in CATALOGUE]
     rows = [
         (shape.name, count_text(shape.parameters), str(len(shape.blocks)), shape.model_type)
         for shape in shapes
