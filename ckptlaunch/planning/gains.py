@@ -1,10 +1,13 @@
 """What other kernels would gain. They are never chosen: each needs a package, or time before the first step."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
+from ckptlaunch.estimate.liger import liger_layers_of
 from ckptlaunch.models.resolve import Shapes
+from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.rules.cautions import runs_flash_attention_3
 from ckptlaunch.planning.search import Candidate, estimated
 from ckptlaunch.spec import Spec
@@ -19,12 +22,13 @@ class Gain(NamedTuple):
     cost: str
 
 
-def faster_kernels(spec: Spec) -> Iterator[tuple[dict[str, Any], str]]:
-    """The changes of kernels that could work for a job, each with what it costs."""
+def faster_kernels(spec: Spec, shape: ModelShape) -> Iterator[tuple[dict[str, Any], str]]:
+    """The changes of kernels that could work for a job and that are counted, each with what it costs."""
     training, gpu = spec.training, spec.machine.gpu
     if gpu.is_cpu:
         return
-    if training.kernels != "liger":
+    with_liger = replace(training, kernels="liger")
+    if training.kernels != "liger" and any(liger_layers_of(with_liger, shape.model_type)):
         yield {"kernels": "liger"}, "needs liger-kernel"
     if not training.compile:
         yield {"compile": True}, "compiles before step 1"
@@ -35,12 +39,11 @@ def faster_kernels(spec: Spec) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def gains(chosen: Candidate, shapes: Shapes) -> Iterator[Gain]:
-    """Each such change in the chosen setup, unless the estimate finds no difference for this model."""
-    for change, cost in faster_kernels(chosen.spec):
+    """What each such change makes of the chosen setup."""
+    for change, cost in faster_kernels(chosen.spec, shapes.trained):
         try:
             other = estimated(with_keys(chosen.spec, change), shapes)
         except InputError:  # a traced model may not run with them
             continue
         speed = round(chosen.speed.step_seconds / other.speed.step_seconds, 3)
-        if speed > 1 or other.memory.required_bytes < chosen.memory.required_bytes:
-            yield Gain(change, other.memory.required_bytes, speed, cost)
+        yield Gain(change, other.memory.required_bytes, speed, cost)

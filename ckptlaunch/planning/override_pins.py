@@ -13,6 +13,7 @@ from ckptlaunch.planning.draft import Draft
 from ckptlaunch.planning.training_defaults import usual_fsdp_version
 
 _ADAMS = ("adamw_torch", "adamw_torch_fused")  # DeepSpeed's own stands in for these
+_ONCE_ONLY_IN_OVERRIDES = ("compile", "context_parallel", "checkpoint_format")
 _MESH_DIMENSIONS = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 
 
@@ -29,13 +30,18 @@ def pin_overrides(draft: Draft) -> None:
             continue
         if key == "checkpoint_format" and value == "sharded" and not _must_use_fsdp(draft):
             continue  # FSDP's options do not ask for FSDP, and a whole checkpoint is the larger
-        if given not in (None, value) and draft.origins[key] is not Origin.SCRIPT_DEFAULT:
+        if given not in (None, value) and not _gives_way(key, draft.origins[key]):
             raise InputError(
                 f"{key} is {spelled(given)}, but the accelerate or deepspeed overrides make it "
                 f"{spelled(value)}. Remove one."
             )
         draft.set(key, value, origin)
         draft.overridden.append(key)
+
+
+def _gives_way(key: str, origin: Origin) -> bool:
+    """A default does. So does a stored plan's value of a key that older plans left to their overrides."""
+    return origin.is_assumed or (origin is Origin.STORED_PLAN and key in _ONCE_ONLY_IN_OVERRIDES)
 
 
 def _must_use_fsdp(draft: Draft) -> bool:

@@ -76,7 +76,7 @@ def suggestions(
     ideas = (
         *_loosened_pins(spec, pins),
         *_reformulations(spec, pins),
-        *_leaner_kernels(spec),
+        *_leaner_kernels(spec, shape),
         *_more_hardware(spec, pins, given, attempt),
         *_shorter(spec, shape, attempt),
         *_lighter_training(spec, pins, miss),
@@ -149,9 +149,9 @@ def _reformulations(spec: Spec, pins: Pins) -> Iterator[Idea]:
         yield {"checkpoint_format": "sharded"}, "never gather a checkpoint on the host"
 
 
-def _leaner_kernels(spec: Spec) -> Iterator[Idea]:
+def _leaner_kernels(spec: Spec, shape: ModelShape) -> Iterator[Idea]:
     training = spec.training
-    for change, cost in faster_kernels(spec):
+    for change, cost in faster_kernels(spec, shape):
         yield change, f"fused kernels hold less; it {cost}"
     if training.attention == "eager":
         yield {"attention": "sdpa"}, "SDPA never holds the attention scores"

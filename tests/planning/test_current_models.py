@@ -81,8 +81,8 @@ def test_images_must_fit_in_the_sample():
 
 
 def test_a_shorter_length_is_suggested_only_down_to_the_images():
-    job = VISION | {"gpu_memory": "24GiB", "host_memory": "8GiB", "images": 1, "image_pixels": 512 * 512}
-    plan = make_plan(Job(**job, seq_len="128k"))
+    job = VISION | {"gpu_memory": "24GiB", "host_memory": "32GiB", "images": 1, "image_pixels": 512 * 512}
+    plan = make_plan(Job(**job, seq_len="512k"))
     [length] = [each.change["seq_len"] for each in plan.suggestions if "seq_len" in each.change]
     assert make_plan(Job(**job, seq_len=length)).verdict == "fits"
     assert make_plan(Job(**job, seq_len=length + 64)).verdict != "fits"
@@ -110,7 +110,7 @@ def test_a_reference_model_is_not_called_a_teacher():
 
 
 def test_a_long_row_of_a_table_wraps_under_itself():
-    shown = cli("plan", "--model", "70b", "--mode", "qlora", "--gpu-type", "4090", "--gpus", 8).stdout
+    shown = cli("plan", "--model", "gemma-3-4b-it", "--gpu-type", "t4").stdout
     rows = shown.partition("why not\n")[2].partition("\n\n")[0].splitlines()
     assert len(rows) > 4
     assert all(row.startswith("  ") for row in rows)

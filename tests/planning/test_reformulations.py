@@ -69,7 +69,7 @@ def test_a_small_batch_of_short_samples_is_still_a_mistake():
 
 
 def test_only_as_many_tiles_are_chosen_as_the_length_needs():
-    job = {"model": "1b", "gpu_type": "rtx-4090", "seq_len": "160k", "offload": ()}
+    job = {"model": "1b", "gpu_type": "rtx-4090", "seq_len": "128k", "offload": ()}
     plan = make_plan(Job(**job))
     assert plan.verdict == "fits"
     assert plan.job.mlp_tiles > 1
@@ -226,6 +226,8 @@ def test_a_plan_that_fits_says_what_other_kernels_would_gain():
     liger, compiled, flash3 = {"kernels": "liger"}, {"compile": True}, {"attention": "flash3"}
     assert changes(gpu_type="h100-80gb") == [liger, compiled, flash3]
     assert changes(gpu_type="a100-80gb", kernels="liger") == [compiled]
+    over_flash2 = make_plan(Job(model="8b", seq_len="8k", gpu_type="h100-80gb", attention="flash"))
+    assert all(gain.relative_speed > 1 for gain in over_flash2.gains)
     assert (
         "--attention flash3" in cli("plan", "--model", "8b", "--gpu-type", "h100", "--seq-len", "8k").stdout
     )
