@@ -67,8 +67,8 @@ UNMODELLED = name_list(
     galore_adamw_8bit galore_adafactor galore_adamw_layerwise galore_adamw_8bit_layerwise
     galore_adafactor_layerwise lomo adalomo apollo_adamw apollo_adamw_layerwise"""
 )
-OTHER_OPTIMIZER = "other"  # any that a script makes itself, and that has no name here
-_OF_SCRIPTS = (OTHER_OPTIMIZER, *name_list("muon dion soap shampoo sophia adan lamb came prodigy"))
+# Some that scripts make themselves. `custom` stands for any other.
+_OF_SCRIPTS = name_list("custom muon dion soap shampoo sophia adan lamb came prodigy")
 
 # The classes that a script may make itself, and whose state is no more than that of one in the table.
 MODELLED_CLASSES = name_list(
@@ -90,7 +90,7 @@ def find_optimizer(name: str) -> Optimizer:
     if name not in OPTIMIZERS:
         hint = (
             did_you_mean(name, OPTIMIZERS)
-            or " Use a name from TrainingArguments.optim, such as adamw_torch, or other."
+            or " Use a name from TrainingArguments.optim, such as adamw_torch, or custom."
         )
         raise InputError(f"optimizer: unknown name {shown(name)}.{hint}")
     return OPTIMIZERS[name]

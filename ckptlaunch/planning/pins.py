@@ -10,7 +10,7 @@ from ckptlaunch.job.choices import CheckpointFormat, Checkpointing, Dtype, Loss,
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.job.strategies import Backend, Strategy
 from ckptlaunch.models.shape import ModelShape
-from ckptlaunch.planning.images import refuse_impossible_images
+from ckptlaunch.planning.sample_images import refuse_impossible_images
 from ckptlaunch.spec import Spec, Training
 
 if TYPE_CHECKING:

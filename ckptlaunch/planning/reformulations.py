@@ -12,7 +12,7 @@ from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.rules.job_rule import Case
-from ckptlaunch.planning.rules.split_obstacles import SPLIT_OBSTACLES
+from ckptlaunch.planning.rules.reformulation_obstacles import REFORMULATION_OBSTACLES
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.layout import REFORMULATION_KEYS
 
@@ -58,7 +58,7 @@ def _by_the_job(spec: Spec, pins: Pins, shape: ModelShape | None) -> Iterator[tu
     sharded = spec.with_layout(strategy=leanest_strategy(Backend.FSDP), mlp_tiles=1, context_parallel=1)
     for key in ("mlp_tiles", "context_parallel"):
         case = Case(sharded.with_layout(**{key: 2}), shape=shape)
-        yield from ((key, problem.what) for rule in SPLIT_OBSTACLES for problem in rule.find(case))
+        yield from ((key, problem.what) for rule in REFORMULATION_OBSTACLES for problem in rule.find(case))
 
 
 def _by_the_script(request: Request, spec: Spec, shape: ModelShape | None) -> Iterator[tuple[str, str]]:

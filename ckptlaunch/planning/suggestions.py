@@ -15,12 +15,12 @@ from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.aiming import Try, first_place
 from ckptlaunch.planning.gains import faster_kernels
-from ckptlaunch.planning.images import fewest_tokens
 from ckptlaunch.planning.loop_sharding import why_loop_stays_whole
 from ckptlaunch.planning.machine_defaults import GPUS_PER_NODE
 from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.reformulations import AS_THE_FILES_STAND, NOT_UNDERSTOOD, tile_counts, wider_contexts
 from ckptlaunch.planning.resolution import Resolution
+from ckptlaunch.planning.sample_images import fewest_tokens
 from ckptlaunch.planning.standing import share_over
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import with_keys

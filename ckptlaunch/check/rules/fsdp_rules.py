@@ -181,7 +181,7 @@ def _model_classes(launch: Launch) -> set[str]:
     return set(re.findall(r"(?:^class |\bnn\.)([A-Z]\w+)", code, re.MULTILINE))
 
 
-@rule("error")
+@rule("error", weighed_by_plan=True)
 def sharded_state_dict_saves_nothing(launch: Launch) -> Faults:
     """Under `SHARDED_STATE_DICT`, FSDP2's default, `trainer.save_model()` writes no weights."""
     fsdp = launch.fsdp

@@ -6,7 +6,7 @@ from ckptlaunch.libraries.dequantising import DEQUANTISED_ON_LOAD
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, job_rule, rules_in
-from ckptlaunch.planning.rules.split_obstacles import SPLIT_OBSTACLES
+from ckptlaunch.planning.rules.reformulation_obstacles import REFORMULATION_OBSTACLES
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import HALF
 
@@ -300,7 +300,7 @@ def peft_zero3_checkpoint_mode(case: Case) -> Problems:
         )
 
 
-OBSTACLES = (*SPLIT_OBSTACLES, *rules_in(globals()))
+OBSTACLES = (*REFORMULATION_OBSTACLES, *rules_in(globals()))
 
 
 def obstacle(spec: Spec, shape: ModelShape | None) -> Problem | None:

@@ -98,4 +98,4 @@ def sharded_checkpoint_needs_fsdp(case: Case) -> Problems:
         )
 
 
-SPLIT_OBSTACLES = rules_in(globals())
+REFORMULATION_OBSTACLES = rules_in(globals())
