@@ -103,7 +103,7 @@ class _Training:
         self.ranks_per_batch = accelerator.num_processes if accelerator.split_batches else 1
         micro_batch = max(trainer._train_batch_size // self.ranks_per_batch, 1)
         self.as_written = Split(micro_batch, trainer.args.gradient_accumulation_steps)
-        self.stands_for = _ranks_standing_in(rank, trainer)
+        self.stands_for = _ranks_stood_for(rank, trainer, self.as_written)
         self.in_script = self.as_written._replace(grad_accum=self.as_written.grad_accum * self.stands_for)
         self.chosen = self.in_script
         self.regroups = False
@@ -245,10 +245,12 @@ class _Training:
             self.scripts_settings.write(self.trainer)
 
 
-def _ranks_standing_in(rank: Rank, trainer: Any) -> int:
-    """The ranks that share each sequence, of which the script expects each to have samples of its own."""
-    script_knows = getattr(trainer.args, "parallelism_config", None) is not None
-    return 1 if script_knows else rank.spec.mesh.context
+def _ranks_stood_for(rank: Rank, trainer: Any, as_written: Split) -> int:
+    """How many ranks' samples a group that shares its sequences must take, to keep the script's global batch."""
+    has_own_mesh = getattr(trainer.args, "parallelism_config", None) is not None
+    # As with the rendered training_args.yaml, whose accumulation is multiplied already.
+    counts_groups = rank.asked_for("global_batch") and as_written.samples == rank.planned.samples_per_rank
+    return 1 if has_own_mesh or counts_groups else rank.spec.mesh.context
 
 
 def _global_batch(rank: Rank, as_written: Split, in_script: Split) -> int:

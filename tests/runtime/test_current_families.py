@@ -99,6 +99,7 @@ def test_a_tower_that_the_model_does_not_list_is_wrapped(tiny):
 def test_a_frozen_tower_builds_no_graph(tiny):
     model = load(saved(tiny, "qwen3_vl"))
     freeze_towers(model)
+    model.model.visual._input_embed_layer = "patch_embed"  # as in Qwen2.5-VL
     model.enable_input_require_grads()
     tower = model.config.vision_config
     patches = torch.zeros(4, tower.in_channels * tower.temporal_patch_size * tower.patch_size**2)
