@@ -114,11 +114,13 @@ def _gives_several_results(layer: Any) -> bool:
 
 def _old_names(model_type: str) -> dict[str, str]:
     """The bare weights that PEFT adapts in this type of model, by the names of the layers that they once were."""
-    if "peft" not in installed() or not installed_has("lora_reaches_fused_experts"):
+    if "peft" not in installed():
         return {}
-    families = patching.look_up("peft.utils.transformers_weight_conversion:_MODEL_TO_CONVERSION_PATTERN")
-    names = patching.look_up("peft.utils.transformers_weight_conversion:_MOE_TARGET_MODULE_MAPPING")
-    return dict(names.get(families.get(model_type), {}))
+    if installed_has("lora_reaches_fused_experts"):
+        families = patching.look_up("peft.utils.transformers_weight_conversion:_MODEL_TO_CONVERSION_PATTERN")
+        names = patching.look_up("peft.utils.transformers_weight_conversion:_MOE_TARGET_MODULE_MAPPING")
+        return dict(names.get(families.get(model_type), {}))
+    return {}
 
 
 def _peft_refuses(model: nn.Module, name: str) -> bool:

@@ -13,9 +13,8 @@ mode, length = sys.argv[1], int(sys.argv[2])
 most_images, side = map(int, sys.argv[3:5]) if len(sys.argv) > 3 else (0, 0)
 
 config = transformers.AutoConfig.from_pretrained("model")
-quantised = (
-    {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)} if mode == "qlora" else {}
-)
+four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+quantised = {"quantization_config": four_bits} if mode == "qlora" else {}
 has_tower = hasattr(config, "vision_config")
 auto_class = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
 model = auto_class.from_pretrained("model", **quantised)
