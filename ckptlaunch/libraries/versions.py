@@ -25,6 +25,8 @@ OLDEST = {
 _SINCE = {
     "fused_adamw_by_default": ("torch", "2.8"),
     "linear_cross_entropy": ("torch", "2.13"),  # with options that run it in chunks
+    "cpu_attention_groups_queries": ("torch", "2.12"),  # before, SDPA may fall back to its math kernel
+    "gloo_averages": ("torch", "2.13"),  # in 2.8, its reduce-scatter sums instead
     "ring_takes_a_group": ("torch", "2.9"),  # before, it took a mesh
     "context_parallel_package": ("torch", "2.10"),  # ring attention moved into it
     "sdpa_prefers_cudnn": ("torch", "2.11"),  # on Hopper and later; inferred from published speeds

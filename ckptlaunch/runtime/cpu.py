@@ -60,6 +60,9 @@ def _adapt_fsdp() -> None:
             "torch.distributed.fsdp._flat_param:FlatParamHandle.to_cpu", by=lambda _: contextlib.nullcontext()
         )
 
+    if not installed_has("gloo_averages"):
+        patching.around("accelerate.accelerator:fsdp2_prepare_model")(_divide_after_summing)
+
     if os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1") != "1":
         use_ring_attention_on_cpu()
 
@@ -82,6 +85,15 @@ def _adapt_fsdp() -> None:
             fsdp_plugin.set_mixed_precision(state._mixed_precision)
         if (mesh := getattr(state, "parallelism_config", None)) is not None:
             state.device_mesh = mesh.get_device_mesh("cpu")
+
+
+def _divide_after_summing(shard: Any, *args: Any, **kwargs: Any) -> Any:
+    """Asked for the mean of the ranks' gradients, an older gloo gives their sum."""
+    model = shard(*args, **kwargs)
+    for module in model.modules():
+        if hasattr(type(module), "set_force_sum_reduction_for_comms"):
+            module.set_force_sum_reduction_for_comms(True)
+    return model
 
 
 if __name__ == "__main__":

@@ -60,6 +60,8 @@ def _set_state(
         without_state += [parameter for name, parameter in named if name not in with_state]
         # The scheduler's own state would leave the first step at the initial rate.
         group.update({key: value for key, value in saved_group.items() if key != "params"})
+    if not options.full_state_dict:  # torch 2.8 looks every name up, strict or not
+        saved["state"] = {name: {} for group in groups for name in group["params"]} | saved["state"]
     if with_state:
         original(
             model, optimizer, saved, options=replace(options, strict=options.strict and not without_state)

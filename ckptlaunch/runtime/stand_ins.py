@@ -1,4 +1,4 @@
-"""Replace a method of one object. `common.patching` is for a library's classes and modules."""
+"""Replace an attribute of one object. `common.patching` is for a library's classes and modules."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,15 +9,26 @@ from torch import nn
 
 
 @contextmanager
-def replaced_on(instance: object, name: str, function: Callable[..., Any]) -> Iterator[None]:
+def replaced_on(instance: object, name: str, value: Any) -> Iterator[None]:
     own = vars(instance).get(name)
-    vars(instance)[name] = function
+    vars(instance)[name] = value
     try:
         yield
     finally:
         del vars(instance)[name]
         if own is not None:
             vars(instance)[name] = own
+
+
+class Disguised:
+    """Answers as an object does, but for some attributes."""
+
+    def __init__(self, real: object, **attributes: Any) -> None:
+        vars(self).update(attributes)
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
 
 
 class ForwardStandIn:

@@ -7,6 +7,7 @@ from torch import nn
 from ckptlaunch.common import patching
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.runtime.stand_ins import Disguised
 
 
 def settle_adapter_dtype(rank: Rank, model: nn.Module) -> None:
@@ -32,14 +33,4 @@ def keep_half_shards() -> None:
 
     @patching.around("accelerate.accelerator:fsdp2_prepare_model")
     def shard(original: Any, accelerator: Any, model: nn.Module) -> Any:
-        return original(_Unmixed(accelerator), model)
-
-
-class _Unmixed:
-    mixed_precision = "no"
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._accelerator, name)
+        return original(Disguised(accelerator, mixed_precision="no"), model)

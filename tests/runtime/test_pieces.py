@@ -32,7 +32,10 @@ MODELS = {
     "multiplied": ("cohere", {"logit_scale": 0.25}),
     "divided": ("granite", {"logits_scaling": 4.0}),
     "biased": ("phi", {}),
-    "balanced": ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
+    "balanced": (
+        "mixtral",
+        {"output_router_logits": True, "router_aux_loss_coef": 0.5, "experts_implementation": "eager"},
+    ),
     "given its residual": ("bloom", {}),
     "viewing its input": ("gpt2", {"n_inner": INNER, "resid_pdrop": 0.0}),
 }

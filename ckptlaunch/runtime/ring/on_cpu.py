@@ -1,5 +1,6 @@
 """Let torch's ring attention use the CPU's attention kernel. The ring and its load balancing stay torch's."""
 
+import importlib.util
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,8 @@ def use_ring_attention_on_cpu() -> None:
         handlers = patching.look_up(f"{_OLDER_RING}:customized_ops")
         forward = patching.look_up(f"{_OLDER_RING}:_templated_ring_attention")
         backward = patching.look_up(f"{_OLDER_RING}:_templated_ring_attention_backward")
+    if not installed_has("cpu_attention_groups_queries") and importlib.util.find_spec("transformers"):
+        patching.replace("transformers.integrations.sdpa_attention:use_gqa_in_sdpa", by=lambda *_: False)
     aten = torch.ops.aten
     handlers[aten._scaled_dot_product_flash_attention_for_cpu.default] = partial(_handle, forward)
     handlers[aten._scaled_dot_product_flash_attention_for_cpu_backward.default] = partial(

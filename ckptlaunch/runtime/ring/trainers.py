@@ -16,7 +16,7 @@ from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.ranks_together import first_on_any_rank, has_peers
 from ckptlaunch.runtime.ring.ring_batches import NO_LABEL, batch_obstacle, fingerprint, ready_for_the_ring
 from ckptlaunch.runtime.ring.ring_obstacles import certain_obstacle
-from ckptlaunch.runtime.stand_ins import replaced_on
+from ckptlaunch.runtime.stand_ins import Disguised, replaced_on
 from ckptlaunch.runtime.trainer_loss import TrainerLoss
 
 _KEY = "context_parallel"
@@ -38,6 +38,7 @@ class RingTrainers:
         patching.replace("accelerate.accelerator:_attach_context_parallel_hooks", by=self._hide_padding_from)
         patching.around("transformers:Trainer.train")(self._train)
         patching.around("transformers:Trainer.get_(eval|test)_dataloader")(_for_every_rank)
+        patching.around("transformers:Trainer._get_num_items_in_batch")(self._count_labels)
         patching.around("transformers:Trainer.evaluation_loop")(self._evaluate)
 
     def _train(self, train: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +64,13 @@ class RingTrainers:
             rank.stop(f"{finding} Change that, or pass --context-parallel 1.", BAD_INPUT)
         rank.note(_KEY, 1)
         rank.stop_for_new_plan(finding)
+
+    def _count_labels(self, count: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer divides the ranks' total by a group's size in evaluation too, and some releases round down."""
+        with replaced_on(trainer, "accelerator", Disguised(trainer.accelerator, parallelism_config=None)):
+            total = count(trainer, *args, **kwargs)
+        is_training = torch.is_grad_enabled()
+        return total / self.size if total is not None and is_training else total
 
     def _split_for_training(self, _: Any, trainer: Any, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         if not torch.is_grad_enabled():  # `_evaluate` sees to evaluation
@@ -125,10 +133,7 @@ class RingTrainers:
                     return self._loss_by_turns(trainer, model, batch), None, None
             return own_step(model, batch, prediction_loss_only, **options)
 
-        with (
-            replaced_on(trainer, "prediction_step", step),
-            replaced_on(trainer, "get_cp_size", lambda: 1),  # by which it would divide its count of tokens
-        ):
+        with replaced_on(trainer, "prediction_step", step):
             return loop(trainer, *args, **kwargs)
 
     @torch.no_grad()
