@@ -10,7 +10,7 @@ from typing import Any
 import click
 from rich.text import Text
 
-from ckptlaunch.cli.job_request import plan_for, read_request
+from ckptlaunch.cli.job_request import plan_for, progress, read_request
 from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.cli.report import memory_bar, not_understood_text
 from ckptlaunch.cli.screen import Screen
@@ -20,10 +20,12 @@ from ckptlaunch.common.units import GIB, gib
 from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.qlora import qlora_saving
-from ckptlaunch.spec import Layout
+from ckptlaunch.planning.rules.job_rule import ModeNotAllowedError
+from ckptlaunch.spec import Spec
 
 _LISTS = ("gpu_type", "gpus", "mode")
 _MOST_PLANS = 256
+_RARER_MARKS = {"+fused": "a fused loss", "+tiles": "tiled MLPs", "+cp": "the GPUs that share a sequence"}
 _BAR_WIDTH = 14
 
 
@@ -41,9 +43,17 @@ def compare(as_json: bool, **options: Any) -> None:
       ckptlaunch compare --model 70b --gpus 8 --gpu-type a100-80gb,h100,h200
     """
     plans: list[Plan] = []
+    refusals: dict[str, ModeNotAllowedError] = {}
     for combination in _combinations(options):
         shape = plans[0].shape if plans else None  # what was worked out for it then serves every plan
-        plans.append(plan_for(replace(read_request(options | combination), shape=shape)))
+        try:
+            plans.append(plan_for(replace(read_request(options | combination), shape=shape)))
+        except ModeNotAllowedError as error:
+            refusals[combination["mode"]] = error
+    if not plans:
+        raise next(iter(refusals.values()))
+    for mode, refusal in refusals.items():
+        progress(f"{mode} is left out. {refusal}")
     if as_json:
         print_json([plan.to_dict() for plan in plans])
     else:
@@ -84,6 +94,9 @@ def _show(plans: list[Plan]) -> None:
         "Figures are for one GPU. W is weights and # the rest; b is the micro-batch, +ckpt "
         "checkpointing and +off offload."
     )
+    setups = " ".join(_short_layout(plan.spec) for plan in plans)
+    if used := [f"{mark} is {meaning}" for mark, meaning in _RARER_MARKS.items() if mark in setups]:
+        screen.line(f"{'; '.join(used)}.")
     if any(plan.verdict is Verdict.TIGHT for plan in plans):
         screen.line("A tight setup may run out of memory. `ckptlaunch plan` says what would give it room.")
     for unknown in dict.fromkeys(not_understood_text(plan) for plan in plans if plan.not_understood):
@@ -115,7 +128,7 @@ def _outcome(plan: Plan) -> str:
     """The setup, with the verdict unless that is `fits`."""
     if plan.verdict is Verdict.NO:
         return "does not fit"
-    setup = _short_layout(plan.spec.layout)
+    setup = _short_layout(plan.spec)
     return setup if plan.verdict is Verdict.FITS else f"{plan.verdict}: {setup}"
 
 
@@ -123,7 +136,8 @@ def _cards(plan: Plan) -> str:
     return f"{plan.spec.machine.gpus}×{plan.spec.machine.gpu.name}"
 
 
-def _short_layout(layout: Layout) -> str:
+def _short_layout(spec: Spec) -> str:
+    layout = spec.layout
     words = [layout.strategy.name, f"b{layout.micro_batch}"]
     if layout.activation_checkpointing == "full":
         words.append("+ckpt")
@@ -131,6 +145,12 @@ def _short_layout(layout: Layout) -> str:
         words.append(f"+ckpt{layout.activation_checkpointing}")
     if layout.offload:
         words.append("+off")
+    if spec.fused_loss == "torch":
+        words.append("+fused")
+    if layout.mlp_tiles > 1:
+        words.append("+tiles")
+    if layout.context_parallel > 1:
+        words.append(f"+cp{layout.context_parallel}")
     return " ".join(words)
 
 

@@ -11,6 +11,7 @@ from ckptlaunch.job.strategies import STRATEGIES, Backend, Strategy
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.loop_sharding import safe_for_loop
 from ckptlaunch.planning.pins import Pins
+from ckptlaunch.planning.rules.job_rule import ModeNotAllowedError
 from ckptlaunch.planning.rules.obstacles import obstacle
 from ckptlaunch.spec import Spec
 
@@ -54,6 +55,10 @@ def _least_obstructed(allowed: list[Spec], shape: ModelShape | None) -> list[Spe
     ]
     if not (clear or doubtful):
         refused = next(filter(None, problems))
+        if refused.is_of_the_mode:
+            raise ModeNotAllowedError(
+                f"mode {allowed[0].training.mode} cannot work: {refused.what}. {refused.flag_fix}"
+            )
         raise InputError(f"As pinned, this cannot work: {refused.what}. {refused.flag_fix}")
     return clear or doubtful
 

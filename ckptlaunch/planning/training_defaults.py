@@ -17,6 +17,7 @@ from ckptlaunch.libraries.variables import expandable_segments
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.draft import Draft
 from ckptlaunch.planning.kernel_choice import fill_kernels_and_loss
+from ckptlaunch.planning.rules.job_rule import ModeNotAllowedError
 
 _HEADROOM = 0.05
 # Fixed segments fragment as lengths vary, by an amount that nothing predicts. Their slack is allowed for twice.
@@ -114,7 +115,7 @@ def _fill_mode(draft: Draft, shape: ModelShape | None) -> None:
 def _take_quantised_checkpoint(draft: Draft, method: str) -> None:
     model = draft["model"]
     if draft["mode"] == "full":
-        raise InputError(
+        raise ModeNotAllowedError(
             f"{model} is a {method} checkpoint, whose weights cannot be trained. Use --mode qlora."
         )
     if draft["quant"] not in (None, method):

@@ -10,7 +10,7 @@ from ckptlaunch.job import InputError
 from ckptlaunch.job.strategies import STRATEGIES
 from ckptlaunch.launch.folder import write_folder
 from ckptlaunch.planning.rules.obstacles import obstacle
-from tests.check.check_cases import report
+from tests.check.check_cases import inline, report
 
 pytestmark = pytest.mark.usefixtures("here")
 CHOICES = {
@@ -87,3 +87,21 @@ def test_an_edit_to_a_rendered_file_is_seen():
         path.write_text(path.read_text().replace(old, new))
         answer = report("out")
         assert (answer["plan"]["job"]["micro_batch"], answer["plan"]["fits"]) == (64, False)
+
+
+def test_the_files_of_a_ring_with_sharded_checkpoints_are_counted_as_they_were_planned():
+    job = {"model": "llama-3.2-1b", "trainer": "trl", "gpus": 4, "gpu_type": "l4", "seq_len": "16k"}
+    pins = {"activation_checkpointing": "full", "context_parallel": 2, "checkpoint_format": "sharded"}
+    plan = make_plan(Job(**job, **pins, offload=()))
+    write_folder(Path("out"), render_files(plan))
+    assert_reads_back(plan, "out")
+    config = Path("out", "accelerate.yaml")
+    config.write_text(config.read_text().replace("alltoall", "allgather"))
+    gathering = report("out")["plan"]
+    assert (gathering["verdict"], gathering["job"]["context_parallel"]) == ("fits", 2)
+    assert gathering["memory"]["phases"]["backward"] > plan.memory.phases["backward"]
+
+
+def test_deepspeed_options_in_an_accelerate_config_are_understood():
+    Path("accelerate.yaml").write_text(inline("zero_stage: 3", "gradient_clipping: 1.0"))
+    assert report("accelerate.yaml", "--model", "1b")["plan"]["not_understood"] == []

@@ -30,6 +30,13 @@ def test_a_checkpoint_that_is_dequantised_trains_in_every_mode_but_qlora(here, m
         make_plan(Job(model=model, mode="qlora"))
 
 
+def test_a_comparison_leaves_out_the_modes_that_a_checkpoint_does_not_allow(here):
+    result = cli("compare", "--json", "--model", stored_as("fp8"))
+    assert [plan["job"]["mode"] for plan in json.loads(result.stdout)] == ["full", "lora"]
+    assert "qlora is left out" in result.stderr
+    assert cli("compare", "--model", ".", "--mode", "qlora", "--gpus", "1,2").exit_code == 2
+
+
 def test_a_format_that_is_not_dequantised_is_refused_or_unknown(here):
     for mode in ("full", "lora", "qlora"):
         with pytest.raises(InputError, match=r"Name a 16-bit checkpoint of the model\.$"):

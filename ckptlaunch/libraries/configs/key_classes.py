@@ -61,7 +61,7 @@ def unknown_settings(configs: Configs) -> Iterator[Setting]:
     """The given settings that may move memory and are not counted."""
     yield from (found.at for found in uncovered(configs) if found.at.given)
     yield from _in_the_launcher(configs)
-    if configs.deepspeed:
+    if configs.deepspeed and not configs.deepspeed.moved:  # else it was built from the launcher's options
         yield from _in_deepspeed(configs.deepspeed)
 
 

@@ -3,12 +3,17 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
+from ckptlaunch.common.errors import InputError
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec
 
 Severity = Literal["error", "warning", "note"]
+
+
+class ModeNotAllowedError(InputError):
+    """The way in which a checkpoint is stored rules out the job's mode."""
 
 
 class Case(NamedTuple):
@@ -26,6 +31,7 @@ class Problem(NamedTuple):
     fix: str = ""  # in the words of a config
     flag_fix: str = ""  # in the words of our own flags
     severity: Severity | None = None  # milder than the rule's, where the outcome is not certain
+    is_of_the_mode: bool = False  # the checkpoint allows the mode under no layout
     is_refused: bool = False  # even when pinned, as the training or the estimate would be wrong in silence
 
 

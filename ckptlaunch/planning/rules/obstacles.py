@@ -30,6 +30,7 @@ def checkpoint_is_already_quantised(case: Case) -> Problems:
             keys=("mode",),
             fix=f"Use plain LoRA, {other}",
             flag_fix=f"Use --mode lora, {other}",
+            is_of_the_mode=True,
             is_refused=True,
         )
 
@@ -48,6 +49,7 @@ def checkpoint_cannot_be_trained(case: Case) -> Problems:
             keys=("model",),
             fix=f"{fix}.",
             flag_fix=f"{fix}, or use --mode lora." if takes_adapters else f"{fix}.",
+            is_of_the_mode=True,
             is_refused=True,
         )
 
