@@ -214,7 +214,7 @@ class Search:
         def distance(spec: Spec) -> tuple[object, ...]:
             return shortfall(self.memory(spec)), complexity(spec, self.layers)
 
-        hopeful = [placed for placed in plainest if placed.state_allows(FITTING[-1])]
+        hopeful = [placed for placed in plainest if placed.state_allows(Standing.IN_MARGIN)]
         tried = _under_each(plainest, groups[0])
         for group in groups[1:]:
             tried += _under_each(hopeful, _widest(group))

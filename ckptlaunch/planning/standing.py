@@ -70,7 +70,8 @@ def state_allows(spec: Spec, memory: Memory, wanted: Standing) -> bool:
     """Whether the state leaves a layout any hope, whatever its passes hold. It must offload no activations."""
     gathered = _bytes_of(memory, *_RESIDENT_PARTS, "buffers")
     on_gpu = max(gathered, *(memory.phases[phase] for phase in _BATCHLESS_PHASES))
-    if margin.required(on_gpu, spec.machine) > gpu_limit(memory, wanted):
+    needed = margin.required(on_gpu, spec.machine) if wanted in FITTING else on_gpu + memory.context_bytes
+    if needed > gpu_limit(memory, wanted):
         return False
     machine = spec.machine
     if machine.on_cpu or machine.gpu.shares_host_memory:

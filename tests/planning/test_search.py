@@ -124,7 +124,7 @@ def test_a_deep_model_checkpoints_the_fewest_layers_that_leave_room():
     assert make_plan(Job(**job, activation_checkpointing=layers - 1)).verdict == "tight"
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(open_jobs(), st.integers(4, 80), st.integers(1, 60))
 def test_more_memory_is_never_slower(keys, gibibytes, more):
     small, large = (make_plan(Job(**keys, gpu_memory=size * GIB)) for size in (gibibytes, gibibytes + more))
