@@ -33,7 +33,8 @@ class Holdings(NamedTuple):
 
     frozen_weights: int
     workspace: int
-    resident: int  # all that stays from one step to the next: weights, optimizer state and workspaces
+    image_batches: int
+    resident: int  # all that stays from one step to the next: weights, optimizer state, workspaces and images
 
 
 def holdings_of(spec: Spec, shapes: Shapes, *, kernel_scratch: bool, under_run: bool = True) -> Holdings:
@@ -49,6 +50,7 @@ def holdings_of(spec: Spec, shapes: Shapes, *, kernel_scratch: bool, under_run: 
     ]
     frozen_weights = sum(each.footprint.weights for each in frozen)
     workspace = margin.blas_workspace(spec.machine.gpu) if kernel_scratch else 0
+    image_batches = _image_batches(spec, workload) if kernel_scratch else 0  # a trace does not see the loader
     return Holdings(
         spec=spec,
         workload=workload,
@@ -66,12 +68,23 @@ def holdings_of(spec: Spec, shapes: Shapes, *, kernel_scratch: bool, under_run: 
         frozen=frozen,
         frozen_weights=frozen_weights,
         workspace=workspace,
+        image_batches=image_batches,
         resident=footprint.weights
         + footprint.optimizer
         + frozen_weights
         + workspace
+        + image_batches
         + spec.training.extra_resident,
     )
+
+
+def _image_batches(spec: Spec, workload: Workload) -> int:
+    """The pixels that wait on the card. A Trainer moves all of a step's batches there before the first pass."""
+    vision = workload.recipe.shape.vision
+    if vision is None or not workload.images:
+        return 0
+    batches = 1 if spec.training.is_own_loop else spec.grad_accum
+    return batches * workload.images * vision.input_bytes(workload.image_pixels)
 
 
 def _frozen_holdings(model: FrozenModel, settings: StrategySettings, trained: Workload) -> FrozenHoldings:

@@ -121,7 +121,7 @@ def _parts(rank: Holdings, peak: Moment, *, working_name: str) -> dict[str, int]
         "optimizer": rank.footprint.optimizer,
         "gradients": peak.gradients,
         "buffers": peak.buffers,
-        "activations": peak.activations + handed_on,
+        "activations": peak.activations + handed_on + rank.image_batches,
         working_name: peak.working - handed_on,
         "workspace": rank.workspace,
         "extra": rank.spec.training.extra_resident + peak.extra,

@@ -34,6 +34,7 @@ class Workload(NamedTuple):
     batch: int  # sequences, so twice the samples where they come in pairs
     length: int  # this rank's share of each
     context: int  # the ranks that share each sequence, by ring attention
+    ring_gathers_keys: bool  # they gather all its keys and values at once, and do not pass them on
     padded: bool
     images: int  # in the whole pass
     image_pixels: int  # of each; 0 with none
@@ -92,6 +93,7 @@ def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) 
         batch=spec.sequences_per_pass,
         length=_share_of_sequence(training.seq_len, context),
         context=context,
+        ring_gathers_keys=context > 1 and spec.overrides.ring_gathers_keys,
         padded=may_have_mask and context == 1,  # ring attention takes none
         images=training.images * spec.sequences_per_pass,
         image_pixels=_image_pixels(training, shape),

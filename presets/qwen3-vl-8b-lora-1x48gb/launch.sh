@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Written by ckptlaunch, and runs without it:  launch.sh SCRIPT ARGS...  or  launch.sh -m MODULE ARGS...
-# Only `ckptlaunch run` applies checkpointing exactly 15 layers (launch.sh checkpoints at least as many).
+# Only `ckptlaunch run` applies checkpointing exactly 16 layers (launch.sh checkpoints at least as many).
 set -euo pipefail
 here=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 if [ $# -eq 0 ]; then
@@ -33,6 +33,6 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
-#   launch.sh 2637986c
-#   plan.json bd5ad77d
-#   training_args.yaml 083513e4
+#   launch.sh 63af2be5
+#   plan.json 6c8dbf4b
+#   training_args.yaml 207ac065

@@ -1,10 +1,10 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 1  # at 2 this would need 67.7 GiB
+per_device_train_batch_size: 1  # at 2 this would need 66.4 GiB
 gradient_accumulation_steps: 32  # 1 × 1 × 32 makes the global batch of 32
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise
 optim: "adamw_torch_fused"  # the optimizer whose state the plan counts
-activation_checkpointing: true  # without it this would need 62.3 GiB
+activation_checkpointing: true  # without it this would need 63.2 GiB
 activation_checkpointing_kwargs: {"use_reentrant": false, "every_n_layers": 2}  # left unsaid, use_reentrant turns true beside other options
 per_device_eval_batch_size: 1  # the default of 8 may not fit
 max_length: 4096  # the longest sample that the plan counts

@@ -11,6 +11,7 @@ from ckptlaunch.estimate.profile import block_profile
 from ckptlaunch.estimate.workload import workload_for
 from ckptlaunch.models.families.llama_variants import LLAMA_FAMILIES
 from ckptlaunch.runtime.observe import replaceable_norms
+from tests.oracle.allocations import saved_by
 from tests.support.kernel_layers import LigerRMSNorm
 
 LENGTH = 32
@@ -27,21 +28,9 @@ DENSE_LATENT = {"first_k_dense_replace": 1, "kv_lora_rank": 16, "q_lora_rank": 2
 
 
 def saved_by_the_block(model):
-    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
-    saved = {}
-
-    def note(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    block = model.model.layers[0]
-    hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
-    with (
-        block.register_forward_pre_hook(lambda *_: hooks.__enter__()),
-        block.register_forward_hook(lambda *_: hooks.__exit__()),
-    ):
-        model(torch.ones(1, LENGTH, dtype=torch.long), use_cache=False)
-    return sum(size for address, size in saved.items() if address not in weights)
+    return saved_by(
+        model.model.layers[0], lambda: model(torch.ones(1, LENGTH, dtype=torch.long), use_cache=False)
+    )
 
 
 def estimated_for_the_block(folder, dtype, kernels):

@@ -109,3 +109,20 @@ def test_a_job_that_needs_an_unusual_host_is_tight_until_its_size_is_given():
     assert f"Tight: {gib(plan.memory.host_bytes)} of host memory" in headline
     [change] = (each.change for each in plan.suggestions if "host_memory" in each.change)
     assert make_plan(Job(**job | change)).verdict == "fits"
+
+
+def test_a_sharded_checkpoint_takes_only_the_nodes_part_of_the_moments():
+    job = LLAMA | {"mode": "full", "gpus": 32, "nodes": 4}
+    whole, sharded = (planned(**job, checkpoint_format=name) for name in ("full", "sharded"))
+    moments = 8 * LLAMA_PARAMETERS
+    assert tensors(whole, "save") == pytest.approx(moments)
+    for phase in ("save", "resume"):
+        assert tensors(sharded, phase) == pytest.approx(moments / 4, rel=0.05)
+    assert sharded.memory.phases == whole.memory.phases
+
+
+def test_an_offloaded_reference_rests_on_the_host():
+    job = LLAMA | {"mode": "full", "offload": STATE, "loss": "plain"}
+    with_reference, without = planned(**job, task="dpo"), planned(**job)
+    assert with_reference.memory.parts.get("teacher", 0) < GIB / 100
+    assert tensors(with_reference, "training") - tensors(without, "training") >= 2 * LLAMA_PARAMETERS

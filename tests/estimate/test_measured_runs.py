@@ -4,11 +4,45 @@ from statistics import median
 
 import accuracy
 import pytest
+import speed_fit
+
+from ckptlaunch.estimate import speed
 
 
 @pytest.fixture(scope="module")
 def rows():
     return accuracy.score()
+
+
+@pytest.fixture(scope="module")
+def recent():
+    return accuracy.score([accuracy.RECENT])
+
+
+def median_errors(rows):
+    return {name: median(map(abs, errors)) for name, errors in accuracy.errors_of_all_grades(rows).items()}
+
+
+def test_the_recent_runs_as_their_rows_stand(recent):
+    errors = median_errors(recent)
+    assert errors["memory"] <= 0.065  # over half of these rows name a loss that was not the one run
+    assert errors["speed"] <= 0.15
+    assert errors["MoE speed"] <= 0.25
+
+
+def test_the_recent_runs_with_what_else_is_known_of_them():
+    rows, left_out = accuracy.score_each([accuracy.RECENT], amended=True)
+    assert left_out == []
+    assert median_errors(rows)["memory"] <= 0.03
+
+
+@pytest.mark.slow
+def test_the_speed_models_numbers_are_those_of_the_fit(monkeypatch):
+    monkeypatch.setattr(speed, "EFFICIENCY", dict(speed.EFFICIENCY))  # the fit changes these as it goes
+    for name in ("GROUPED_SHARE", "OVERLAP_WITH_EXPERTS"):
+        monkeypatch.setattr(speed, name, getattr(speed, name))
+    in_use = {name: speed_fit.in_use(name) for name in speed_fit.START}
+    assert speed_fit.fit(speed_fit.timed_runs()) == pytest.approx(in_use, abs=0.03)
 
 
 def test_peak_memory_of_the_tight_runs(rows):
@@ -29,10 +63,9 @@ def test_most_completed_runs_are_said_to_fit(rows):
     assert sum(verdicts) >= 0.9 * len(verdicts) > 0
 
 
-def test_the_verdicts_hold_their_bands():
-    rows, left_out = accuracy.score_each([accuracy.MEASURED, accuracy.RECENT])
-    assert len(rows) + len(left_out) == 300
-    assert len(left_out) <= 39  # they need job keys, models or precisions that a job cannot yet have
+def test_the_verdicts_hold_their_bands(rows, recent):
+    rows = rows + recent
+    assert len(rows) == 300
     failed, completed = accuracy.verdict_counts(rows, "oom"), accuracy.verdict_counts(rows, "ok")
     assert failed["fits"] == 0 < failed.total()
     assert completed["no"] <= 0.05 * completed.total()

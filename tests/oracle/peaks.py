@@ -24,6 +24,7 @@ from ckptlaunch.job.tasks import Objective, task_named
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.models.resolve import local_config
 from ckptlaunch.runtime.cpu import use_cpu_ranks
+from ckptlaunch.runtime.ring.on_cpu import use_ring_attention_on_cpu
 from ckptlaunch.runtime.trained_dtypes import keep_half_shards
 from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
 from ckptlaunch.weightless.fake import WeightlessMode, config_from, make_fake, meta_model
@@ -124,6 +125,7 @@ def start_ranks(plans, rank=0):
     os.environ["ACCELERATE_USE_DEEPSPEED"] = str(uses_deepspeed).lower()
     os.environ["ACCELERATE_USE_FSDP"] = str(not uses_deepspeed).lower()
     use_cpu_ranks()
+    use_ring_attention_on_cpu()
     return real
 
 

@@ -112,12 +112,13 @@ def accelerator_for(plan):
     if strategy.uses_fsdp:
         options["fsdp_plugin"] = _fsdp_plugin(job, strategy)
     if strategy.shards_within_node or job.context_parallel > 1:
+        exchange = "allgather" if plan.spec.overrides.ring_gathers_keys else "alltoall"
         replicas = job.nodes if strategy.shards_within_node else 1
         options["parallelism_config"] = ParallelismConfig(
             dp_replicate_size=replicas,
             dp_shard_size=job.gpus // replicas // job.context_parallel,
             cp_size=job.context_parallel,
-            cp_handler=TorchContextParallelConfig("alltoall") if job.context_parallel > 1 else None,
+            cp_handler=TorchContextParallelConfig(exchange) if job.context_parallel > 1 else None,
         )
     if strategy.uses_deepspeed:
         config = json.loads(render_files(plan)["deepspeed.json"])

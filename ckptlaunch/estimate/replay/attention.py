@@ -130,7 +130,13 @@ def _fused(ops: Ops, q: Tensor, k: Tensor, v: Tensor, attention: SelfAttention) 
         width = q.width
         flops = _fused_flops(ops, attention)
         scratch = ops.scratch(_backward_scratch(q, k, flash=flash))
-        ring = Ring(queries=q.numel, keys_and_values=k.numel + v.numel, width=width, ranks=workload.context)
+        ring = Ring(
+            queries=q.numel,
+            keys_and_values=k.numel + v.numel,
+            width=width,
+            ranks=workload.context,
+            gathers=workload.ring_gathers_keys,
+        )
         if ring.ranks > 1:
             _go_round(
                 ops,

@@ -35,13 +35,20 @@ def decoder_block(ops: Ops, x: Tensor, block: Block) -> Tensor:
             fed = _leave_branch(ops, feed(ops, _enter_branch(ops, x, block), block.feed_forward), block)
             return ops.add(ops.add(fed, mixed), x)
 
-        residual = ops.add(x, mixed)
+        residual = _residual_sum(ops, x, mixed)
         if not block.holds_mixer_output:
             del mixed
         if _drops_inside_tiles(ops, block):
             block = block._replace(dropout=False)
         fed = _leave_branch(ops, feed(ops, _enter_branch(ops, residual, block), block.feed_forward), block)
         return ops.add(residual, fed)
+
+
+def _residual_sum(ops: Ops, x: Tensor, branch: Tensor) -> Tensor:
+    total = ops.add(x, branch)
+    if ops.workload.compiled and ops.workload.mlp_tiles == 1 and branch.width < total.width:
+        total.storage = branch.storage  # inductor keeps the narrower of the two, and adds it up again
+    return total
 
 
 def _drops_inside_tiles(ops: Ops, block: Block) -> bool:

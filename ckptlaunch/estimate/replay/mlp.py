@@ -15,11 +15,9 @@ def block_mlp(ops: Ops, x: Tensor, part: Mlp) -> Tensor:
         return mlp(ops, x, part)
 
     def run(tile_ops: Ops, tile: Tensor) -> Tensor:
-        # A tile of several sequences is made contiguous.
-        output = mlp(tile_ops, tile_ops.copy(tile) if ops.workload.batch > 1 else tile, part)
-        return tile_ops.dropout(output, active=part.dropout)
+        return tile_ops.dropout(mlp(tile_ops, tile, part), active=part.dropout)
 
-    return in_pieces(ops, x, run, pieces=tiles)
+    return in_pieces(ops, x, run, pieces=tiles, copied=ops.workload.batch > 1)
 
 
 def mlp(ops: Ops, x: Tensor, part: Mlp) -> Tensor:

@@ -8,6 +8,9 @@ from collections.abc import Callable
 
 from ckptlaunch.estimate.replay.ops import Ops
 from ckptlaunch.estimate.replay.tape import Node, Storage, Tensor, hold
+from ckptlaunch.spec.widths import SINGLE
+
+Run = Callable[[Ops, Tensor], Tensor]
 
 
 class _PieceOps(Ops):
@@ -33,53 +36,81 @@ class _PieceOps(Ops):
         return copy
 
 
-def in_pieces(ops: Ops, x: Tensor, run: Callable[[Ops, Tensor], Tensor], *, pieces: int) -> Tensor:
-    """`cat([checkpoint(run, piece) for piece in split(x)])`."""
+class _Piece:
+    """One piece's forward, which runs at once, and its backward. It holds no tensor of the whole pass."""
+
+    def __init__(self, whole: Ops, like: Tensor, run: Run, *, rows: int, copied: bool) -> None:
+        ops = self.ops = _PieceOps(whole)
+        self.copied = copied
+        view = Tensor(ops.reserve(0), like.numel // whole.workload.tokens * rows, like.width)
+        view.node = ops.leaf(_discard) if like.node else None
+        self.gradient_bytes = view.numel * view.width if like.node else 0
+        self.output = ops.checkpoint(lambda each: run(ops, ops.copy(each) if copied else each), view)
+        self.output.storage = None
+
+    def run_backward(self, *, is_first: bool) -> None:
+        """Unless it is the first to run, the weights' gradients are added to sums that are there already."""
+        ops, output = self.ops, self.output
+        assert output.node is not None
+        ops.peak = ops.peak_with_gradients = 0
+        for weight in [] if is_first else ops.shared:
+            assert weight.node is not None
+            weight.node.grad = Tensor(ops.reserve(weight.numel * weight.width), weight.numel, weight.width)
+        made_contiguous = output.numel * output.width if self.copied else 0
+        output.node.grad = Tensor(ops.reserve(made_contiguous), output.numel, output.width)
+        ops.backward()
+
+    def reach_peaks(self, whole: Ops, *, beside: int) -> None:
+        whole.reach(beside + self.ops.peak, with_gradients=beside + self.ops.peak_with_gradients)
+
+
+def in_pieces(ops: Ops, x: Tensor, run: Run, *, pieces: int, copied: bool = False) -> Tensor:
+    """`cat([checkpoint(run, piece) for piece in split(x)])`. With `copied`, each piece is first made contiguous."""
     tokens = ops.workload.tokens
     rows = -(-tokens // pieces)
-    piece = _PieceOps(ops)
-    piece_input = Tensor(piece.reserve(0), x.numel // tokens * rows, x.width)  # a view of `x`
-    piece_input.node = piece.leaf(_discard) if x.node else None
-    last = piece.checkpoint(lambda each: run(piece, each), piece_input)
-    last.storage = None
-    output_numel = last.numel // rows * tokens
-    other_outputs = (output_numel - last.numel) * last.width
+    last = _Piece(ops, x, run, rows=rows, copied=copied)
+    output_numel, output_width = last.output.numel // rows * tokens, last.output.width
 
-    ops.reach(other_outputs + piece.peak)
-    ops.take_work_of(piece, times=pieces)
-    ops.until_forward_ends.append(ops.reserve(_size_of(piece.until_forward_ends)))
-    ops.until_backward_ends.append(ops.reserve(pieces * _size_of(piece.until_backward_ends)))
-    piece.until_forward_ends.clear()
-    piece.until_backward_ends.clear()
+    ops.reach((output_numel - last.output.numel) * output_width + last.ops.peak)
+    ops.take_work_of(last.ops, times=pieces)
+    ops.until_forward_ends.append(ops.reserve(_taken_from(last.ops.until_forward_ends)))
+    ops.until_backward_ends.append(ops.reserve(pieces * _taken_from(last.ops.until_backward_ends)))
 
-    # Backward must not refer to `x`, which only its node may keep alive.
-    input_numel, input_width = x.numel if x.node else 0, x.width
-    other_gradients = max(input_numel - piece_input.numel, 0) * input_width
+    # A block's checkpoint releases `x` once the last piece has its own copy. The piece before may then be fuller.
+    works_on_a_copy = copied or (ops.autocast and x.width == SINGLE)
+    releases_input = works_on_a_copy and ops.grad_enabled and not ops.saves
+    first = _Piece(ops, x, run, rows=rows, copied=copied) if releases_input and pieces == 2 else None
+    input_numel, input_width = (
+        x.numel,
+        x.width,
+    )  # backward must not refer to `x`, which only its node may keep
 
     def backward(grad: Tensor, node: Node) -> list[Tensor]:
-        assert last.node is not None
-        piece.peak = piece.peak_with_gradients = 0
-        for summed in piece.shared:
-            assert summed.node is not None
-            summed.node.grad = Tensor(piece.reserve(summed.numel * summed.width), summed.numel, summed.width)
-        last.node.grad = Tensor(None, last.numel, last.width)
-        piece.backward()
-
-        ops.reach(other_gradients + piece.peak, with_gradients=other_gradients + piece.peak_with_gradients)
-        ops.take_work_of(piece, times=pieces)
-        ops.gradients += piece.gradients
-        ops.until_backward_ends.append(ops.reserve(_size_of(piece.until_backward_ends)))
-        return [Tensor(ops.reserve(input_numel * input_width), input_numel, input_width)]
+        last.run_backward(is_first=False)
+        if first:
+            first.ops.until_forward_ends.clear()
+            first.run_backward(is_first=True)
+        if releases_input:
+            (first or last).reach_peaks(ops, beside=(pieces - 2) * last.gradient_bytes)
+            node.saved = ()
+        last.reach_peaks(ops, beside=(pieces - 1) * last.gradient_bytes)
+        ops.take_work_of(last.ops, times=pieces)
+        ops.gradients += last.ops.gradients
+        ops.until_backward_ends.append(ops.reserve(_taken_from(last.ops.until_backward_ends)))
+        return [Tensor(ops.reserve(pieces * last.gradient_bytes), input_numel, input_width)]
 
     split = Tensor(None, input_numel, input_width, ops.node((x,), ops.fresh) or ops.leaf(_discard))
-    node = ops.node((split,), backward, saved=(x,)) if last.node else None
-    with hold(ops.reserve(output_numel * last.width)):  # the pieces' outputs, until they are joined
-        return ops.new(output_numel, last.width, node)
+    node = ops.node((split,), backward, saved=(x,)) if last.output.node else None
+    with hold(ops.reserve(output_numel * output_width)):  # the pieces' outputs, until they are joined
+        return ops.new(output_numel, output_width, node)
 
 
 def _discard(grad: Tensor, node: Node) -> list[Tensor]:
     return []
 
 
-def _size_of(held: list[Storage | None]) -> int:
-    return sum(storage.size for storage in held if storage)
+def _taken_from(held: list[Storage | None]) -> int:
+    """Releases what a piece's tape holds beyond its turn, and gives its size."""
+    size = sum(storage.size for storage in held if storage)
+    held.clear()
+    return size
