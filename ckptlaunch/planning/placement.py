@@ -88,9 +88,11 @@ class Placement:
 
     @cached_property
     def leanest(self) -> Spec:
-        """That, or the same with no accumulation if this needs less."""
+        """That, or the same with no accumulation or the other sync if this needs less."""
         memory = self._estimates.memory
         ends = [self.smallest]
+        if bounds.is_a_near_miss(memory(self.smallest)):
+            ends = with_micro_batch(self.smallest, self._estimates.pins, self.sizes[0])
         if bounds.one_pass_may_need_less(memory(self.smallest), growth=self.sizes[-1] / self.sizes[0]):
             ends.append(with_micro_batch(self.smallest, self._estimates.pins, self.sizes[-1])[0])
         return min(ends, key=lambda spec: bounds.shortfall(memory(spec)))

@@ -79,6 +79,12 @@ def state_allows(spec: Spec, memory: Memory, wanted: Standing) -> bool:
     return memory.has_room_on_host if wanted is Standing.ROOM else memory.fits_host
 
 
+def is_a_near_miss(memory: Memory) -> bool:
+    """Whether the card lacks room by so little that one reduction's buffers may decide the verdict."""
+    least = max(memory.phases.values()) - _bytes_of(memory, "buffers") + memory.context_bytes
+    return not memory.has_room_on_gpu and least <= memory.capacity_bytes
+
+
 def one_pass_may_need_less(memory: Memory, growth: float) -> bool:
     """Whether what accumulation holds can outweigh the activations of a micro-batch that is `growth` times larger."""
     if growth == 1 or memory.has_room_on_gpu:

@@ -91,14 +91,14 @@ def test_an_edit_to_a_rendered_file_is_seen():
 
 def test_the_files_of_a_ring_with_sharded_checkpoints_are_counted_as_they_were_planned():
     job = {"model": "llama-3.2-1b", "trainer": "trl", "gpus": 4, "gpu_type": "l4", "seq_len": "16k"}
-    pins = {"activation_checkpointing": "full", "context_parallel": 2, "checkpoint_format": "sharded"}
-    plan = make_plan(Job(**job, **pins, offload=()))
+    pins = {"activation_checkpointing": "full", "context_parallel": 4, "checkpoint_format": "sharded"}
+    plan = make_plan(Job(**job, **pins, offload=(), mlp_tiles=8))  # so that attention is the peak
     write_folder(Path("out"), render_files(plan))
     assert_reads_back(plan, "out")
     config = Path("out", "accelerate.yaml")
     config.write_text(config.read_text().replace("alltoall", "allgather"))
     gathering = report("out")["plan"]
-    assert (gathering["verdict"], gathering["job"]["context_parallel"]) == ("fits", 2)
+    assert (gathering["verdict"], gathering["job"]["context_parallel"]) == ("fits", 4)
     assert gathering["memory"]["phases"]["backward"] > plan.memory.phases["backward"]
 
 

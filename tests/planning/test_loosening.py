@@ -55,7 +55,7 @@ def loosened(job):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(10), pytest.param(range(10, 70), marks=pytest.mark.slow)], ids=["some", "many"]
+    "seeds", [range(6), pytest.param(range(6, 70), marks=pytest.mark.slow)], ids=["some", "many"]
 )
 def test_loosening_a_setting_never_stops_a_job_from_fitting(seeds):
     jobs = list(filter(None, map(drawn_job, seeds)))
