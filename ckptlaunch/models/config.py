@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 
 from ckptlaunch.common.documents import read_text, refuse_known_mistakes
 from ckptlaunch.common.errors import InputError, shown
+from ckptlaunch.job.tasks import CLASSIFICATION, is_classifier_class
 
 LARGEST_SIZE = 2**24
 MAX_LAYERS = 4096
@@ -60,6 +61,16 @@ def max_positions(config: Mapping[str, Any]) -> int | None:
         if _is_positive(factor) and _is_positive(before):
             return int(max(stated, factor * before))
     return int(stated)
+
+
+def stored_labels(config: Mapping[str, Any]) -> int | None:
+    """The number of labels of a checkpoint that is a classifier."""
+    classes = config.get("architectures")
+    if not (isinstance(classes, list) and any(is_classifier_class(str(name)) for name in classes)):
+        return None
+    names = config.get("id2label")
+    labels = len(names) if isinstance(names, Mapping) else config.get("num_labels")
+    return int(labels) if _is_positive(labels) else CLASSIFICATION.usual_labels
 
 
 def reads_whole_sequence(config: Mapping[str, Any]) -> bool:

@@ -15,6 +15,7 @@ from ckptlaunch.models.config import (
     processor_pixels,
     read_model_config,
     reads_whole_sequence,
+    stored_labels,
     with_its_real_head,
 )
 from ckptlaunch.models.families import FAMILIES, known_shape
@@ -114,6 +115,7 @@ def shape_from_config(
         origin=origin,
         quantization=quantization,
         stored_dtype=stored_dtype,
+        stored_labels=stored_labels(config),
         max_positions=max_positions(config),
         reads_whole_sequence=reads_whole_sequence(config),
     )

@@ -52,6 +52,7 @@ class ModelShape:
     reads_whole_sequence: bool = False  # other than by attention, as a rotation scaled by the length does
     buffer_bytes: int = 0
     stored_dtype: Dtype | None = None  # of the checkpoint's weights, if that is known
+    stored_labels: int | None = None  # the outputs of the checkpoint's head, if it is a classifier
     quantization: Quantization | None = None
 
     tracer: "Tracer | None" = None  # for an architecture that has no formula, and for any vision tower

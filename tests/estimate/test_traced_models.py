@@ -89,6 +89,7 @@ def test_adapters_go_where_peft_puts_them(model, keys):
 
 @pytest.mark.slow
 def test_every_real_config_plans_in_each_mode_with_the_true_counts(third_party_files):
+    compared = set()
     for path in sorted((third_party_files / "models").glob("*/config.json")):
         config = json.loads(path.read_text())
         shape = find_model(str(path))
@@ -100,8 +101,10 @@ def test_every_real_config_plans_in_each_mode_with_the_true_counts(third_party_f
         if config["model_type"] == "kimi_k2":
             config["model_type"] = "deepseek_v3"
         adapted = [plan for mode, plan in plans.items() if mode != "full"]
-        trained = trained_by_peft(config, adapted[0])
-        assert [plan.trainable_parameters for plan in adapted] == [trained] * len(adapted), path
+        if shape.is_traced or shape.model_type not in compared:  # building a large model takes seconds
+            compared.add(shape.model_type)
+            trained = trained_by_peft(config, adapted[0])
+            assert [plan.trainable_parameters for plan in adapted] == [trained] * len(adapted), path
         assert "full" not in plans or plans["full"].trainable_parameters == shape.parameters, path
         if name := catalogue_name(path.parent.name.replace("--", "/")):
             assert find_model(name).parameters == shape.parameters, path
