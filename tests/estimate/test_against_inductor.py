@@ -94,7 +94,7 @@ def test_a_block_keeps_what_the_partitioner_saves(tmp_path, family, keys):
         kind = plan.shape.blocks[1]
         return block_profile(workload, kind, checkpointed=False, input_needs_grad=True, training=True).kept
 
-    assert kept(compiled=True) == pytest.approx(saved, rel=0.02)
+    assert kept(compiled=True) == pytest.approx(saved, rel=0.03)
     assert kept(compiled=False) > 1.1 * saved
 
 

@@ -25,7 +25,7 @@ def median_errors(rows):
 
 def test_the_recent_runs_as_their_rows_stand(recent):
     errors = median_errors(recent)
-    assert errors["memory"] <= 0.065  # over half of these rows name a loss that was not the one run
+    assert errors["memory"] <= 0.055  # over half of these rows name a loss that was not the one run
     assert errors["speed"] <= 0.15
     assert errors["MoE speed"] <= 0.25
 
