@@ -74,6 +74,7 @@ class Placement:
         self._shape = estimates.shapes.trained
         self._plainest = plainest
         self._reformulated: dict[tuple[object, ...], Placement | None] = {}
+        self._layers_needed: dict[tuple[int, Standing], int] = {}  # by micro-batch
         self._passes_fit: dict[int, bool] = {}
 
     @cached_property
@@ -152,6 +153,9 @@ class Placement:
         """One of its layouts, with more layers checkpointed if it has too few for any hope of a standing."""
         if self._estimates.pins.activation_checkpointing is not None:
             return spec
-        needed = bounds.layers_needed_at_least(spec, self._shape, self._state[1], self.limit(wanted))
+        key = (spec.layout.micro_batch, wanted)
+        if (needed := self._layers_needed.get(key)) is None:
+            needed = bounds.layers_needed_at_least(spec, self._shape, self._state[1], self.limit(wanted))
+            self._layers_needed[key] = needed
         has_enough = needed <= spec.layout.checkpointed_layers(self._shape.layers)
         return spec if has_enough else self._estimates.checkpointing(spec, needed)

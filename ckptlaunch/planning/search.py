@@ -161,9 +161,12 @@ class Search:
         return self._spans[key]
 
     def _new_spans(self, placed: Placement, wanted: Standing) -> Iterator[_Span]:
-        least = self.checkpointing(placed.smallest, fewest_layers(placed.spec))
-        least = placed.with_layers_needed(least, wanted)  # and a larger micro-batch needs no fewer
+        fewest = self.checkpointing(placed.smallest, fewest_layers(placed.spec))
+        least = placed.with_layers_needed(fewest, wanted)  # and a larger micro-batch needs no fewer
         for sizes in _alike(placed.sizes):
+            # Where the smallest has room to spare it is likely to win, so the others' needs can wait.
+            if least is not fewest:
+                least = placed.with_layers_needed(least.with_layout(micro_batch=sizes[0]), wanted)
             for spec in with_micro_batch(least, self.pins, sizes[0]):
                 yield _Span(placed, spec, sizes, [self._first_hope(spec, sizes)])
 
