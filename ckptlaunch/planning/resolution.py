@@ -71,7 +71,7 @@ def resolve(
         is_replay=request.keeps_stored_machine,
     )
     _keep_logits_from_liger(draft, request)
-    fill_training(draft, shape, gpu)
+    fill_training(draft, shape, gpu, has_script=request.script is not None)
     if has_overrides:
         override_pins.refuse_unworkable_overrides(draft)
     mesh = widest_mesh(draft)

@@ -15,7 +15,8 @@ WHICH_CARDS = ("gpu_type", "gpus", "nodes")
 _OVERRIDES = ("accelerate", "deepspeed")
 # A value on the left that was ours is worked out again when a key on the right changes.
 _WORKED_OUT_FROM = {
-    "task": ("teacher",),
+    "task": ("teacher", "model"),
+    "labels": ("model", "task"),
     "mode": ("model", "quant"),
     "quant": ("model", "mode"),
     "double_quant": ("model",),

@@ -9,7 +9,7 @@ from ckptlaunch.estimate.margin import ALLOCATOR_SLACK
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.job.choices import ALL_LINEAR
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.job.tasks import DISTILLATION, SUPERVISED
+from ckptlaunch.job.tasks import CLASSIFICATION, DISTILLATION, SUPERVISED, task_named
 from ckptlaunch.libraries import versions
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.libraries.trainer_table import default_optimizer
@@ -67,9 +67,9 @@ def usual_fsdp_version(draft: Draft) -> int:
     return 1 if is_bitsandbytes else 2
 
 
-def fill_training(draft: Draft, shape: ModelShape | None, gpu: Gpu) -> None:
+def fill_training(draft: Draft, shape: ModelShape | None, gpu: Gpu, *, has_script: bool) -> None:
     """Fills in the defaults that depend on the model, the GPU or other keys."""
-    draft.default("task", DISTILLATION.name if draft["teacher"] else SUPERVISED.name)
+    _fill_task(draft, shape, has_script=has_script)
     _fill_mode(draft, shape)
     draft.default("train_vision", draft["mode"] == "full")
     _fill_precision(draft, gpu)
@@ -78,6 +78,17 @@ def fill_training(draft: Draft, shape: ModelShape | None, gpu: Gpu) -> None:
     draft.default("fsdp_version", usual_fsdp_version(draft))
     fill_kernels_and_loss(draft, gpu)
     _fill_headroom(draft, gpu)
+
+
+def _fill_task(draft: Draft, shape: ModelShape | None, *, has_script: bool) -> None:
+    """A checkpoint with a scoring head says what the job is, unless a script may load it as something else."""
+    labels = shape.stored_labels if shape else None
+    if labels and not (has_script or draft["task"] or draft["teacher"]):
+        draft.default("task", CLASSIFICATION.name)
+        draft.notes.append(f"task: {CLASSIFICATION.name}, as the checkpoint has a head of {labels} labels.")
+    draft.default("task", DISTILLATION.name if draft["teacher"] else SUPERVISED.name)
+    if labels and task_named(draft["task"]).usual_labels:
+        draft.default("labels", labels)
 
 
 def _fill_adapter_dtype(draft: Draft, gpu: Gpu) -> None:

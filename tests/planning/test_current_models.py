@@ -63,6 +63,14 @@ def test_default_targets_leave_out_the_layers_that_peft_refuses():
         make_plan(Job(**job, lora_targets=list(plan.shape.refused_targets)))
 
 
+def test_a_classifiers_checkpoint_is_charged_its_own_head(here):
+    head = {"architectures": ["Qwen3ForSequenceClassification"], "id2label": dict(enumerate("abcdefg"))}
+    Path("config.json").write_text(json.dumps(CATALOGUE[catalogue_name("Qwen3-0.6B")] | head))
+    plan, as_a_generator = (make_plan(Job(model=".", micro_batch=1, task=task)) for task in (None, "sft"))
+    assert (plan.job.task, plan.job.labels, as_a_generator.job.labels) == ("classify", 7, None)
+    assert plan.memory.phases["loss"] < as_a_generator.memory.phases["loss"]
+
+
 def test_adapters_without_master_weights_are_16_bit():
     usual, half = (make_plan(Job(model="1b", master_weights=each)) for each in (None, False))
     assert (usual.job.adapter_dtype, half.job.adapter_dtype, half.job.master_weights) == (None, "bf16", False)
