@@ -70,7 +70,7 @@ CASES = {
     "global batch 720,720, 70B on 8": "plan --model 70b --gpus 8 --global-batch 720720",
     "global batch with the most divisors": f"plan --model 405b --gpus 16 --mode qlora --global-batch {MOST_DIVISORS}",
     "the same, short samples": f"plan --model 135m --gpus 16 --seq-len 1 --global-batch {MOST_DIVISORS}",
-    "the same, and nothing fits": f"plan --model 405b --mode full --global-batch {MOST_DIVISORS}",
+    "the same, 405B in full": f"plan --model 405b --mode full --global-batch {MOST_DIVISORS}",
     "4,096 layers": "plan --model deep --gpus 8",
     "4,096 layers, wide": "plan --model deep-wide --gpus 16 --mode full",
     "4,096 layers, alternating": "plan --model alternating --gpus 16 --mode qlora",

@@ -31,7 +31,8 @@ MAX_TILES = 2**10
 
 _FLOATS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 _NO_PRECISION = dict.fromkeys(("false", "none", "off", "fp32"), "no")
-_FLASH = {"flash_attention": "flash", "flash_attention_2": "flash", "flash_attention_3": "flash3"}
+# The last of these meant `flash` before there was a `flash3`, and job files still say so.
+_FLASH = dict.fromkeys(("flash_attention", "flash_attention_2", "flash_attention_3"), "flash")
 _STRATEGY_ALIASES = {alias: name for name, strategy in STRATEGIES.items() for alias in strategy.aliases}
 
 _dtype = choice(*get_args(Dtype), float32="fp32", **_FLOATS)
