@@ -1,5 +1,6 @@
 """Profiles for an architecture that has no formula, and for any model's vision tower, by replaying their traces."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -89,7 +90,21 @@ def _block(
     # A kind that did not run, such as cross-attention with nothing to attend to, is counted as one that did.
     unit = trace["blocks"].get(kind) or trace["blocks"][trace["order"][0]]
     ops = Ops(workload, training=training)
-    return _unit_profile(ops, unit, scale, checkpointed=checkpointed, input_needs_grad=input_needs_grad)
+    runs = _runs_in_a_pass(workload.recipe.shape, trace, kind)
+    once = _unit_profile(
+        ops, unit, scale, checkpointed=checkpointed, input_needs_grad=input_needs_grad or runs > 1
+    )
+    if runs == 1:
+        return once
+    # Its gradients are made by the backward of its last run, and wait through all the others.
+    whole = in_turn([once] * runs)
+    return whole._replace(kept=whole.kept + ops.gradients)
+
+
+def _runs_in_a_pass(shape: ModelShape, trace: Trace, kind: str) -> int:
+    """A looped model goes through its blocks several times."""
+    assert shape.structure is not None
+    return max(math.ceil(trace["order"].count(kind) / shape.structure["order"].count(kind)), 1)
 
 
 @lru_cache(maxsize=256)

@@ -10,9 +10,11 @@ import transformers
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from ckptlaunch.common import patching
 from ckptlaunch.models.trace_protocol import Kind, RemoteCode, Setting, Structure, Trace, Unit
 from ckptlaunch.runtime.blocks import find_stacks
 from ckptlaunch.runtime.pieces import find_mlps
+from ckptlaunch.runtime.pieces.splitting import split_evenly
 from ckptlaunch.weightless.block_kinds import first_of_each, kinds_of
 from ckptlaunch.weightless.condense import UnevenError, condensed
 from ckptlaunch.weightless.cuda_paths import cuda_paths
@@ -139,8 +141,6 @@ class Architecture:
         first = passes[0]
         if any(logs.order != first.order for logs in passes):
             raise UnevenError
-        if not setting.of_tower and len(first.order) > len(self._kinds):
-            raise ValueError("it runs its blocks more than once in a pass")
         outside = [condensed(logs) for logs in zip(*(each.outside for each in passes), strict=True)]
         before, *between, after = outside[: len(first.order) + 1]
         images = self._images if setting.of_tower else None
@@ -170,6 +170,7 @@ class Architecture:
             stack.enter_context(self._hollow_weights(setting))
             stack.enter_context(cuda_paths(padded=True))
             stack.enter_context(use_kernels_of(setting.kernels, self.model))
+            stack.enter_context(patching.around("torch:Tensor.split")(_split_by_an_even_load))
             stack.enter_context(parts.installed())
             stack.enter_context(self._mode)
             stack.enter_context(recorder.running())
@@ -257,6 +258,13 @@ def _stopping_at_the_usual_loss(model: Any) -> Iterator[None]:
             yield
     finally:
         model.loss_function = usual
+
+
+def _split_by_an_even_load(split: Any, rows: torch.Tensor, split_size: Any, dim: int = 0) -> Any:
+    """Experts that are not fused split their rows by counts of tokens, each of which a trace reads as 1."""
+    if isinstance(split_size, list) and set(split_size) == {1} and len(split_size) != rows.shape[dim]:
+        return split_evenly(rows, len(split_size), dim)
+    return split(rows, split_size, dim)
 
 
 def _build(values: Mapping[str, Any], remote: RemoteCode | None, *, eager: bool) -> Any:

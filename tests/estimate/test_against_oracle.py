@@ -41,6 +41,7 @@ def test_hybrid_sharding(tmp_path):
     assert_close(draw_jobs(14, tmp_path, EVERY[:2], ["fsdp-hybrid"], nodes=2), tmp_path)
 
 
+@pytest.mark.slow
 def test_the_chunked_loss_tiles_and_ring_attention_alone_and_together(tmp_path):
     def draw(seed, strategy, **pins):
         return draw_jobs(seed, tmp_path, ["llama"], [strategy], **pins)

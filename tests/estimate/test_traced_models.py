@@ -182,6 +182,16 @@ def test_layers_that_a_4_bit_checkpoint_skips_are_counted_in_16_bits(here):
     assert more == one_mlp * (2 - 1 / 2 - 4 / 64)  # 16 bits, less 4 and the scale of each 64
 
 
+@pytest.mark.slow
+def test_a_looped_model_keeps_activations_for_each_run_of_its_blocks(here):
+    def activations(cycles):
+        write_config(here, {"model_type": "hrm_text", "H_cycles": cycles})
+        job = PINNED | {"activation_checkpointing": "none", "loss": "plain"}
+        return make_plan(Job(model=".", **job)).memory.parts["activations"]
+
+    assert activations(4) == pytest.approx(2 * activations(2), rel=0.05)
+
+
 def test_a_figure_that_grows_ever_more_slowly_is_continued_in_a_straight_line():
     assert parabola([7 + 5 * n + 3 * n * n for n in (1, 2, 3)]) == (7, 5, 3)
     assert parabola([10, 18, 20]) == (14, 2, 0)

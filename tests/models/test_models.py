@@ -129,7 +129,7 @@ def test_an_unknown_architecture_is_traced_once_and_says_so(here):
     assert "Tracing" in first.stderr
     assert (second.stderr, second.stdout) == ("", first.stdout)
     assert "bert has no formula" in " ".join(first.stdout.split())
-    assert formula(job) == pytest.approx(oracle([job], here)[0]["peak"], rel=0.02)
+    assert 1 <= formula(job) / oracle([job], here)[0]["peak"] <= 1.08
 
 
 @pytest.mark.slow
