@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from ckptlaunch.estimate.speed import EFFICIENCY
 from ckptlaunch.hardware import measurements
 from ckptlaunch.hardware.measurements import Measurement, card_name, store_measurements
 from ckptlaunch.hardware.visible_gpus import visible_devices
@@ -64,7 +65,8 @@ def test_a_card_at_its_usual_matrix_rate_is_as_fast_as_the_tables_and_a_slower_o
     def seconds(*flags):
         return plan_json(*JOB, *flags)["speed"]["step_seconds"]
 
-    usual, at_half, at_a_quarter = (seconds("--gpu-tflops", 989 * 0.65 / times) for times in (1, 2, 4))
+    usual_tflops = 989 * EFFICIENCY["hopper"].matmul
+    usual, at_half, at_a_quarter = (seconds("--gpu-tflops", usual_tflops / times) for times in (1, 2, 4))
     in_products = at_half - usual
     assert usual == pytest.approx(seconds())
     assert 0.3 * usual < in_products < usual

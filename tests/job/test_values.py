@@ -12,7 +12,9 @@ from tests.support.commands import plan_json, refusal
 
 
 def test_the_limits_themselves_plan():
-    assert plan_json("--model", "1b", "--gpus", 2**17, "--seq-len", 2**24)["fits"] is False
+    limits = ("--model", "1b", "--gpus", 2**17, "--seq-len", 2**24)
+    assert plan_json(*limits)["job"]["context_parallel"] > 1
+    assert plan_json(*limits, "--context-parallel", 1)["fits"] is False
 
 
 @settings(max_examples=300)
