@@ -79,12 +79,20 @@ def test_the_planners_setup_is_retried_once_unasked(tiny, tmp_path):
 
 
 @pytest.mark.slow
+def test_with_its_batch_pinned_a_run_is_retried_with_a_fused_loss(tiny, tmp_path):
+    run = out_of_memory_in_step(2, tiny, tmp_path, "--micro-batch", 2)
+    run.ends_with(1)  # a pass still has two samples
+    (retry,) = run.record["retries"]
+    assert (retry["before"], retry["change"]) == ({"loss": "plain"}, {"loss": "fused"})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "options", "said"),
     [
         (2, ("--retries", 0), "Add --retries 2"),
         (2, ("--strategy", "single", "--micro-batch", 2, "--offload", "none"), "Add --retries 2"),
-        (2, ("--micro-batch", 2), "nothing leaner keeps this strategy and your pins"),
+        (2, ("--micro-batch", 2, "--loss", "plain"), "nothing leaner keeps this strategy and your pins"),
         (13, (), "only in its first 10 steps"),
     ],
 )
