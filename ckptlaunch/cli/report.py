@@ -161,7 +161,7 @@ def _choices(screen: Screen, plan: Plan) -> None:
 
 def _memory(screen: Screen, memory: Memory, task: Task) -> None:
     sizes = dict(memory.parts)
-    if task.has_reference and "teacher" in sizes:  # the JSON has one name for any frozen model
+    if task.reference_pass and "teacher" in sizes:  # the JSON has one name for any frozen model
         sizes["reference"] = sizes.pop("teacher")
     parts = {name: sizes[name] for name in _PARTS if name in sizes}
     parts["margin"] = memory.required_bytes - sum(parts.values())

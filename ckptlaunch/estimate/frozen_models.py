@@ -21,7 +21,7 @@ def frozen_models(training: Training, trained: Workload, shapes: Shapes) -> list
     """Lists the frozen models of a job whose trained model runs the workload `trained`."""
     named = shapes.frozen[training.teacher] if training.teacher else None
     models = []
-    if training.task.has_reference:
+    if training.reference != "none":
         # With adapters, the reference is the trained model with its adapters switched off.
         has_own_weights = named is not None or not training.has_adapters
         recipe = frozen_recipe(trained.recipe, named or shapes.trained) if has_own_weights else trained.recipe

@@ -13,6 +13,8 @@ Loss = Literal["plain", "fused", "half"]  # half: written by hand, on the 16-bit
 FusedLoss = Literal["torch", "trl", "liger"]  # whose code a fused loss is
 CheckpointFormat = Literal["full", "sharded"]
 Kernels = Literal["none", "hub", "liger"]
+Reference = Literal["none", "computed", "precomputed"]  # its log-probabilities, that is
+Vllm = Literal["none", "colocate", "server"]
 Quant = Literal["nf4", "fp4", "int8", "gptq", "awq"]
 Checkpointing = Literal["none", "full"] | int  # or a number of layers
 

@@ -18,10 +18,12 @@ from ckptlaunch.job.choices import (
     Mode,
     Precision,
     Quant,
+    Reference,
     TrainerKind,
+    Vllm,
 )
 from ckptlaunch.job.strategies import STRATEGIES, Backend
-from ckptlaunch.job.tasks import TASKS, UNMODELLED_NAMES, UNMODELLED_TASK
+from ckptlaunch.job.tasks import TASKS
 from ckptlaunch.job.values import Parser, boolean, choice, count
 
 MAX_TOKENS = 2**24
@@ -39,7 +41,7 @@ _dtype = choice(*get_args(Dtype), float32="fp32", **_FLOATS)
 _precision = choice(*get_args(Precision), **_NO_PRECISION, **_FLOATS)
 _attention = choice(*get_args(Attention), **_FLASH)
 _loss = choice(*get_args(Loss), liger="fused", chunked="fused")
-_task = choice(*TASKS, **dict.fromkeys(UNMODELLED_NAMES, UNMODELLED_TASK.name))
+_task = choice(*TASKS, distillation="distill")
 _strategy = choice(*STRATEGIES, **_STRATEGY_ALIASES)
 _backend = choice(*(backend.value for backend in Backend))
 
@@ -80,8 +82,22 @@ class Job:
     global_batch: int | None = _key(
         count(1, MAX_BATCH), "Samples an optimizer step, over all GPUs. [32 or more]"
     )
-    completion_len: int | None = _key(count(1, MAX_TOKENS), "Tokens generated, of seq_len. Not counted.")
-    num_generations: int | None = _key(count(1, MAX_BATCH), "Completions for a prompt. Not counted.")
+    completion_len: int | None = _key(
+        count(1, MAX_TOKENS), "Tokens generated, of seq_len. [the trainer's]", "max_completion_length"
+    )
+    num_generations: int | None = _key(count(1, MAX_BATCH), "Completions for a prompt. [the trainer's]")
+    generation_batch: int | None = _key(
+        count(1, MAX_BATCH), "Completions generated at once, over all GPUs.", "generation_batch_size"
+    )
+    steps_per_generation: int | None = _key(count(1, MAX_BATCH), "The same, counted in micro-batches.")
+    iterations: int | None = _key(
+        count(1, 2**10), "Times that each completion is used. [1]", "num_iterations"
+    )
+    reference: Reference | None = _key(
+        choice(*get_args(Reference)), "none, computed or precomputed. [the trainer's]"
+    )
+    reward_models: tuple[str, ...] | None = _key(values.names, "Models that score the completions.")
+    vllm: Vllm | None = _key(choice(*get_args(Vllm), false="none"), "none, colocate or server. [none]")
     eval_batch: int | None = _key(
         count(0, MAX_BATCH), "Samples a GPU in evaluation; 0 for none.", "per_device_eval_batch_size"
     )
@@ -179,6 +195,19 @@ class Job:
     context_parallel: int | None = _key(count(1, MAX_GPUS), "GPUs that share each sequence.", "cp_size")
     checkpoint_format: CheckpointFormat | None = _key(
         choice(*get_args(CheckpointFormat)), "full, or sharded: each rank saves its own part."
+    )
+    gather_for_generation: bool | None = _key(
+        boolean, "ZeRO-3 gathers the whole model to generate. [true]", "ds3_gather_for_generation"
+    )
+    vllm_memory: float | None = _key(
+        values.probability, "The share of each card that vLLM takes.", "vllm_gpu_memory_utilization"
+    )
+    vllm_sleep: bool | None = _key(boolean, "vLLM frees its share during training.", "vllm_enable_sleep_mode")
+    vllm_tensor_parallel: int | None = _key(
+        count(1, MAX_GPUS), "GPUs that share one copy of vLLM's weights.", "vllm_tensor_parallel_size"
+    )
+    vllm_gpus: int | None = _key(
+        count(0, MAX_GPUS), "GPUs of a vLLM server, beside gpus; 0 if it is elsewhere."
     )
     ddp_bucket_view: bool | None = _key(
         boolean, "Keep DDP's gradients inside its buckets.", "gradient_as_bucket_view"

@@ -12,6 +12,13 @@ class Objective(Enum):
     DIVERGENCE = auto()  # between the whole logits and a teacher's
 
 
+class ReferencePass(Enum):
+    """When a batch goes through the reference, which is the model as it was before training."""
+
+    IN_THE_LOSS = auto()  # while the trained model's own pass waits for backward
+    AFTER_GENERATION = auto()  # before any pass that trains
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
     """A kind of training."""
@@ -23,7 +30,13 @@ class Task:
     usual_labels: int = 0  # the outputs of its scoring head, unless the job says otherwise
     split_is_free: bool = False  # the result is known not to depend on how the batch is split into passes
     has_fused_loss: bool = False
-    has_reference: bool = False  # each batch also goes through the model as it was before training
+    least_micro_batch: int = 1
+    reference_pass: ReferencePass | None = None
+    usually_has_reference: bool = False
+    scores_mismatched_pairs: bool = False  # in a second pass of each model, without gradients
+    can_generate: bool = False  # it does where the job has a `completion_len`
+    usual_generations: int = 0  # completions for a prompt, if it always generates them in groups
+    always_scores_old_policy: bool = False  # after each generation, even if no step comes between
     caveat: str | None = None  # what the estimate leaves out, with no last full stop
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
@@ -32,7 +45,7 @@ class Task:
     @property
     def is_next_token_loss(self) -> bool:
         """Whether the loss is the model's own: a sum over tokens, which may be taken in any pieces."""
-        return self.has_fused_loss and not self.has_reference
+        return self.has_fused_loss and self.reference_pass is None
 
     @property
     def needs_teacher(self) -> bool:
@@ -49,6 +62,7 @@ DISTILLATION = Task(
     name="distill",
     trl_trainers=("GKDTrainer", "DistillationTrainer"),
     objective=Objective.DIVERGENCE,
+    can_generate=True,
 )
 CLASSIFICATION = Task(
     name="classify",
@@ -60,9 +74,6 @@ CLASSIFICATION = Task(
 UNMODELLED_TASK = Task(
     name="other",
     trl_trainers=(
-        "GRPOTrainer",
-        "RLOOTrainer",
-        "KTOTrainer",
         "ORPOTrainer",
         "CPOTrainer",
         "OnlineDPOTrainer",
@@ -79,7 +90,6 @@ UNMODELLED_TASK = Task(
     ),
     caveat="This trainer is estimated as supervised fine-tuning. Generation and extra models are not counted",
 )
-UNMODELLED_NAMES = ("grpo", "rloo", "kto")  # a job may give these for that task
 _TABLE = (
     SUPERVISED,
     Task(
@@ -88,7 +98,37 @@ _TABLE = (
         sequences_per_sample=2,
         split_is_free=True,
         has_fused_loss=True,
-        has_reference=True,
+        reference_pass=ReferencePass.IN_THE_LOSS,
+        usually_has_reference=True,
+    ),
+    Task(
+        name="kto",
+        trl_trainers=("KTOTrainer",),
+        has_fused_loss=True,
+        least_micro_batch=2,  # each prompt is also paired with its neighbour's completion
+        reference_pass=ReferencePass.IN_THE_LOSS,
+        usually_has_reference=True,
+        scores_mismatched_pairs=True,
+    ),
+    Task(
+        name="grpo",
+        trl_trainers=("GRPOTrainer",),
+        split_is_free=True,
+        has_fused_loss=True,
+        reference_pass=ReferencePass.AFTER_GENERATION,
+        can_generate=True,
+        usual_generations=8,
+    ),
+    Task(
+        name="rloo",
+        trl_trainers=("RLOOTrainer",),
+        split_is_free=True,
+        has_fused_loss=True,
+        reference_pass=ReferencePass.AFTER_GENERATION,
+        usually_has_reference=True,
+        can_generate=True,
+        usual_generations=2,
+        always_scores_old_policy=True,
     ),
     Task(
         name="reward",

@@ -97,6 +97,11 @@ class Script:
         return CLASSIFICATION if is_classifier else None
 
     @property
+    def distils_on_policy(self) -> bool:
+        """Whether its student learns from completions that it generates itself."""
+        return "DistillationTrainer" in self.names
+
+    @property
     def cuts_no_samples(self) -> bool:
         """Whether it tells TRL not to truncate, so that only the data says how long a sample can be."""
         return self.trainer == "trl" and word(self.settings.get("max_length", "")) in ("none", "null")

@@ -90,7 +90,6 @@ MODEL_CONFIG_ARGUMENTS = (*(row.name for row in ARGUMENTS.values() if row.in_mod
 # The libraries' defaults, by job key. A test holds them to the libraries.
 
 DEFAULT_EVAL_BATCH = 8
-_USUAL_PROMPT = 512  # TRL's limit while it had one; today a prompt is as long as it comes
 TRAINER_DEFAULTS: Mapping[str, Any] = {
     "micro_batch": 8,
     "grad_accum": 1,
@@ -122,18 +121,6 @@ def model_config_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if arguments.get("dtype") == "auto":  # the checkpoint's own
         del defaults["dtype"]
     return defaults
-
-
-def generated_length(arguments: Mapping[str, Any]) -> int | None:
-    """The prompt and the completion together, where the arguments ask a trainer for completions of some length."""
-    completion, prompt = (
-        _length_in(arguments, name) for name in ("max_completion_length", "max_prompt_length")
-    )
-    return None if completion is None else completion + (prompt or _USUAL_PROMPT)
-
-
-def _length_in(arguments: Mapping[str, Any], name: str) -> int | None:
-    return readable_job_keys({"max_length": arguments.get(name)}).get("seq_len")
 
 
 def default_optimizer(versions: Mapping[str, str]) -> str:

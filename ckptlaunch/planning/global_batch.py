@@ -45,7 +45,8 @@ def fill_global_batch(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch | Non
         draft.default("global_batch", step, draft.origins["grad_accum"])
     if script_batch is not None:
         _weigh_against_script(draft, mesh, script_batch)
-    draft.default("global_batch", math.ceil(_LEAST_DEFAULT / step) * step)
+    whole_groups = math.lcm(step, draft["num_generations"] or 1)
+    draft.default("global_batch", math.ceil(_LEAST_DEFAULT / whole_groups) * whole_groups)
 
     total = draft["global_batch"]
     if outdated:

@@ -158,6 +158,7 @@ class Request:
             asked_for=self._given_by(Origin.FLAG, Origin.JOB_FILE),
             preset_keys=self._given_by(Origin.PRESET, Origin.STORED_PLAN),
             keep_settings=self.keep_script_settings,
+            named_versions=stack(self._users_layers(set())).values.get("versions", {}),
         )
 
     def _refuse_contradictions(self) -> None:

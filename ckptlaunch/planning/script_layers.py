@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.tasks import SUPERVISED, task_named
+from ckptlaunch.libraries import versions
 from ckptlaunch.libraries.script import Script
+from ckptlaunch.libraries.task_arguments import default_completion, task_keys
 from ckptlaunch.libraries.trainer_table import (
     CHECKPOINTING_SWITCHES,
     KEY_OF_ARGUMENT,
-    generated_length,
     model_config_defaults,
     readable_job_keys,
     trainer_defaults,
@@ -29,6 +30,7 @@ class ScriptBatch(NamedTuple):
 
     samples_per_rank: int
     origin: Origin
+    generated_per_rank: int | None = None  # if it sets `steps_per_generation`
 
 
 class ScriptLayers(NamedTuple):
@@ -45,20 +47,27 @@ def script_layers(
     asked_for: Collection[str],
     preset_keys: Collection[str],
     keep_settings: bool,
+    named_versions: Mapping[str, str],
 ) -> ScriptLayers:
     """Reads a script's layers, less the batch split and the checkpointing where those are the planner's to choose.
 
     `observed` holds job keys that running the script showed, which count as set by it. `asked_for` names the
     keys of the flags and the job file.
     """
-    stated = _without(_written_in_calls(script), asked_for) | _stated_by(script) | dict(observed)
+    in_use = versions.in_use(named_versions)
+    stated = _without(_written_in_calls(script), asked_for) | _stated_by(script, in_use) | dict(observed)
     defaults = _left_to_its_library(script, stated.get("trainer"))
+    if script.distils_on_policy:
+        defaults["completion_len"] = default_completion(in_use)
     has_trainer = stated.get("trainer") not in ("custom", None)
     batch = None
     if has_trainer:
         own = defaults | stated
         origin = Origin.SCRIPT_DEFAULT if stated.keys().isdisjoint(_SPLIT) else Origin.SCRIPT
-        batch = ScriptBatch(own["micro_batch"] * own["grad_accum"], origin)
+        passes = stated.pop("steps_per_generation", None)
+        batch = ScriptBatch(
+            own["micro_batch"] * own["grad_accum"], origin, passes and passes * own["micro_batch"]
+        )
     else:
         defaults.setdefault("grad_accum", 1)
         knows_its_batch = "micro_batch" in {*defaults, *stated, *preset_keys, *asked_for}
@@ -71,7 +80,7 @@ def script_layers(
     opened = set()
     if not keep_settings:
         opened.add("activation_checkpointing")
-        if has_trainer and task.split_is_free:
+        if has_trainer and (task.split_is_free or script.distils_on_policy):
             opened.update(_SPLIT)
     if "global_batch" in asked_for or (has_trainer and "context_parallel" in asked_for):
         opened.add("grad_accum")
@@ -103,10 +112,10 @@ def _written_in_calls(script: Script) -> dict[str, Any]:
     return _without(keys, ("mode", "quant", "trust_remote_code"))
 
 
-def _stated_by(script: Script) -> dict[str, Any]:
-    stated = readable_job_keys(script.settings)
-    if length := generated_length(script.settings):
-        stated["seq_len"] = max(length, stated.get("seq_len", 0))
+def _stated_by(script: Script, in_use: Mapping[str, str]) -> dict[str, Any]:
+    stated = readable_job_keys(script.settings) | task_keys(
+        script.settings, script.task or SUPERVISED, in_use
+    )
     if "prepare_model_for_kbit_training" in script.names:
         stated["kbit_upcast"] = True
     if script.trainer:

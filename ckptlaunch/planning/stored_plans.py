@@ -17,6 +17,10 @@ _OVERRIDES = ("accelerate", "deepspeed")
 _WORKED_OUT_FROM = {
     "task": ("teacher", "model"),
     "labels": ("model", "task"),
+    "trainer": ("task", "completion_len"),
+    "seq_len": ("task", "completion_len", "versions"),
+    **dict.fromkeys(("completion_len", "num_generations", "iterations", "reference"), ("task", "versions")),
+    **dict.fromkeys(("gather_for_generation", "padded"), ("task", "completion_len")),
     "mode": ("model", "quant"),
     "quant": ("model", "mode"),
     "double_quant": ("model",),
@@ -79,6 +83,8 @@ def stale_keys(stored: StoredJob, stacked: Stacked, *, has_script: bool) -> set[
     batch_origin = stored.origins.get("global_batch")
     if has_script and "gpus" in changed and batch_origin and batch_origin.is_scripts_own:
         stale |= {"global_batch", *({"grad_accum"} & planners_choices(stored))}
+    if has_script and "gpus" in changed and stored.origins.get("generation_batch") is Origin.SCRIPT:
+        stale.add("generation_batch")
     return stale
 
 

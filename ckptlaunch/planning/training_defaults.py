@@ -16,6 +16,7 @@ from ckptlaunch.libraries.trainer_table import default_optimizer
 from ckptlaunch.libraries.variables import expandable_segments
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.draft import Draft
+from ckptlaunch.planning.generation_defaults import fill_generation
 from ckptlaunch.planning.kernel_choice import fill_kernels_and_loss
 from ckptlaunch.planning.rules.job_rule import ModeNotAllowedError
 
@@ -36,6 +37,8 @@ _CONSTANTS: dict[str, Any] = {
     "lora_modules_to_save": (),
     "lora_dora": False,
     "images": 0,
+    "reward_models": (),
+    "vllm": "none",
     "compile": False,
     "kbit_upcast": False,
     "extra_memory": 0,
@@ -70,6 +73,8 @@ def usual_fsdp_version(draft: Draft) -> int:
 def fill_training(draft: Draft, shape: ModelShape | None, gpu: Gpu, *, has_script: bool) -> None:
     """Fills in the defaults that depend on the model, the GPU or other keys."""
     _fill_task(draft, shape, has_script=has_script)
+    _fill_trainer(draft)
+    fill_generation(draft)
     _fill_mode(draft, shape)
     draft.default("train_vision", draft["mode"] == "full")
     _fill_precision(draft, gpu)
@@ -89,6 +94,14 @@ def _fill_task(draft: Draft, shape: ModelShape | None, *, has_script: bool) -> N
     draft.default("task", DISTILLATION.name if draft["teacher"] else SUPERVISED.name)
     if labels and task_named(draft["task"]).usual_labels:
         draft.default("labels", labels)
+
+
+def _fill_trainer(draft: Draft) -> None:
+    """A plain Trainer can neither generate nor do KTO."""
+    task = task_named(draft["task"])
+    generates = task.usual_generations or (task.can_generate and draft["completion_len"])
+    if draft.origins["trainer"] is Origin.DEFAULT and (generates or task.scores_mismatched_pairs):
+        draft.set("trainer", "trl", Origin.DEFAULT)
 
 
 def _fill_adapter_dtype(draft: Draft, gpu: Gpu) -> None:

@@ -16,7 +16,14 @@ from ckptlaunch.spec.resolved import Overrides, Spec
 from ckptlaunch.spec.training import Training
 
 # A plan's job holds these too, but they follow from its other keys unless the user stated them.
-DERIVED_KEYS = ("backend", "master_weights", "padded", "eval_batch")
+DERIVED_KEYS = (
+    "backend",
+    "master_weights",
+    "padded",
+    "eval_batch",
+    "generation_batch",
+    "steps_per_generation",
+)
 
 _FOLLOW_THE_MICRO_BATCH = ("padded", "eval_batch")
 _FIELDS: dict[type, list[str]] = {
@@ -68,6 +75,8 @@ def keys_of(spec: Spec) -> dict[str, Any]:
         "grad_accum": spec.grad_accum,
         "padded": spec.padded,
         "eval_batch": spec.eval_batch,
+        "generation_batch": spec.generation_batch,
+        "steps_per_generation": spec.steps_per_generation,
     }
 
 

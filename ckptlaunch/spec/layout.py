@@ -46,12 +46,17 @@ class Layout:
     mlp_tiles: int
     context_parallel: int
     checkpoint_format: CheckpointFormat
+    vllm_memory: float | None  # None without vLLM, and likewise the next three
+    vllm_sleep: bool | None
+    vllm_tensor_parallel: int | None
+    vllm_gpus: int | None
 
     # These are the user's, or defaults.
     fsdp_version: Literal[1, 2]
     reentrant: bool
     offload_overlap: bool
     ddp_bucket_view: bool
+    gather_for_generation: bool | None  # None for a job that generates nothing
     reduce_dtype: Dtype | None  # None: gradients are reduced in the dtype that they are made in
 
     # Read these two through the Spec's properties of the same names, which work them out.

@@ -113,6 +113,22 @@ class Spec:
         return self.samples_per_rank // self.layout.micro_batch
 
     @property
+    def generation_batch(self) -> int | None:
+        """The completions that all ranks generate at once."""
+        training = self.training
+        return training.generation_batch or (training.global_batch if training.generates else None)
+
+    @property
+    def generated_per_rank(self) -> int:
+        """A rank's share of those. A smaller micro-batch does not make it smaller."""
+        return (self.generation_batch or 0) // self.mesh.data_parallel
+
+    @property
+    def steps_per_generation(self) -> int | None:
+        """The passes that one generation feeds."""
+        return max(self.generated_per_rank // self.layout.micro_batch, 1) if self.training.generates else None
+
+    @property
     def sequences_per_pass(self) -> int:
         return self.layout.micro_batch * self.training.task.sequences_per_sample
 

@@ -11,7 +11,9 @@ from ckptlaunch.job.choices import (
     Mode,
     Precision,
     Quant,
+    Reference,
     TrainerKind,
+    Vllm,
 )
 from ckptlaunch.job.tasks import Task
 from ckptlaunch.libraries import versions
@@ -39,9 +41,15 @@ class Training:
 
     seq_len: int
     global_batch: int
-    completion_len: int | None  # this and the next describe generation, which is not counted
-    num_generations: int | None
     tokens: int | None  # to train on in all, if the time to train is wanted
+
+    reference: Reference
+    completion_len: int | None  # None for a job that generates nothing, and likewise the next three
+    num_generations: int | None
+    generation_batch: int | None  # or None where it is the global batch. The Spec's property works it out
+    iterations: int | None
+    reward_models: tuple[str, ...]
+    vllm: Vllm
 
     mixed_precision: Precision
     master_weights: bool | None  # as it was asked for. The Spec's property says what the job really has
@@ -100,9 +108,21 @@ class Training:
         return self.trainer == "trl"
 
     @property
+    def generates(self) -> bool:
+        return self.task.can_generate and self.completion_len is not None
+
+    @property
+    def prompt_len(self) -> int:
+        return self.seq_len - (self.completion_len or 0)
+
+    @property
+    def colocates_vllm(self) -> bool:
+        return self.generates and self.vllm == "colocate"
+
+    @property
     def split_is_free(self) -> bool:
         """Whether the batch may be split into other passes than the script's own."""
-        return self.task.split_is_free and not self.is_own_loop
+        return (self.task.split_is_free or self.generates) and not self.is_own_loop
 
     @property
     def takes_chunked_loss(self) -> bool:

@@ -28,7 +28,9 @@ def test_a_phase_is_one_function_and_an_entry(monkeypatch):
     def generation(rank):
         return phases.Moment(total=rank.resident + 50 * GIB, working=50 * GIB)
 
-    entry = phases.Phase("generation", generation, in_step=True, only_for=lambda task: task.has_reference)
+    entry = phases.Phase(
+        "generation", generation, in_step=True, only_for=lambda task: task.usually_has_reference
+    )
     with_it, without = planned(task="dpo"), planned(task="sft")
     monkeypatch.setattr(phases, "PHASES", (*phases.PHASES, entry))
 
