@@ -28,5 +28,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml cbc54831
 #   deepspeed.json b6b75a86
 #   launch.sh 80494127
-#   plan.json 634f69e3
+#   plan.json 05a42f8f
 #   training_args.yaml 4f76e26b
