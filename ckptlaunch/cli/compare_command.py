@@ -10,6 +10,7 @@ from typing import Any
 import click
 from rich.text import Text
 
+from ckptlaunch.cli.finish_report import marks, show_finish
 from ckptlaunch.cli.job_request import plan_for, progress, read_request
 from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.cli.report import memory_bar, not_understood_text
@@ -18,6 +19,7 @@ from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.common.secrets.hiding_streams import print_json
 from ckptlaunch.common.units import GIB, gib
 from ckptlaunch.estimate.verdict import Verdict
+from ckptlaunch.job.origin import Origin
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.qlora import qlora_saving
 from ckptlaunch.planning.rules.job_rule import ModeNotAllowedError
@@ -30,7 +32,7 @@ _BAR_WIDTH = 14
 
 
 class _CompareCommand(JobCommand):
-    comma_lists = _LISTS
+    comma_lists = (*_LISTS, "price")
 
 
 @click.command(cls=_CompareCommand, short_help="Tabulate modes, GPU counts and cards.")
@@ -41,10 +43,14 @@ def compare(as_json: bool, **options: Any) -> None:
     \b
       ckptlaunch compare --model 8b --mode full,lora,qlora --gpus 1,2,8
       ckptlaunch compare --model 70b --gpus 8 --gpu-type a100-80gb,h100,h200
+
+    With --price, which takes one price for each --gpu-type, it marks the fastest and the cheapest.
     """
     plans: list[Plan] = []
     refusals: dict[str, ModeNotAllowedError] = {}
+    prices = _prices(options)
     for combination in _combinations(options):
+        combination["price"] = prices.get(combination["gpu_type"])
         shape = plans[0].shape if plans else None  # what was worked out for it then serves every plan
         try:
             plans.append(plan_for(replace(read_request(options | combination), shape=shape)))
@@ -52,10 +58,11 @@ def compare(as_json: bool, **options: Any) -> None:
             refusals[combination["mode"]] = error
     if not plans:
         raise next(iter(refusals.values()))
+    _refuse_a_shared_price(plans)
     for mode, refusal in refusals.items():
         progress(f"{mode} is left out. {refusal}")
     if as_json:
-        print_json([plan.to_dict() for plan in plans])
+        print_json([plan.to_dict() | marked for plan, marked in zip(plans, marks(plans), strict=True)])
     else:
         _show(plans)
     raise SystemExit(0 if any(plan.fits for plan in plans) else 1)
@@ -81,6 +88,35 @@ def _listed(option: str | None) -> list[str | None]:
     return list(dict.fromkeys(option.split(",")))
 
 
+def _prices(options: Mapping[str, Any]) -> dict[str | None, str]:
+    """The price of each --gpu-type, as it was typed. The two lists go in the same order."""
+    if options["price"] is None:
+        return {}
+    cards = options["gpu_type"].split(",") if options["gpu_type"] else [None]
+    prices = options["price"].split(",")
+    if len(prices) != len(cards):
+        raise InputError(
+            f"--price {shown(options['price'])} must hold one price for each --gpu-type, in the same order: "
+            f"{len(cards)} in all. Put commas between them, and write decimals with a point."
+        )
+    by_card: dict[str | None, str] = {}
+    for card, price in zip(cards, prices, strict=True):
+        if by_card.setdefault(card, price) != price:
+            raise InputError(f"--price gives {shown(card)} two prices. Keep one.")
+    return by_card
+
+
+def _refuse_a_shared_price(plans: list[Plan]) -> None:
+    """A job file's one price cannot be that of several kinds of card."""
+    from_file = [
+        plan for plan in plans if plan.spec.machine.price and plan.origins["price"] is not Origin.FLAG
+    ]
+    if len({plan.spec.machine.gpu.name for plan in from_file}) > 1:
+        raise InputError(
+            "The job has one price for several cards. Give --price, with one for each --gpu-type."
+        )
+
+
 def _show(plans: list[Plan]) -> None:
     screen = Screen()
     training = plans[0].spec.training
@@ -101,6 +137,7 @@ def _show(plans: list[Plan]) -> None:
         screen.line("A tight setup may run out of memory. `ckptlaunch plan` says what would give it room.")
     for unknown in dict.fromkeys(not_understood_text(plan) for plan in plans if plan.not_understood):
         screen.line(("Unknown: ", "yellow"), f"{unknown}. The figures are for the rest.", hang=9)
+    show_finish(screen, plans, _cards)
     _savings(screen, plans)
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
         screen.line(("Note: ", "cyan"), note, hang=6)

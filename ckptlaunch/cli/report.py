@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptlaunch.cli.screen import NO_BREAK, Piece, Screen, count_text, duration_text
+from ckptlaunch.cli.screen import NO_BREAK, Piece, Screen, count_text, duration_text, money_text
 from ckptlaunch.common.units import GIB, gib, percent
 from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.verdict import Verdict
@@ -200,6 +200,8 @@ def _speed(screen: Screen, plan: Plan) -> None:
     )
     if plan.training_seconds and plan.job.tokens:
         speed += f"; {count_text(plan.job.tokens)} tokens take {duration_text(plan.training_seconds)}"
+    if plan.cost:
+        speed += f" and cost {money_text(plan.cost)}"
     screen.line(("Speed", "bold"), speed, hang=2)
 
 

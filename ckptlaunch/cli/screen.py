@@ -17,6 +17,7 @@ NO_BREAK = "\u2423"  # stands for a space at which a line must not break; rich b
 
 _COMMAND_MARGIN = 7  # columns for the indent, a space between words, and the backslash
 _ROUNDS_TO_ONE = 0.9995  # at three significant digits
+_CENT = 0.01
 _MINUTE = 60
 _HOUR = 60 * _MINUTE
 _DAY = 24 * _HOUR
@@ -122,6 +123,13 @@ def count_text(number: float) -> str:
         if number >= _ROUNDS_TO_ONE * limit:
             return f"{number / limit:.3g}{suffix}"
     return f"{number:.3g}"
+
+
+def money_text(amount: float) -> str:
+    """An amount in the currency of the user's price, which is not known. A small one keeps its cents."""
+    if amount < _CENT:
+        return f"under {_CENT}"
+    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.2f}"
 
 
 def duration_text(seconds: float) -> str:

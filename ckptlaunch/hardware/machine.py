@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from ckptlaunch.hardware.gpus import Gpu
 
+_SECONDS_AN_HOUR = 3600
+
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
@@ -20,6 +22,7 @@ class Machine:
     gpu_link: float
     node_link: float
     host_link: float
+    price: float | None  # of one GPU for an hour, in the user's own currency
 
     @property
     def gpus_per_node(self) -> int:
@@ -29,3 +32,7 @@ class Machine:
     def on_cpu(self) -> bool:
         """Whether the ranks are CPU processes, which stand in for GPUs to try a job out."""
         return self.gpu.is_cpu
+
+    def cost_of(self, seconds: float) -> float | None:
+        """What all its cards cost for that long, if they have a price."""
+        return self.price and self.price * self.gpus * seconds / _SECONDS_AN_HOUR

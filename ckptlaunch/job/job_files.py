@@ -39,7 +39,7 @@ def read_job_file(path: Path) -> StoredJob:
         key, first, second = document.duplicates[0]
         raise InputError(f"{path}:{second}: {'.'.join(key)} is already set on line {first}. Keep one.")
     job = _clean(document, ())
-    for name in ("model", "teacher"):
+    for name in ("model", "teacher", "dataset"):
         # A folder beside the job file is found from any working directory.
         if name in job and (path.parent / job[name]).exists() and not Path(job[name]).exists():
             job[name] = str(path.parent / job[name])

@@ -148,6 +148,8 @@ class Job:
         count(0, 2**50), "Bytes that the script always holds beyond the formula."
     )
     tokens: int | None = _key(values.token_total, "Tokens to train on (500M), for the time to train.")
+    dataset: str | None = _key(values.text, "A file, folder or hub id, to take lengths and tokens from.")
+    epochs: float | None = _key(values.epochs, "Passes over the data set, for the time to train. [1]")
     trust_remote_code: bool | None = _key(boolean, "Let the model's own code run when it must be traced.")
     understood: tuple[str, ...] | None = _key(
         values.names, "Flags and classes of the script that you vouch for."
@@ -172,6 +174,7 @@ class Job:
     gpu_link: float | None = _key(values.bandwidth, "GB/s that collectives reach inside a node.")
     node_link: float | None = _key(values.bandwidth, "GB/s of one node's network, or 400Gbps.")
     host_link: float | None = _key(values.bandwidth, "GB/s between a GPU and host memory.")
+    price: float | None = _key(values.price, "Money for one GPU-hour, for the cost of training.")
 
     # How: each one given is a pin
     strategy: str | None = _key(_strategy, _one_of(STRATEGIES))

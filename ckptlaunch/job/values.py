@@ -103,6 +103,20 @@ def positive(value: Any) -> float:
     return int(number) if number.is_integer() and number < _LARGEST_EXACT_FLOAT else number
 
 
+def _positive_up_to(most: int) -> Parser:
+    def parse(value: Any) -> float:
+        number = positive(value)
+        if number > most:
+            raise InputError(f"expected a number up to {most:,}, got {shown(value)}.")
+        return number
+
+    return parse
+
+
+epochs = _positive_up_to(10**6)
+price = _positive_up_to(10**9)
+
+
 def probability(value: Any) -> float:
     number = _quantity(value, {"": 1}, "a number from 0 up to 1, such as 0.05")
     if number >= 1:

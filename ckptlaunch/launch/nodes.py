@@ -17,6 +17,12 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script or an interacti
 # Its groups, joined, are the first name in a list of nodes: gpu07-ib in `gpu[07-09]-ib,cpu3`.
 _FIRST_NODE = re.compile(r"([^,\[]+)(?:\[(\d+)[^\]]*\]([^,\[]*))?")
 _OWN_TO_A_NODE = ("model", "teacher", "gpu_memory", "host_memory", "env", "required_env", "slurm", "versions")
+_ONLY_REPORTED = (
+    "dataset",
+    "epochs",
+    "tokens",
+    "price",
+)  # and a node may lack the data that gives the tokens
 # Script arguments that set how many collectives a rank joins, or what it computes.
 _SHARED_ARGUMENTS = (
     "max_steps",
@@ -132,7 +138,7 @@ def shared_settings(plan: Plan, script: Script) -> dict[str, Any]:
     job = job_as_stored(plan.spec)
     settings = script.settings
     return (
-        {key: value for key, value in job.items() if key not in _OWN_TO_A_NODE}
+        {key: value for key, value in job.items() if key not in (*_OWN_TO_A_NODE, *_ONLY_REPORTED)}
         | {"kernels": "liger" if job["kernels"] == "liger" else "hub or none"}  # `Peers` settles which
         | {"the model's size": plan.shape and plan.shape.parameters}
         | dict(plan.spec.training.versions)

@@ -19,7 +19,7 @@ _MERGED_KEYS = ("env", "versions")  # a stronger layer adds to these mappings, a
 # A new value on the left makes a weaker layer's values on the right meaningless.
 _OUTDATES = {
     "gpus": ("nodes",),
-    "gpu_type": ("gpu_memory", "gpu_context", "gpu_tflops", "gpu_link", "node_link", "host_link"),
+    "gpu_type": ("gpu_memory", "gpu_context", "gpu_tflops", "gpu_link", "node_link", "host_link", "price"),
     "strategy": ("backend",),
     "mode": ("quant",),
 }

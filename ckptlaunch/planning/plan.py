@@ -128,7 +128,14 @@ class Plan:
         tokens = self.spec.training.tokens
         if self.speed is None or tokens is None:
             return None
-        return tokens / (self.speed.tokens_per_second_per_gpu * self.spec.machine.gpus)
+        return self.seconds_for(tokens)
+
+    def seconds_for(self, tokens: int) -> float:
+        return tokens / (self.estimated().speed.tokens_per_second_per_gpu * self.spec.machine.gpus)
+
+    @property
+    def cost(self) -> float | None:
+        return self.training_seconds and self.spec.machine.cost_of(self.training_seconds)
 
     def to_dict(self) -> dict[str, Any]:
         job = job_as_stored(self.spec)
@@ -151,7 +158,7 @@ class Plan:
                 "origin": shape and shape.origin,
             },
             "memory": json_values(memory),
-            "speed": json_values(speed | {"training_seconds": self.training_seconds}),
+            "speed": json_values(speed | {"training_seconds": self.training_seconds, "cost": self.cost}),
             "sources": self.sources,
             "reasons": hide_within([*reasons, *self.notes]),
             "warnings": hide_within(self.warnings),
@@ -165,7 +172,7 @@ class Plan:
 def job_as_stored(spec: Spec) -> dict[str, Any]:
     """The job as files hold it: with no secrets, and with no path that names this machine."""
     job = job_of(replace(spec, overrides=spec.overrides.public)).to_dict()
-    for key in ("model", "teacher"):
+    for key in ("model", "teacher", "dataset"):
         if job[key] and Path(job[key]).is_absolute():
             job[key] = os.path.relpath(job[key])
     return job

@@ -26,6 +26,7 @@ HEADROOM_WITH_FIXED_SEGMENTS = round(_HEADROOM + ALLOCATOR_SLACK, 2)
 _CONSTANTS: dict[str, Any] = {
     "revision": "main",
     "seq_len": 2048,
+    "epochs": 1,
     "attention": "sdpa",
     "trainer": "transformers",
     "uses_accelerate": True,

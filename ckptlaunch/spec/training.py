@@ -42,6 +42,8 @@ class Training:
     seq_len: int
     global_batch: int
     tokens: int | None  # to train on in all, if the time to train is wanted
+    dataset: str | None
+    epochs: float
 
     reference: Reference
     completion_len: int | None  # None for a job that generates nothing, and likewise the next three
