@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 from ckptlaunch.check.config_files import LAUNCH_ARGUMENTS, ConfigFile, Kind
@@ -10,7 +11,8 @@ from ckptlaunch.common.mappings import json_mapping, section
 from ckptlaunch.hardware.gpu_names import find_gpu
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.libraries import trainer_keys
+from ckptlaunch.job.tasks import SUPERVISED, Task, task_named
+from ckptlaunch.libraries import trainer_keys, trl_configs
 from ckptlaunch.libraries.configs.deepspeed_settings import (
     Offloadable,
     inline_deepspeed,
@@ -23,20 +25,27 @@ from ckptlaunch.libraries.configs.reader import Configs
 from ckptlaunch.libraries.configs.settings import Config, Setting
 from ckptlaunch.libraries.fms_arguments import in_trl_names
 from ckptlaunch.libraries.script import Script
+from ckptlaunch.libraries.task_arguments import task_keys
 from ckptlaunch.libraries.trainer_table import (
     CHECKPOINTING_SWITCHES,
     DEFAULT_EVAL_BATCH,
+    TRAINER_DEFAULTS,
     evaluates,
     never_saves,
     readable_job_keys,
     stated_precision,
     trainer_defaults,
 )
+from ckptlaunch.libraries.trl_configs import TrlConfig
 from ckptlaunch.libraries.versions import has, in_use
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.plan import Plan
 
 COMMAND_LINE = "command line"
+_LATER_TRL_DEFAULTS = {
+    "mixed_precision": "trl_bf16_by_default",
+    "activation_checkpointing": "trl_checkpoints_by_default",
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -79,6 +88,11 @@ class Launch:
 
     def has(self, feature: str) -> bool:
         return has(feature, self.versions)
+
+    def knows_release(self, library: str) -> bool:
+        """Whether a library's release is known. Beside named ones, the installed one says nothing."""
+        named = self.told("versions")
+        return not named or library in named
 
     @cached_property
     def gpu(self) -> Gpu | None:
@@ -147,9 +161,48 @@ class Launch:
     def trainer(self) -> str:
         if told := self.told("trainer"):
             return str(told)
+        if self.is_fms_job:
+            return "transformers"
         names = self.arguments.keys()
-        marked = names & set(trainer_keys.TRL_MARKERS) or {"max_length", "dtype"} <= names
-        return "trl" if marked and not self.is_fms_job else "transformers"
+        cuts_as_trl_does = "max_length" in names and names & {"dtype", "torch_dtype", "dataset_name"}
+        marked = names & set(trainer_keys.TRL_MARKERS) or cuts_as_trl_does
+        return "trl" if marked or self._config_by_arguments not in (None, trl_configs.SFT) else "transformers"
+
+    @cached_property
+    def task(self) -> Task:
+        """As the user told it, else as the script or the arguments show it."""
+        if self._stated_task:
+            return self._stated_task
+        config = self._config_by_arguments if self.trainer == "trl" else None
+        return config.task if config else SUPERVISED
+
+    @cached_property
+    def trl_config(self) -> TrlConfig | None:
+        """The class of TRL's that takes the arguments, if one that we know does."""
+        is_another_trainer = self.arguments.keys() & set(trl_configs.OF_OTHER_PAIRED_TRAINERS)
+        return self._config_by_arguments if self.trainer == "trl" and not is_another_trainer else None
+
+    @property
+    def _stated_task(self) -> Task | None:
+        if told := self.told("task"):
+            return task_named(told)
+        return self.script.task if self.script else None
+
+    @cached_property
+    def _config_by_arguments(self) -> TrlConfig | None:
+        files = [file.path.stem for file in self.files if file.kind is Kind.ARGUMENTS]
+        output = PurePath(str(self.argument("output_dir").value or "")).name
+        labels = " ".join((*files, output))
+        return trl_configs.config_for(self.argument_values, labels, self._stated_task)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """What the trainer does, in these releases, where its arguments are silent."""
+        defaults = dict(trainer_defaults(self.trainer))
+        for key, feature in _LATER_TRL_DEFAULTS.items():
+            if self.trainer == "trl" and not self.has(feature):
+                defaults[key] = TRAINER_DEFAULTS[key]
+        return defaults
 
     @cached_property
     def is_fms_job(self) -> bool:
@@ -178,6 +231,11 @@ class Launch:
         if str(values.get("optim")) not in trainer_keys.CHOICES["optim"]:
             values.pop("optim", None)
         keys = readable_job_keys(values)
+        if self.task.usual_generations:
+            keys.pop("seq_len", None)  # these trainers have no limit for a whole sample
+        keys |= task_keys(values, self.task, self.versions)
+        if self.task is not SUPERVISED:
+            keys["task"] = self.task.name
         if self.evaluates:
             keys.setdefault("eval_batch", DEFAULT_EVAL_BATCH)
         return keys
@@ -187,14 +245,15 @@ class Launch:
         bf16 = self.argument("bf16")
         is_bf16 = bool(bf16.switch) if bf16.given else None
         stated = stated_precision(bf16=is_bf16, fp16=self.argument("fp16").switch)
-        return stated or str(trainer_defaults(self.trainer).get("mixed_precision", "no"))
+        return stated or str(self.defaults.get("mixed_precision", "no"))
 
     @cached_property
     def precision(self) -> Setting:
         """The mixed precision in force, at the setting that decides it. Its value is None if nothing does."""
         in_configs = self.configs.precision
         bf16_is_off = self.deepspeed is not None and self.deepspeed.at("bf16", "enabled").value is False
-        if in_configs.value is None and (self.knows_arguments or bf16_is_off) and self.trainer != "trl":
+        is_on_by_default = self.defaults.get("mixed_precision", "no") != "no"
+        if in_configs.value is None and (self.knows_arguments or bf16_is_off) and not is_on_by_default:
             return in_configs.holding("no")
         return in_configs
 
@@ -202,7 +261,7 @@ class Launch:
     def checkpointing(self) -> Setting:
         """The Trainer's own. Its value is whether it is on."""
         setting = self.argument(*CHECKPOINTING_SWITCHES)
-        by_default = trainer_defaults(self.trainer).get("activation_checkpointing") == "full"
+        by_default = self.defaults.get("activation_checkpointing") == "full"
         return setting.holding(bool(setting.switch) if setting.given else by_default)
 
     @cached_property

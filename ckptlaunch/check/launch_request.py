@@ -8,12 +8,14 @@ from ckptlaunch.check.launch import Launch
 from ckptlaunch.job.choices import Checkpointing, Offload
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.strategies import Strategy, unsharded_strategy
+from ckptlaunch.libraries import trl_configs
 from ckptlaunch.libraries.configs.deepspeed_settings import uses_cpu_adam
 from ckptlaunch.libraries.configs.fsdp_settings import REPLICAS_OPTION
 from ckptlaunch.libraries.configs.key_classes import unknown_settings
 from ckptlaunch.libraries.configs.reader import DEEPSPEEDS_ADAM, EXCHANGE_OPTION
 from ckptlaunch.libraries.configs.uncovered import uncovered
-from ckptlaunch.libraries.trainer_table import model_config_defaults, trainer_defaults
+from ckptlaunch.libraries.task_arguments import TRL_COLOCATE_DEFAULTS, default_completion
+from ckptlaunch.libraries.trainer_table import model_config_defaults
 from ckptlaunch.libraries.understanding import unknown_arguments
 from ckptlaunch.libraries.zero_settings import as_overrides
 from ckptlaunch.models.shape import ModelShape
@@ -68,9 +70,11 @@ def _is_a_job_alone(launch: Launch) -> bool:
 
 def _not_understood(launch: Launch) -> Iterator[str]:
     yield from unknown_arguments(launch.argument_values)
+    if launch.trl_config is trl_configs.GKD and not launch.told("task") and "lmbda" not in launch.arguments:
+        yield "lmbda"  # by default it generates half of its batches
     for setting in unknown_settings(launch.configs):
         # Nearly every file names the model's own block there, and a rule reports a class that it lacks.
-        if setting.key != "fsdp_transformer_layer_cls_to_wrap":
+        if setting.key.removeprefix("fsdp_") != "transformer_layer_cls_to_wrap":
             yield setting.name
     yield from (found.at.name for found in uncovered(launch.configs) if not found.at.given)
 
@@ -80,13 +84,22 @@ def _library_defaults(launch: Launch, shape: ModelShape | None) -> dict[str, Any
         return {}
     defaults: dict[str, Any] = {"trainer": launch.trainer, "offload_overlap": False}
     if launch.knows_arguments:
-        defaults |= {**trainer_defaults(launch.trainer), "eval_batch": 0}
+        defaults |= {**launch.defaults, "eval_batch": 0}
         if launch.trainer == "trl":
-            defaults |= model_config_defaults(launch.argument_values)
+            defaults |= model_config_defaults(launch.argument_values) | _generation_defaults(launch)
     # With no sign of adapters everything is trained, which is also the side that needs more memory.
     defaults["mode"] = "full"
     if shape and shape.quantization:
         del defaults["mode"]
+    return defaults
+
+
+def _generation_defaults(launch: Launch) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    if launch.trl_config is trl_configs.DISTILLATION and not launch.told("task"):
+        defaults["completion_len"] = default_completion(launch.versions)
+    if launch.job_value("vllm") == "colocate":
+        defaults |= TRL_COLOCATE_DEFAULTS
     return defaults
 
 

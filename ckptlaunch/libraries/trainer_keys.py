@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from ckptlaunch.libraries.name_lists import name_list
 from ckptlaunch.libraries.optimizers import OPTIMIZERS, UNMODELLED
 from ckptlaunch.libraries.trainer_table import TRAINER_DEFAULTS, as_arguments
+from ckptlaunch.libraries.trl_configs import CONFIGS, DELETE, OF_EVERY_SCRIPT, REWARDS
 
 TRAINER = name_list(
     """accelerator_config activation_checkpointing activation_checkpointing_kwargs adam_beta1 adam_beta2
@@ -28,23 +29,14 @@ TRAINER = name_list(
     trackio_space_id trackio_static_space_id train_sampling_strategy use_cache use_cpu use_liger_kernel
     warmup_steps weight_decay"""
 )
-# Of SFTConfig, DPOConfig, ModelConfig and ScriptArguments.
-TRL = name_list(
-    """model_init_kwargs trust_remote_code router_aux_loss_coef chat_template_path dataset_text_field
-    dataset_kwargs dataset_num_proc eos_token max_length truncation_mode shuffle_dataset packing packing_strategy
-    padding_free pad_to_multiple_of eval_packing completion_only_loss assistant_only_loss loss_type
-    activation_offloading pad_token disable_dropout precompute_ref_log_probs precompute_ref_batch_size
-    loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef label_smoothing beta use_weighting
-    discopop_tau sync_ref_model ref_model_mixup_alpha ref_model_sync_steps model_name_or_path model_revision
-    dtype attn_implementation use_peft lora_r lora_alpha lora_dropout lora_target_modules lora_target_parameters
-    lora_modules_to_save lora_task_type use_rslora use_dora load_in_8bit load_in_4bit bnb_4bit_quant_type
-    use_bnb_nested_quant bnb_4bit_quant_storage dataset_name dataset_config dataset_train_split
-    dataset_test_split dataset_streaming ignore_bias_buffers"""
+TRL = tuple(
+    dict.fromkeys((*OF_EVERY_SCRIPT, *REWARDS, *(name for config in CONFIGS for name in config.arguments)))
 )
 # Names that other scripts seldom borrow, so that one of them marks a script as TRL's.
 TRL_MARKERS = name_list(
     """use_peft packing_strategy dataset_text_field model_init_kwargs use_bnb_nested_quant completion_only_loss
-    assistant_only_loss activation_offloading precompute_ref_log_probs"""
+    assistant_only_loss activation_offloading precompute_ref_log_probs dataset_num_proc dataset_train_split
+    dataset_test_split eval_packing"""
 )
 # Common scripts declare these themselves, so they are no misspellings.
 OF_OTHER_SCRIPTS = name_list(
@@ -62,7 +54,6 @@ class Removal(NamedTuple):
     fix: str
 
 
-DELETE = "Delete it."
 _DROPPED_IN_VERSION_5 = name_list(
     """fp16_backend fp16_opt_level half_precision_backend jit_mode_eval mp_parameters overwrite_output_dir
     past_index ray_scope save_safetensors tpu_metrics_debug tpu_num_cores use_ipex use_legacy_prediction_loop

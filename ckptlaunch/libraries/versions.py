@@ -60,7 +60,7 @@ _SINCE = {
     "train_sampling_strategy": ("transformers", "5.10"),  # was group_by_length
     "trainer_fsdp2_by_default": ("transformers", "5.10"),
     "warmup_steps_only": ("transformers", "5.15"),  # warmup_ratio and logging_dir are gone
-    "trl_max_length_only": ("trl", "0.29"),  # max_seq_length and torch_dtype are gone
+    "trl_dtype_only": ("trl", "0.27"),  # torch_dtype is gone
     "fsdp_checkpoint_offload": ("accelerate", "1.15"),
     "deepspeed_needs_warmup": ("deepspeed", "0.19.6"),
     "deepspeed_removed_features": ("deepspeed", "0.20.3"),
@@ -75,8 +75,13 @@ _SINCE = {
     "trl_grpo_needs_no_reference": ("trl", "0.19"),  # before, its default beta was 0.04
     "trl_leaves_prompts_whole": ("trl", "0.26"),  # before, it cut them to max_prompt_length
     "trl_colocates_by_default": ("trl", "1.0"),
-    "trl_longer_completions": ("trl", "1.6"),  # 512 tokens by default, not 256
+    "trl_longer_completions": ("trl", "1.10"),  # 512 tokens by default, not 256
     "trl_pads_for_cudnn": ("trl", "1.16"),  # to a multiple of 128, under SDPA on Hopper and later
+    "trl_bf16_by_default": ("trl", "0.19"),
+    "trl_checkpoints_by_default": ("trl", "0.22"),
+    "trl_groups_span_passes": ("trl", "0.17"),  # before, each pass had to hold whole groups
+    "trl_groups_span_ranks": ("trl", "0.15"),  # before, a batch counted prompts and not completions
+    "trl_precomputes_under_zero3": ("trl", "1.9"),
     "zero3_non_reentrant_lora": ("deepspeed", "0.19.3"),
 }
 
@@ -92,6 +97,11 @@ def release(version: str) -> tuple[int, ...]:
 def has(feature: str, versions: Mapping[str, str]) -> bool:
     library, since = _SINCE[feature]
     return release(versions[library]) >= release(since)
+
+
+def is_between(version: str, first: str, fixed: str | None = None) -> bool:
+    """Whether a release is `first` or later, and earlier than `fixed`."""
+    return release(first) <= release(version) and (fixed is None or release(version) < release(fixed))
 
 
 @cache

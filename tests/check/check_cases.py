@@ -118,6 +118,9 @@ NVME = zero(
     3, {"offload_param": {"device": "nvme", "nvme_path": "swap", "buffer_count": 20, "buffer_size": 1000}}
 )
 SFT = "--trainer trl --"
+GRPO = "num_generations: 8\nper_device_train_batch_size: 1\ngradient_accumulation_steps: 4\nbf16: true\n"
+ACCUMULATES = "-- --deepspeed ds.json --gradient_accumulation_steps 2"
+RESUMES = "-- --resume_from_checkpoint out/checkpoint-5"
 MISMATCH = "mismatch TrainingArguments"
 
 # fmt: off
@@ -385,6 +388,45 @@ CASES = [
     Case("nvme-buffers-too-small", "error", (NVME, f"{LLAMA} --gpus 8"), ": 1000", ": 100000000"),
     Case("nvme-buffers-too-small", "warning", (NVME.replace(": 20", ": 5"), ""), ": 5", ": 20"),
     Case("nvme-folder-is-wiped", "note", (NVME, ""), '"nvme"', '"cpu"'),
+    Case("trl-argument-missing", "error", ("-- --num_generations 8 --max_prompt_length 512",),
+         " --max_prompt_length 512", ""),
+    Case("trl-argument-missing", "warning", (GRPO + "max_prompt_length: 512\n", "--versions trl=0.28"), "0.28", "0.27"),
+    Case("trl-argument-missing", "warning", (GRPO + "vllm_mode: server\n", "--versions trl=0.17"), "0.17", "0.18"),
+    Case("trl-argument-missing", "warning", (GRPO + "max_length: 512\n", ""), "max_length", "max_completion_length"),
+    Case("trl-groups-do-not-divide", "error", (GRPO, "--gpus 3"), "gpus 3", "gpus 2"),
+    Case("trl-groups-do-not-divide", "error", (GRPO, "--gpus 2 --versions trl=0.16.1"), "0.16.1", "0.17"),
+    Case("trl-groups-do-not-divide", "note", (GRPO, ""), "steps: 4", "steps: 8"),
+    Case("precomputed-reference-under-zero3", "error",
+         (zero(3), "--versions trl=1.8 -- --precompute_ref_log_probs"), "1.8", "1.9"),
+    Case("trl-refuses", "error", ("-- --desirable_weight 2 --per_device_train_batch_size 1",), "size 1", "size 2"),
+    Case("trl-refuses", "error", (GRPO + "sync_ref_model: true\nbeta: 0\n", ""), "beta: 0", "beta: 0.1"),
+    Case("trl-refuses", "error", (GRPO + "use_vllm: true\ntop_p: 0.9\n", "--versions trl=1.20"), "1.20", "1.16"),
+    Case("trl-refuses", "error", (GRPO + "use_vllm: true\nvllm_tensor_parallel_size: 4\n", "--gpus 6"),
+         "gpus 6", "gpus 8"),
+    Case("trl-refuses", "error", (GRPO + "reward_funcs: [a, b]\nreward_weights: [1]\n", ""), "[1]", "[1, 2]"),
+    Case("trl-old-default", "warning", ("--versions trl=0.18 -- --use_peft",), "0.18", "0.19"),
+    Case("trl-old-default", "note", ("--versions trl=0.21 -- --use_peft",), "0.21", "0.22"),
+    Case("resume-from-weights-alone", "warning", (zero(), f"{RESUMES} --save_only_model true"),
+         "model true", "model false"),
+    Case("resume-from-weights-alone", "warning", (f"{RESUMES} --save_only_model",), RESUMES, "--"),
+    Case("resume-checkpoint-mismatch", "error", (zero(), "-- --resume_from_checkpoint ."),
+         "checkpoint .", "checkpoint elsewhere"),
+    Case("known-bad-release", "error", (zero(3), f"--versions transformers=4.47.0,deepspeed=0.16.2 {ACCUMULATES}"),
+         "4.47.0", "4.47.1"),
+    Case("known-bad-release", "error", (zero(), f"--versions transformers=4.46.1,deepspeed=0.16.0 {ACCUMULATES}"),
+         ",deepspeed=0.16.0", ""),
+    Case("known-bad-release", "warning",
+         (zero(), f"--trainer custom --versions accelerate=1.8,deepspeed=0.17 {ACCUMULATES}"), "1.8", "1.9"),
+    Case("known-bad-release", "error", (DDP, "--versions transformers=4.46.2"), "4.46.2", "4.46.3"),
+    Case("known-bad-release", "error", (f"--versions transformers=4.46.3,torch=2.6 {RESUMES}",), "2.6", "2.5.1"),
+    Case("known-bad-release", "error", (f"--versions transformers=4.53,torch=2.5.1 {RESUMES}",), "2.5.1", "2.6"),
+    Case("deepspeed-overrules-loop", "warning",
+         (inline("zero_stage: 2", "gradient_accumulation_steps: 1"),
+          "--trainer custom -- --gradient_accumulation_steps 8"), "steps: 1", "steps: 8"),
+    Case("deepspeed-overrules-loop", "warning", (zero(gradient_clipping=1), "--trainer custom -- --max_grad_norm 0.3"),
+         "0.3", "1"),
+    Case("adapter-on-tied-weights", "warning",
+         ("--model llama-3.2-1b -- --use_peft --lora_target_modules q_proj lm_head",), "3.2-1b", "3.1-8b"),
 ]
 # fmt: on
 

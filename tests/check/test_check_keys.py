@@ -19,7 +19,7 @@ from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy, SchedulerType
 from transformers.training_args import OptimizerNames
 
-from ckptlaunch.libraries import accelerate_keys, deepspeed_keys, trainer_keys
+from ckptlaunch.libraries import accelerate_keys, deepspeed_keys, trainer_keys, trl_configs
 
 
 def fields(*classes):
@@ -153,9 +153,9 @@ def test_what_fills_auto():
 
 def test_trainer_arguments():
     theirs = fields(transformers.TrainingArguments)
-    of_trl = fields(trl.SFTConfig, trl.DPOConfig, trl.ModelConfig, trl.ScriptArguments) - theirs
+    of_trl = set(trainer_keys.TRL)
     assert set(trainer_keys.TRAINER) == theirs
-    assert set(trainer_keys.TRL) == of_trl >= set(trainer_keys.TRL_MARKERS)
+    assert of_trl >= set(trainer_keys.TRL_MARKERS)
     assert not {*trainer_keys.REMOVED, *trainer_keys.RENAMED_BY_TRL} & (theirs | of_trl)
     assert set(trainer_keys.ACCELERATOR_CONFIG) == fields(AcceleratorConfig)
     defaults = transformers.TrainingArguments.__dataclass_fields__
@@ -165,6 +165,16 @@ def test_trainer_arguments():
         inspect.getsource(transformers.TrainingArguments._process_fsdp_args),
     )
     assert set(trainer_keys.FSDP_CONFIG) == set(read)
+
+
+def test_the_arguments_of_trls_config_classes():
+    assert set(trl_configs.OF_EVERY_SCRIPT) == fields(trl.ModelConfig, trl.ScriptArguments)
+    for config in trl_configs.CONFIGS:
+        if config is not trl_configs.GKD:  # it is experimental
+            theirs = fields(getattr(trl, config.name)) - fields(transformers.TrainingArguments)
+            assert set(config.arguments) == theirs, config.name
+            assert theirs.isdisjoint(config.removed)
+            assert config.added.keys() <= {*theirs, *config.removed}
 
 
 def test_trainer_choices():

@@ -12,8 +12,11 @@ from ckptlaunch.check.rules import (
     memory_rules,
     model_split_rules,
     process_rules,
+    release_rules,
+    resume_rules,
     sequence_rules,
     training_rules,
+    trl_rules,
 )
 from ckptlaunch.check.rules.definition import Rule
 from ckptlaunch.check.rules.shared_rules import SHARED_RULES
@@ -29,6 +32,9 @@ RULES_BY_TOPIC = {
     "FSDP": _rules_in(fsdp_rules),
     "DeepSpeed": _rules_in(deepspeed_schema_rules, deepspeed_rules),
     "Training arguments": _rules_in(argument_rules, training_rules),
+    "TRL": _rules_in(trl_rules),
+    "Resuming": _rules_in(resume_rules),
+    "Releases": _rules_in(release_rules),
     "Shared sequences": _rules_in(sequence_rules),
     "Split models and NVMe": _rules_in(model_split_rules),
     "The job, by the planner's own rules": SHARED_RULES,

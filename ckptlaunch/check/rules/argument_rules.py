@@ -8,12 +8,20 @@ from ckptlaunch.check.rules.definition import Fault, Faults, not_a, not_one_of, 
 from ckptlaunch.common.errors import nearest, shown
 from ckptlaunch.common.mappings import json_mapping
 from ckptlaunch.libraries import trainer_keys as keys
+from ckptlaunch.libraries import trl_configs
 from ckptlaunch.libraries.configs.settings import Setting
 from ckptlaunch.libraries.trainer_table import KEY_OF_ARGUMENT
 
 _TRAINER = "the Trainer"
-_KNOWN = (*keys.TRAINER, *keys.TRL)
-_NO_MISSPELLING = {*_KNOWN, *keys.REMOVED, *keys.RENAMED_BY_TRL, *keys.OF_OTHER_SCRIPTS, *KEY_OF_ARGUMENT}
+_NO_MISSPELLING = {
+    *keys.TRAINER,
+    *keys.TRL,
+    *keys.REMOVED,
+    *keys.RENAMED_BY_TRL,
+    *keys.OF_OTHER_SCRIPTS,
+    *trl_configs.EVER_KNOWN,
+    *KEY_OF_ARGUMENT,
+}
 _MOST_SEARCHED = 500  # the search for a near name is slow, and no script has more arguments
 _LIKE_A_MISSPELLING = 0.86  # a similarity, from 0 to 1
 _COUNTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
@@ -23,10 +31,27 @@ _MAPPINGS = ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs",
 _DEFAULT_SAVE_STEPS = 500
 
 
-def _library_arguments(launch: Launch) -> Iterator[Setting]:
+def library_arguments(launch: Launch) -> Iterator[Setting]:
     """The arguments that a library reads. The script may name and read its own as it likes."""
     if launch.trainer != "custom":
         yield from (setting for name, setting in launch.arguments.items() if name not in launch.own_arguments)
+
+
+def _accepted(launch: Launch) -> list[str]:
+    """The arguments that the launch's config class takes, in its release. A fix may name no other."""
+    config, version = launch.trl_config, launch.versions["trl"]
+    if config is None:
+        return [*keys.TRAINER, *trl_configs.OF_EVERY_SCRIPT, *trl_configs.SFT.arguments]
+    own = (name for name in (*config.arguments, *config.removed) if config.has(name, version))
+    rewards = trl_configs.REWARDS if config.task.usual_generations else ()
+    return [*keys.TRAINER, *trl_configs.OF_EVERY_SCRIPT, *own, *rewards]
+
+
+def _has_lost(launch: Launch, name: str) -> bool:
+    """Whether TRL has dropped the old name of an argument that it renamed."""
+    if name in trl_configs.SFT.removed:
+        return not trl_configs.SFT.has(name, launch.versions["trl"])
+    return launch.has("trl_dtype_only")
 
 
 @rule("error")
@@ -35,18 +60,19 @@ def removed_trainer_argument(launch: Launch) -> Faults:
     release = f"transformers {launch.versions['transformers']}"
     renamed = launch.has("activation_checkpointing_argument")
     is_trl = launch.trainer == "trl"
-    for setting in _library_arguments(launch):
+    for setting in library_arguments(launch):
         name = setting.key
         removal = keys.REMOVED.get(name)
         if removal and launch.has(removal.feature):
             # TRL's scripts pass over unknown keys in a file, and nothing is lost with one that has no successor.
             is_in_a_file = setting.line is not None
-            is_harmless = is_trl and is_in_a_file and removal.fix == keys.DELETE
+            is_harmless = is_trl and is_in_a_file and removal.fix == trl_configs.DELETE
             message = f"{release} has no {name}, so it is refused or ignored."
             yield Fault(setting, message, removal.fix, "warning" if is_harmless else None)
-        elif name in keys.RENAMED_BY_TRL and launch.has("trl_max_length_only") and not launch.is_fms_job:
+        elif name in keys.RENAMED_BY_TRL and _has_lost(launch, name) and not launch.is_fms_job:
             outcome = f"TRL has no {name}, so it is refused or ignored"
-            fix = f"Rename it to {keys.RENAMED_BY_TRL[name]}."
+            successor = keys.RENAMED_BY_TRL[name]
+            fix = f"Rename it to {successor}." if successor in _accepted(launch) else trl_configs.DELETE
             if is_trl:
                 yield Fault(setting, f"{outcome}.", fix)
             else:
@@ -62,11 +88,11 @@ def removed_trainer_argument(launch: Launch) -> Faults:
 @rule("warning")
 def misspelt_argument(launch: Launch) -> Faults:
     """An argument that is nearly one of the Trainer's or TRL's. Others are taken to be the script's own."""
-    for setting in islice(_library_arguments(launch), _MOST_SEARCHED):
+    for setting in islice(library_arguments(launch), _MOST_SEARCHED):
         name = setting.key.removeprefix("no_") if setting.value is True else setting.key
         if name in _NO_MISSPELLING or setting.key in _NO_MISSPELLING:
             continue
-        if match := nearest(name, _KNOWN, _LIKE_A_MISSPELLING):
+        if match := nearest(name, _accepted(launch), _LIKE_A_MISSPELLING):
             message = f"No library has {shown(setting.key)}, so it is refused or ignored unless the script declares it."
             yield Fault(setting, message, f"Rename it to {match}.")
 
@@ -74,7 +100,7 @@ def misspelt_argument(launch: Launch) -> Faults:
 @rule("error")
 def invalid_argument(launch: Launch) -> Faults:
     """A value that the Trainer refuses, such as an unknown optimizer or an unquoted `save_strategy: no`."""
-    for setting in _library_arguments(launch):
+    for setting in library_arguments(launch):
         name = setting.key
         if name in keys.CHOICES and setting.value not in keys.CHOICES[name]:
             # adamw_hf was removed in the same release as evaluation_strategy.
@@ -154,12 +180,3 @@ def eval_batch_larger(launch: Launch) -> Faults:
     fix = f"Set per_device_eval_batch_size to {train_batch:g}."
     fits_anyway = launch.plan and launch.plan.fits
     yield Fault(setting, message, fix, "note" if fits_anyway else None)
-
-
-@rule("note", repaired_by_run=True)
-def trl_truncates(launch: Launch) -> Faults:
-    """TRL cuts samples at 1024 tokens unless `max_length` is set."""
-    sets_max_length = any("max_length" in layer.data for layer in launch.argument_layers)
-    if launch.trainer == "trl" and launch.knows_arguments and not sets_max_length:
-        message = "TRL cuts every sample at 1024 tokens by default."
-        yield Fault(launch.argument("max_length"), message, "Set max_length.")

@@ -191,6 +191,22 @@ def _mismatch(launch: Launch, config: Config, setting: Setting, expected: _Expec
     return Fault(setting, message, f"{fix}, or make the two agree.")
 
 
+@rule("warning", repaired_by_run=True)
+def deepspeed_overrules_loop(launch: Launch) -> Faults:
+    """A fixed accumulation or clipping silently replaces a hand-written loop's own."""
+    config = launch.deepspeed
+    if config is None or launch.trainer != "custom":
+        return
+    for key in ("gradient_accumulation_steps", "gradient_clipping"):
+        fixed, own = config.at(key), launch.argument(_SAME_AS_ARGUMENT[key])
+        if fixed.number is not None and own.number not in (None, fixed.number):
+            message = (
+                f"Under DeepSpeed, {key} is {fixed.number:g} as it is set here, and the loop's own "
+                f"{own.key} of {own.number:g} has no effect on the steps."
+            )
+            yield Fault(fixed, message, f"Set it to {own.number:g}.")
+
+
 @rule("error")
 def deepspeed_batch_arithmetic(launch: Launch) -> Faults:
     """`train_batch_size` is not the micro-batch × accumulation × the GPUs."""

@@ -10,13 +10,24 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.choices import CALIBRATED_QUANTS
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.configs.settings import Setting
+from ckptlaunch.libraries.task_arguments import COLOCATE_ARGUMENTS, GENERATION_ARGUMENTS
 from ckptlaunch.libraries.trainer_table import ARGUMENTS, SHORT_DTYPES, TORCH_DTYPES
 from ckptlaunch.planning.resolution import resolve
 from ckptlaunch.planning.rules import cautions, obstacles
 from ckptlaunch.planning.rules.job_rule import Case, JobRule, Severity
 
 # No rule reads these, and a fault in them must not hide the other faults.
-_LEFT_OUT = ("gpus", "nodes", "global_batch", "micro_batch", "grad_accum", "accelerate", "deepspeed")
+_LEFT_OUT = (
+    "gpus",
+    "nodes",
+    "global_batch",
+    "micro_batch",
+    "grad_accum",
+    "generation_batch",
+    "steps_per_generation",
+    "accelerate",
+    "deepspeed",
+)
 _STORAGE_ARGUMENTS = ("bnb_4bit_quant_storage", "bnb_4bit_quant_storage_dtype")
 
 
@@ -60,7 +71,11 @@ def _setting_of(key: str, launch: Launch) -> Setting:
         return launch.nested("accelerator_config").at("gradient_accumulation_kwargs", key)
     if key == "attention":
         return launch.argument(ARGUMENTS[key].name, "use_flash_attn")
-    return launch.argument(*ARGUMENTS[key].names)
+    if key == "seq_len" and launch.task.usual_generations:
+        key = "completion_len"
+    if key in ARGUMENTS:
+        return launch.argument(*ARGUMENTS[key].names)
+    return launch.argument((GENERATION_ARGUMENTS | COLOCATE_ARGUMENTS).get(key, key))
 
 
 # A job cannot say everything that files can. These add the faults of a rule that only files have.

@@ -4,6 +4,7 @@ from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, rule
 from ckptlaunch.common.errors import shown
 
+_TIED_MODULES = ("lm_head", "embed_tokens", "wte")
 _SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
@@ -69,3 +70,17 @@ def reentrant_frozen_inputs(launch: Launch) -> Faults:
     if is_old_release and launch.is_reentrant and launch.has_adapters and launch.trainer != "trl":
         message = "The adapters get no gradient, unless the script calls enable_input_require_grads()."
         yield Fault(launch.checkpointing, message, "Set use_reentrant to false in the checkpointing kwargs.")
+
+
+@rule("warning")
+def adapter_on_tied_weights(launch: Launch) -> Faults:
+    """Adapters on the head or the embeddings of a model that ties them. Merging one changes both."""
+    targets = launch.argument_keys.get("lora_targets", ())
+    tied = [name for name in targets if name in _TIED_MODULES]
+    if tied and launch.has_adapters and launch.shape and launch.shape.tied:
+        message = (
+            f"{launch.shape.name} ties its head to its embeddings. Merging the adapter on {tied[0]} changes "
+            "both, so the merged model is not the one that was trained."
+        )
+        fix = f"Leave {' and '.join(tied)} out of the targets, or untie the two before you merge."
+        yield Fault(launch.argument("lora_target_modules"), message, fix)
