@@ -5,6 +5,7 @@ from itertools import islice
 
 from ckptlaunch.check.findings import Finding
 from ckptlaunch.check.launch import Launch
+from ckptlaunch.check.own_words import reworded
 from ckptlaunch.check.rules import RULES
 from ckptlaunch.check.rules.definition import Fault, Rule
 from ckptlaunch.common.secrets import hide
@@ -17,6 +18,9 @@ def faults(launch: Launch, rules: Iterable[Rule] = RULES) -> Iterator[tuple[Rule
         for fault in islice(rule.function(launch), _MOST_A_RULE):
             if rule.weighed_by_plan and launch.as_planned:
                 fault = fault._replace(severity="note")
+            if launch.recipe and not rule.in_own_words:
+                message, fix = reworded(fault.message, launch.recipe), reworded(fault.fix, launch.recipe)
+                fault = fault._replace(message=message, fix=fix)
             yield rule, fault
 
 

@@ -1,6 +1,7 @@
 """Check files, and the arguments given beside them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from os.path import isdir, realpath
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from ckptlaunch.check.apply import faults, finding, in_order
 from ckptlaunch.check.before_run import run_findings
 from ckptlaunch.check.config_files import ConfigFile, Kind, NotAConfigError, read_config_file, real_paths
 from ckptlaunch.check.findings import Finding
-from ckptlaunch.check.grouping import groups, launches
+from ckptlaunch.check.grouping import groups, launches, with_recipe
 from ckptlaunch.check.launch import COMMAND_LINE, Launch
 from ckptlaunch.check.launch_plans import with_plan
 from ckptlaunch.common.errors import InputError
@@ -38,10 +39,8 @@ def check_files(
     """
     if "gpu_type" in asked.values:
         find_gpu(asked.values["gpu_type"], asked.values.get("gpu_memory"))
-    flags = {key: value for key, value in asked.values.items() if asked.origins[key] is Origin.FLAG}
-    job_file = {key: value for key, value in asked.values.items() if key not in flags}
     script, paths = _script_among(paths, has_arguments=bool(arguments)) if not each else (None, paths)
-    base = Launch(flags=flags, job_file=job_file, script=script)
+    base = replace(bare_launch(asked), script=script)
     command_line = Config(COMMAND_LINE, parse_flags(arguments)) if arguments else None
     config_files, unreadable = _read(paths, skip_others=each)
     report = Report(findings=[], launches=[], unreadable=unreadable)
@@ -57,11 +56,25 @@ def check_files(
         for launch in found:
             if any(_reads_the_same(launch, other) for other in report.launches):
                 continue
-            if "model" in flags or not each:  # a hook must not wait for the hub
-                launch = with_plan(launch)
+            if "model" in base.flags or not each:  # a hook must not wait for the hub
+                launch = planned(launch)
             report.launches.append(launch)
-            report.findings.extend(_findings(launch))
+            report.findings.extend(launch_findings(launch))
     return report._replace(findings=in_order(report.findings))
+
+
+def bare_launch(asked: Request) -> Launch:
+    """A launch with the job options, and no files yet."""
+    flags = {key: value for key, value in asked.values.items() if asked.origins[key] is Origin.FLAG}
+    job_file = {key: value for key, value in asked.values.items() if key not in flags}
+    return Launch(flags=flags, job_file=job_file)
+
+
+def planned(launch: Launch) -> Launch:
+    launch = with_plan(launch)
+    if launch.recipe and launch.gpu and launch.gpu.has_bf16 != launch.recipe.card_has_bf16:
+        return with_plan(with_recipe(launch))  # the plan has found this machine's card
+    return launch
 
 
 def _script_among(paths: Sequence[Path], *, has_arguments: bool) -> tuple[Script | None, Sequence[Path]]:
@@ -108,7 +121,7 @@ def _reads_the_same(launch: Launch, other: Launch) -> bool:
     return real_paths(launch.files) == real_paths(other.files)
 
 
-def _findings(launch: Launch) -> Iterator[Finding]:
+def launch_findings(launch: Launch) -> Iterator[Finding]:
     yield from (finding(rule, fault) for rule, fault in faults(launch))
     plan = launch.plan
     is_a_job_alone = [file.kind for file in launch.files] == [Kind.JOB]

@@ -13,9 +13,11 @@ from ckptlaunch.common.documents import Document, KeyPath, parse_document, read_
 from ckptlaunch.common.errors import InputError, nearest
 from ckptlaunch.job.schema import KEYS
 from ckptlaunch.libraries import accelerate_keys, deepspeed_keys, trainer_keys
+from ckptlaunch.libraries.recipes.frameworks import framework_of
 from ckptlaunch.libraries.script_arguments import parse_flags
 
 LAUNCH_ARGUMENTS = "accelerate_launch_args"
+MAIN_JOB_KEYS = ("model", "mode", "gpus", "gpu_type", "strategy", "seq_len")
 _LAUNCH_COMMAND = "\nexec accelerate launch "
 
 # For telling a file's kind from its keys.
@@ -27,7 +29,7 @@ _LIKE_A_MISSPELLING = 0.92  # a similarity, from 0 to 1
 class Kind(Enum):
     ACCELERATE = auto()
     DEEPSPEED = auto()
-    ARGUMENTS = auto()  # with or without an accelerate_launch_args block
+    ARGUMENTS = auto()  # the Trainer's, or a framework's recipe; it may have an accelerate_launch_args block
     TRAINER_FSDP = auto()  # the file that the Trainer's fsdp_config names
     JOB = auto()  # a job file, or plan.json
     LAUNCH_SCRIPT = auto()  # our own launch.sh
@@ -89,6 +91,8 @@ def _kind(document: Document) -> Kind | None:
         return Kind.DEEPSPEED
     if {"format", "job"} <= keys or _is_job(data):
         return Kind.JOB
+    if framework_of(keys):
+        return Kind.ARGUMENTS
     if keys & {"model_type", "architectures", "peft_type", "log_history", "format"}:
         return None  # what a model's folder or a run leaves behind
     return _kind_by_vocabulary(data)
@@ -112,7 +116,7 @@ def _kind_by_vocabulary(data: Mapping[str, Any]) -> Kind | None:
         Kind.TRAINER_FSDP: trainer_fsdp - {"version"},
     }
     known = {kind: _count_known(list(data), names) for kind, names in vocabularies.items()}
-    kind = max(known, key=known.__getitem__)
+    kind = max(known, key=lambda kind: (known[kind], len(data.keys() & vocabularies[kind])))
     knows_half = 2 * known[kind] >= len(data)
     knows_enough_arguments = kind is Kind.ARGUMENTS and known[kind] >= _ENOUGH_ARGUMENTS
     return kind if knows_half or knows_enough_arguments else None
@@ -128,7 +132,7 @@ def _count_known(keys: list[str], names: set[str]) -> int:
 def _is_job(data: Mapping[str, Any]) -> bool:
     """Whether one of a job's main keys is there, and two thirds of all the keys are a job's."""
     spellings = {spelling for name, key in KEYS.items() for spelling in (name, *key.aliases)}
-    has_a_main_key = bool(data.keys() & {"model", "mode", "gpus", "gpu_type", "strategy", "seq_len"})
+    has_a_main_key = not data.keys().isdisjoint(MAIN_JOB_KEYS)
     job_keys = data.keys() & spellings
     return has_a_main_key and 3 * len(job_keys) >= 2 * len(data)
 

@@ -14,6 +14,7 @@ from ckptlaunch.common.mappings import json_mapping
 from ckptlaunch.job.job_files import read_job_file
 from ckptlaunch.libraries.accelerate_keys import INLINE_DEEPSPEED
 from ckptlaunch.libraries.configs.settings import Config, Setting
+from ckptlaunch.libraries.recipes.frameworks import read_recipe, stock_deepspeed
 from ckptlaunch.render.checksums import is_as_written, listed
 from ckptlaunch.spec.job_keys import without_derived
 
@@ -57,7 +58,7 @@ def launches(group: Sequence[ConfigFile], command_line: Config | None, base: Lau
     launch = _with_rendered_folder(replace(base, files=tuple(group)), files)
     if Kind.JOB in files:
         launch = replace(launch, job_file={**launch.job_file, **_job(files[Kind.JOB])})
-    launch = _with_arguments(launch, files, command_line)
+    launch = with_recipe(_with_arguments(launch, files, command_line))
     launch = _with_trainer_fsdp(launch, files.get(Kind.TRAINER_FSDP))
     launch = _with_accelerate(launch, files.get(Kind.ACCELERATE))
     launch = _with_deepspeed(launch, files.get(Kind.DEEPSPEED))
@@ -119,6 +120,18 @@ def _with_arguments(launch: Launch, files: Mapping[Kind, ConfigFile], command_li
     return replace(launch, argument_layers=tuple(layers), launcher_flags=flags)
 
 
+def with_recipe(launch: Launch) -> Launch:
+    """If the arguments are another framework's, puts in their place those that it would give its trainer."""
+    own_layers = launch.recipe.layers if launch.recipe else launch.argument_layers
+    if launch.is_fms_job or launch.told("trainer") == "custom":
+        return launch
+    recipe = read_recipe(own_layers, card_has_bf16=launch.gpu is None or launch.gpu.has_bf16)
+    if recipe is None:
+        return launch
+    added_since = launch.argument_layers[1:] if launch.recipe else ()
+    return replace(launch, recipe=recipe, argument_layers=(recipe.arguments, *added_since))
+
+
 def _with_trainer_fsdp(launch: Launch, given: ConfigFile | None) -> Launch:
     """Adds the Trainer's FSDP file, as if its content stood in the fsdp_config argument."""
     fsdp: Config | None
@@ -163,6 +176,8 @@ def _with_deepspeed(launch: Launch, given: ConfigFile | None) -> Launch:
         if given and (not found or realpath(given.path) in map(realpath, found)):
             return replace(launch, deepspeed_file=offered)
         launch, config = _follow(launch, pointer, Kind.DEEPSPEED)
+        if config is None and launch.recipe:
+            config = stock_deepspeed(launch.recipe.framework, pointer)
         return replace(launch, deepspeed_file=config, unused_deepspeed=offered)
     has_inline_keys = any(launch.option(key).given for key in INLINE_DEEPSPEED)
     if (launch.distributed_type == "DEEPSPEED" and has_inline_keys) or launch.fsdp:

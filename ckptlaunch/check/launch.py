@@ -24,6 +24,8 @@ from ckptlaunch.libraries.configs.launcher import Launcher
 from ckptlaunch.libraries.configs.reader import Configs
 from ckptlaunch.libraries.configs.settings import Config, Setting
 from ckptlaunch.libraries.fms_arguments import in_trl_names
+from ckptlaunch.libraries.recipes.frameworks import libraries_of
+from ckptlaunch.libraries.recipes.recipe_reading import Reading
 from ckptlaunch.libraries.script import Script
 from ckptlaunch.libraries.task_arguments import task_keys
 from ckptlaunch.libraries.trainer_table import (
@@ -60,9 +62,12 @@ class Launch:
     as_planned: bool = False  # the files are as ckptlaunch wrote them
     script: Script | None = None
     own_arguments: frozenset[str] = frozenset()  # those that the script declares itself
+    recipe: Reading | None = None  # another framework's, from which the arguments were worked out
+    sharding_is_open: bool = False  # no launcher's config is given, and ckptlaunch is to choose one
 
     flags: Mapping[str, Any] = field(default_factory=dict)  # job keys that overrule the files
     job_file: Mapping[str, Any] = field(default_factory=dict)  # job keys that the files overrule
+    assumed: Mapping[str, Any] = field(default_factory=dict)  # hardware that nothing states
 
     shape: ModelShape | None = None
     plan: Plan | None = None  # of the files as they stand
@@ -84,14 +89,19 @@ class Launch:
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        return in_use(self.told("versions") or {})
+        return in_use(self.named_versions)
+
+    @cached_property
+    def named_versions(self) -> dict[str, str]:
+        of_its_framework = libraries_of(self.recipe.framework) if self.recipe else {}
+        return {**of_its_framework, **(self.told("versions") or {})}
 
     def has(self, feature: str) -> bool:
         return has(feature, self.versions)
 
     def knows_release(self, library: str) -> bool:
         """Whether a library's release is known. Beside named ones, the installed one says nothing."""
-        named = self.told("versions")
+        named = self.named_versions
         return not named or library in named
 
     @cached_property
@@ -100,6 +110,17 @@ class Launch:
         if self.plan and self.plan.origins["gpu_type"] is not Origin.DEFAULT:
             return self.plan.spec.machine.gpu
         return find_gpu(self.told("gpu_type"), self.told("gpu_memory")) if self.told("gpu_type") else None
+
+    @property
+    def is_recipe(self) -> bool:
+        """Whether a file of the user's own says what to train, and leaves the hardware to its reader."""
+        kinds = {file.kind for file in self.files}
+        is_rendered = Kind.LAUNCH_SCRIPT in kinds
+        return self.recipe is not None or (Kind.ARGUMENTS in kinds and not (is_rendered or self.is_fms_job))
+
+    @property
+    def assumes_the_card(self) -> bool:
+        return self.is_recipe and self.gpu is None and not self.told("gpu_memory")
 
     def sets_variable(self, name: str) -> bool:
         in_files = any(name in section(layer.data, "env") for layer in self.argument_layers)
@@ -123,7 +144,8 @@ class Launch:
         """The ranks of the launch."""
         if self.distributed_type == "NO":
             return 1
-        return self.flags.get("gpus") or self.option("num_processes").positive or self.job_file.get("gpus")
+        in_files = self.option("num_processes").positive or (self.recipe.gpus if self.recipe else None)
+        return self.flags.get("gpus") or in_files or self.job_file.get("gpus")
 
     # The script
 
@@ -159,6 +181,8 @@ class Launch:
 
     @cached_property
     def trainer(self) -> str:
+        if self.recipe:
+            return self.recipe.trainer
         if told := self.told("trainer"):
             return str(told)
         if self.is_fms_job:
@@ -180,12 +204,18 @@ class Launch:
     def trl_config(self) -> TrlConfig | None:
         """The class of TRL's that takes the arguments, if one that we know does."""
         is_another_trainer = self.arguments.keys() & set(trl_configs.OF_OTHER_PAIRED_TRAINERS)
-        return self._config_by_arguments if self.trainer == "trl" and not is_another_trainer else None
+        return (
+            self._config_by_arguments
+            if self.trainer == "trl" and not (is_another_trainer or self.recipe)
+            else None
+        )
 
     @property
     def _stated_task(self) -> Task | None:
         if told := self.told("task"):
             return task_named(told)
+        if self.recipe:
+            return self.recipe.task
         return self.script.task if self.script else None
 
     @cached_property
@@ -214,7 +244,8 @@ class Launch:
 
     @cached_property
     def evaluates(self) -> bool:
-        return evaluates({**self.argument_values, "do_eval": self.argument("do_eval").switch})
+        schedule = self.argument("eval_strategy", "evaluation_strategy").value or "no"
+        return evaluates({"eval_strategy": schedule, "do_eval": self.argument("do_eval").switch})
 
     @property
     def never_saves(self) -> bool:
@@ -236,6 +267,8 @@ class Launch:
         keys |= task_keys(values, self.task, self.versions)
         if self.task is not SUPERVISED:
             keys["task"] = self.task.name
+        if self.recipe:
+            keys |= self.recipe.job_keys
         if self.evaluates:
             keys.setdefault("eval_batch", DEFAULT_EVAL_BATCH)
         return keys

@@ -32,6 +32,7 @@ def launch_request(launch: Launch, shape: ModelShape | None) -> Request:
     """Stacks, from the strongest: flags, the files, the job file or plan, and the libraries' defaults."""
     in_files = launch.argument_keys | _hardware(launch) | _batch(launch) | _checkpointing(launch, shape)
     in_files |= _placement(launch, in_files) | _stepping(launch)
+    in_files |= _of_a_framework(launch, shape, in_files)
     if launch.configs.compile.value:
         in_files["compile"] = True
     in_files["trust_remote_code"] = False  # a file under inspection cannot vouch for a model's code
@@ -56,11 +57,37 @@ def launch_request(launch: Launch, shape: ModelShape | None) -> Request:
     )
     return Request(
         layers=layers,
+        last_words=(Layer(Origin.DEFAULT, {**_fewest_gpus_for_groups(launch), **launch.assumed}),),
         shape=shape,
         for_cluster="slurm" in flags,
         found_unknown=tuple(_not_understood(launch)),
         ruled_out={} if _is_a_job_alone(launch) else dict.fromkeys(SWITCHED_OFF, AS_THE_FILES_STAND),
     )
+
+
+def _of_a_framework(launch: Launch, shape: ModelShape | None, in_files: dict[str, Any]) -> dict[str, Any]:
+    """What follows from a framework's recipe together with its model and its sharding."""
+    recipe = launch.recipe
+    if recipe is None:
+        return {}
+    keys: dict[str, Any] = {"versions": launch.named_versions, "trainer": recipe.trainer}
+    is_stored_wide = shape is not None and shape.stored_dtype == "fp32"
+    if "dtype" not in in_files and (is_stored_wide or (recipe.upcasts_weights and launch.stage != 3)):
+        keys["dtype"] = "fp32"
+    elif "dtype" not in in_files:
+        keys["dtype"] = "fp16" if launch.script_precision == "fp16" else "bf16"
+    return keys
+
+
+def _fewest_gpus_for_groups(launch: Launch) -> dict[str, Any]:
+    """Where nothing says how many GPUs there are, the fewest on which the batch holds whole groups."""
+    keys = launch.argument_keys
+    if launch.gpus or not launch.task.usual_generations or "generation_batch" in keys:
+        return {}
+    keys = {**launch.defaults, "num_generations": launch.task.usual_generations, **keys}
+    per_rank = keys.get("micro_batch", 1) * keys.get("steps_per_generation", keys.get("grad_accum", 1))
+    gpus = keys["num_generations"] // math.gcd(per_rank, keys["num_generations"])
+    return {"gpus": gpus} if gpus > 1 else {}
 
 
 def _is_a_job_alone(launch: Launch) -> bool:
@@ -69,12 +96,20 @@ def _is_a_job_alone(launch: Launch) -> bool:
 
 
 def _not_understood(launch: Launch) -> Iterator[str]:
-    yield from unknown_arguments(launch.argument_values)
+    recipe = launch.recipe
+    arguments = dict(launch.argument_values)
+    arguments.pop("evaluation_strategy", None)  # it is counted under its new name
+    for name in unknown_arguments(arguments):
+        yield recipe.own_names.get(name, name) if recipe else name
+    if recipe:
+        yield from recipe.not_understood
+        if recipe.image_key and launch.told("images") is None:
+            yield recipe.image_key
     if launch.trl_config is trl_configs.GKD and not launch.told("task") and "lmbda" not in launch.arguments:
         yield "lmbda"  # by default it generates half of its batches
     for setting in unknown_settings(launch.configs):
         # Nearly every file names the model's own block there, and a rule reports a class that it lacks.
-        if setting.key.removeprefix("fsdp_") != "transformer_layer_cls_to_wrap":
+        if setting.key != "fsdp_transformer_layer_cls_to_wrap":
             yield setting.name
     yield from (found.at.name for found in uncovered(launch.configs) if not found.at.given)
 
@@ -85,11 +120,11 @@ def _library_defaults(launch: Launch, shape: ModelShape | None) -> dict[str, Any
     defaults: dict[str, Any] = {"trainer": launch.trainer, "offload_overlap": False}
     if launch.knows_arguments:
         defaults |= {**launch.defaults, "eval_batch": 0}
-        if launch.trainer == "trl":
+        if launch.trainer == "trl" and not launch.recipe:
             defaults |= model_config_defaults(launch.argument_values) | _generation_defaults(launch)
     # With no sign of adapters everything is trained, which is also the side that needs more memory.
     defaults["mode"] = "full"
-    if shape and shape.quantization:
+    if shape and shape.quantization and shape.quantization.stays_packed:
         del defaults["mode"]
     return defaults
 
@@ -195,8 +230,8 @@ def _strategy(launch: Launch, gpus: int | None) -> Strategy | None:
         if strategy.uses_ddp and gpus == 1 and launch.distributed_type != "MULTI_GPU":
             return unsharded_strategy(one_process=True)
         return strategy
-    if launch.knows_arguments and "strategy" not in launch.job_file:
-        return unsharded_strategy(one_process=not launch.is_ddp)
+    if launch.knows_arguments and "strategy" not in launch.job_file and not launch.sharding_is_open:
+        return unsharded_strategy(one_process=not (launch.is_ddp or _fewest_gpus_for_groups(launch)))
     return None
 
 
@@ -220,6 +255,6 @@ def _stepping(launch: Launch) -> dict[str, Any]:
     if launch.configs.optimizer or (launch.deepspeed and uses_cpu_adam(launch.deepspeed)):
         keys["optimizer"] = DEEPSPEEDS_ADAM
     syncs = launch.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch").switch
-    if syncs or launch.knows_arguments:
+    if syncs or (launch.knows_arguments and not launch.sharding_is_open):
         keys["sync_each_batch"] = bool(syncs)
     return keys

@@ -13,12 +13,22 @@ from ckptlaunch.check.config_files import ConfigFile, real_paths, saving_faults
 from ckptlaunch.check.findings import SEVERITIES, Finding
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.launch_plans import assumed_flags, better_plan
+from ckptlaunch.check.recipe_advice import recipe_advice
 from ckptlaunch.cli.job_request import read_request
 from ckptlaunch.cli.options import JobCommand
-from ckptlaunch.cli.report import need_text, show_verdict
+from ckptlaunch.cli.recipe_files import recipe_in_place_of_a_job
+from ckptlaunch.cli.recipe_report import (
+    recipe_as_json,
+    recipe_summary,
+    refuse_files_for_a_framework,
+    show_advice,
+    show_suggestions,
+)
+from ckptlaunch.cli.report import need_text, not_understood_text, show_verdict
 from ckptlaunch.cli.screen import NO_BREAK, Screen
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.secrets.hiding_streams import print_json
+from ckptlaunch.common.units import gib
 from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.launch.folder import write_folder
 from ckptlaunch.planning.plan import Plan
@@ -73,8 +83,11 @@ def check(
 
     \b
       ckptlaunch check accelerate.yaml ds_z3.json
+      ckptlaunch check recipe.yaml --gpus 8 --gpu-type h100-80gb
       ckptlaunch check fsdp.yaml --model 8b --gpu-type l40s -- --bf16 --use_peft
     """
+    if recipe := recipe_in_place_of_a_job(options):
+        files, options = (*files, recipe), options | {"job": None}
     if not files and not arguments:
         raise InputError("Nothing to check. Name a config file, as in `ckptlaunch check accelerate.yaml`.")
     report = check_files(files, arguments, read_request(options), each)
@@ -83,7 +96,7 @@ def check(
     estimated = [_Estimated(launch, launch.plan) for launch in report.launches if launch.plan]
     # Among many launches each gets its verdict, and only a single one is planned afresh.
     is_one_launch = len(estimated) == 1 or len(files) <= 2
-    better = better_plan(estimated[0].launch, estimated[0].plan) if estimated and is_one_launch else None
+    better = _better(*estimated[0]) if estimated and is_one_launch else None
     if out is not None:
         _write(report, better, out, overwrite)
     _remark_on_files(report)
@@ -93,11 +106,20 @@ def check(
             "findings": [finding._asdict() for finding in report.findings],
             "plan": estimated[0].plan.to_dict() if estimated else None,
             "better_plan": better and better.to_dict(),
+            "recipe": next((recipe_as_json(launch) for launch in report.launches if launch.is_recipe), None),
         }
         print_json(answer)
     else:
         _show(Screen(), report, estimated, better, out)
     raise SystemExit(_exit_code(report))
+
+
+def _better(launch: Launch, plan: Plan) -> Plan | None:
+    """Another framework's recipe can only change in the ways that it has keys for."""
+    if launch.recipe is None:
+        return better_plan(launch, plan)
+    advice = recipe_advice(launch)
+    return advice.plan if advice else None
 
 
 def _exit_code(report: Report) -> int:
@@ -123,6 +145,8 @@ def show_findings(screen: Screen, findings: Sequence[Finding]) -> None:
 
 
 def _write(report: Report, better: Plan | None, out: Path, overwrite: bool) -> None:
+    for launch in report.launches:
+        refuse_files_for_a_framework(launch)
     if better is None:
         failures = (launch.why_no_plan for launch in report.launches if launch.why_no_plan)
         why = next(failures, "Give --model, and the files of one launch.")
@@ -157,9 +181,14 @@ def _show(
         screen.line()
     for launch, plan in estimated:
         _show_estimate(screen, launch, plan, named=len(estimated) > 1)
-        if better and plan is estimated[0].plan:
-            _show_better(screen, plan, better)
+        if launch.is_recipe and not launch.assumes_the_card and plan is estimated[0].plan:
+            show_advice(screen, launch)
+        if better and plan is estimated[0].plan and not (launch.recipe or launch.assumes_the_card):
+            _show_better(screen, launch, plan, better)
         screen.line()
+    for launch in report.launches:
+        if launch.is_recipe and launch.why_no_plan:
+            screen.line(recipe_summary(launch), hang=2)
     if out is not None:
         _show_written(screen, estimated[0].launch, out)
     _show_totals(screen, report)
@@ -201,22 +230,33 @@ def _show_estimate(screen: Screen, launch: Launch, plan: Plan, named: bool) -> N
     if named:
         screen.line((launch.files[0].document.name, "bold"))
     memory = plan.estimated().memory
-    show_verdict(screen, plan, f"{need_text(memory)} with {job.gpus} × {job.gpu_type}")
-    screen.line(
-        f"{job.model} · {job.mode} · {job.seq_len:,} tokens · global batch {job.global_batch}", indent=2
-    )
+    if launch.assumes_the_card and not plan.fits:
+        where = "one GPU" if job.gpus == 1 else f"each of {job.gpus} GPUs"
+        screen.line(("Needs", "bold"), f" {gib(memory.required_bytes)} on {where}. No card was named.")
+        if plan.not_understood:
+            screen.line(f"That is a rough figure, as {not_understood_text(plan)}.", hang=2)
+    else:
+        show_verdict(screen, plan, f"{need_text(memory)} with {job.gpus} × {job.gpu_type}")
+    if launch.is_recipe:
+        screen.line(recipe_summary(launch), indent=2, hang=4)
+    else:
+        what = f"{job.model} · {job.mode} · {job.seq_len:,} tokens · global batch {job.global_batch}"
+        screen.line(what, indent=2)
     screen.line(_setup(plan), indent=2)
     if assumed := assumed_flags(plan):
         flags = " ".join(flag.replace(" ", NO_BREAK) for flag in assumed)
         screen.line("Not stated, so taken as: ", flags, indent=2, hang=4)
 
 
-def _show_better(screen: Screen, pinned: Plan, better: Plan) -> None:
+def _show_better(screen: Screen, launch: Launch, pinned: Plan, better: Plan) -> None:
     gain = pinned.estimated().speed.step_seconds / better.estimated().speed.step_seconds
     memory = better.estimated().memory
     need = need_text(memory)
     if not better.fits:
         screen.line(("No other setup fits", "bold"), f": the nearest needs {need}.", hang=2)
+        if launch.is_recipe:
+            show_suggestions(screen, launch, better)
+            return
         for suggestion in better.suggestions[:_SUGGESTIONS_SHOWN]:
             flags = " ".join(change_flags(suggestion.change))
             screen.line(f"{flags} would: {suggestion.why}", indent=2, hang=4)

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from ckptlaunch.cli.recipe_files import refuse_recipe_as_job
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.job_files import DEFAULT_JOB_FILE, StoredJob, read_job_file, read_plan, read_preset
 from ckptlaunch.job.origin import Origin
@@ -57,6 +58,7 @@ def _remark_on_split_variables(given: Sequence[str]) -> None:
 def _stored_job(options: Mapping[str, Any]) -> StoredJob:
     if options["plan"]:
         return read_plan(options["plan"])
+    refuse_recipe_as_job(options)
     if options["job"] or DEFAULT_JOB_FILE.exists():
         return read_job_file(options["job"] or DEFAULT_JOB_FILE)
     return StoredJob({}, {})

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ckptlaunch.cli.job_request import plan_for, read_request
+from ckptlaunch.cli.recipe_files import recipe_to_plan
 from ckptlaunch.cli.slurm_options import SlurmCommand, for_slurm, slurm_words, wants_slurm
 from ckptlaunch.common.secrets.hiding_streams import print_json
 from ckptlaunch.job.origin import Origin
@@ -28,7 +29,12 @@ def plan(out: Path | None, overwrite: bool, as_json: bool, script: tuple[str, ..
       ckptlaunch plan --model 70b --gpus 8 --mode qlora
       ckptlaunch plan --model Qwen/Qwen3-8B --gpu-type rtx-4090 --out configs
       ckptlaunch plan train.py --model_name_or_path Qwen/Qwen3-8B --use_peft
+      ckptlaunch plan --job recipe.yaml --gpus 8 --gpu-type h100-80gb
     """
+    if recipe := recipe_to_plan(options, script):
+        from ckptlaunch.cli.recipe_plan import plan_recipe
+
+        raise SystemExit(plan_recipe(recipe, options, out, overwrite=overwrite, as_json=as_json))
     request = read_request(options, script)
     to_slurm = wants_slurm(options)
     result = plan_for(for_slurm(request, options) if to_slurm else request)

@@ -8,6 +8,7 @@ import yaml
 
 from ckptlaunch.cli.job_request import progress, read_request
 from ckptlaunch.cli.options import JobCommand
+from ckptlaunch.cli.recipe_files import refuse_other_trainers
 from ckptlaunch.cli.report import show_plan
 from ckptlaunch.cli.screen import Screen
 from ckptlaunch.cli.trace_report import show_trace
@@ -57,6 +58,7 @@ def rehearse(
       ckptlaunch rehearse --gpus 64 --gpu-type h100-80gb train.py
       ckptlaunch rehearse --save train.py --my-own-flag 3
     """
+    refuse_other_trainers(options, script)
     if not script:
         raise InputError(
             "No script is named. Add it after the options, as in `ckptlaunch rehearse train.py`."

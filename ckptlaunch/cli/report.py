@@ -48,7 +48,8 @@ _VALUE_WIDTH = 14
 _FLAGS_WIDTH = 28
 
 
-def show_plan(screen: Screen, plan: Plan) -> None:
+def show_plan(screen: Screen, plan: Plan, *, in_flags: bool = True) -> None:
+    """Without `in_flags`, what speaks of flags and of `run` is left out, as a recipe has words of its own."""
     _headline(screen, plan)
     screen.line()
     _choices(screen, plan)
@@ -56,10 +57,12 @@ def show_plan(screen: Screen, plan: Plan) -> None:
         screen.line()
         _memory(screen, plan.memory, plan.spec.training.task)
         _speed(screen, plan)
-    _alternatives(screen, plan)
-    _gains(screen, plan)
-    _suggestions(screen, plan)
-    notes = [*plan.notes, *(f"Only `ckptlaunch run` applies {line}." for line in plan.run_only)]
+    notes = list(plan.notes)
+    if in_flags:
+        _alternatives(screen, plan)
+        _gains(screen, plan)
+        _suggestions(screen, plan)
+        notes += [f"Only `ckptlaunch run` applies {line}." for line in plan.run_only]
     if notes or plan.warnings:
         screen.line()
     for note in notes:

@@ -13,6 +13,7 @@ from ckptlaunch.check import run_findings
 from ckptlaunch.cli.check_command import show_findings
 from ckptlaunch.cli.job_request import plan_for, progress, read_request
 from ckptlaunch.cli.outcome import show_outcome
+from ckptlaunch.cli.recipe_files import refuse_other_trainers
 from ckptlaunch.cli.report import show_plan
 from ckptlaunch.cli.screen import Screen
 from ckptlaunch.cli.slurm_options import SlurmCommand, for_slurm, wants_slurm
@@ -87,6 +88,7 @@ def run(script: tuple[str, ...], **options: Any) -> None:
       ckptlaunch run --preset llama-3.1-8b-qlora-1x24gb -m trl.scripts.sft ...
       ckptlaunch run --slurm --gpu-type h100-80gb --gpus 16 --retries 2 train.py
     """
+    refuse_other_trainers(options, script)
     if not script:
         raise InputError("No script is named. Add it after the options, as in `ckptlaunch run train.py`.")
     request = _request(options)

@@ -83,7 +83,9 @@ _OF_THE_ACCELERATOR = """device_placement split_batches cpu dataloader_config rn
 # Many scripts declare these themselves, and they say only where the data is, how long to train, or what to log.
 _OF_SCRIPTS_OWN = """data data_dir data_path data_file train_file validation_file eval_file text_file dataset
     dataset_config_name dataset_split max_train_samples max_eval_samples preprocessing_num_workers overwrite_cache
-    lr epochs num_epochs steps max_train_steps num_warmup_steps log_interval output save_dir with_tracking"""
+    lr epochs num_epochs steps max_train_steps num_warmup_steps log_interval output save_dir with_tracking
+    dataset_mixture dataset_mixer dataset_splits dataset_prompt_column train_dir eval_dir chat_template system_prompt
+    wandb_entity wandb_project wandb_run_group hub_model_revision"""
 HARMLESS = frozenset(
     name
     for names in (

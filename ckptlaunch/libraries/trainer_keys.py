@@ -43,7 +43,8 @@ OF_OTHER_SCRIPTS = name_list(
     """dataset_config_name max_eval_samples max_train_samples max_new_tokens max_prompt_length lora_rank
     lora_target use_bnb_4bit_quant_type bnb_4bit_quant_storage_dtype use_nested_quant log_interval eval_split
     dataset_split eval_datasets eval_dataset dataset_names dataset_dir chat_template model_path data_path
-    num_epochs max_train_steps num_warmup_steps lr_scheduler use_lora use_qlora target_modules modules_to_save"""
+    num_epochs max_train_steps num_warmup_steps lr_scheduler use_lora use_qlora target_modules modules_to_save
+    hub_model_revision"""
 )
 
 

@@ -121,6 +121,8 @@ SFT = "--trainer trl --"
 GRPO = "num_generations: 8\nper_device_train_batch_size: 1\ngradient_accumulation_steps: 4\nbf16: true\n"
 ACCUMULATES = "-- --deepspeed ds.json --gradient_accumulation_steps 2"
 RESUMES = "-- --resume_from_checkpoint out/checkpoint-5"
+FACTORY = "stage: sft\nfinetuning_type: full\nbf16: true\n"
+AXOLOTL = "base_model: smollm2-135m\nsequence_len: 512\n"
 MISMATCH = "mismatch TrainingArguments"
 
 # fmt: off
@@ -427,6 +429,16 @@ CASES = [
          "0.3", "1"),
     Case("adapter-on-tied-weights", "warning",
          ("--model llama-3.2-1b -- --use_peft --lora_target_modules q_proj lm_head",), "3.2-1b", "3.1-8b"),
+    Case("framework-refuses", "error", (FACTORY + "quantization_bit: 4\n", ""), ": full", ": lora"),
+    Case("framework-refuses", "error", (FACTORY + "pure_bf16: true\ndeepspeed: ds_z3_config.json\n", ""), "z3", "z2"),
+    Case("framework-refuses", "error", (AXOLOTL + "adapter: qlora\n", ""), "qlora", "lora"),
+    Case("framework-refuses", "error", (AXOLOTL + "sample_packing: true\nrl: dpo\n", ""), "true", "false"),
+    Case("framework-refuses", "warning", (AXOLOTL + "fsdp: [full_shard]\nfsdp_config: {fsdp_version: 2}\n", ""),
+         "fsdp: [full_shard]\n", ""),
+    Case("misspelt-recipe-key", "warning", (FACTORY + "cutof_len: 512\n", ""), "cutof_", "cutoff_"),
+    Case("misspelt-recipe-key", "warning", (AXOLOTL + "per_device_train_batch_size: 4\n", ""),
+         "per_device_train", "micro"),
+    Case("least-hardware-needed", "note", (FACTORY, "--model 7b"), "7b", "7b --gpu-type h200"),
 ]
 # fmt: on
 

@@ -67,6 +67,8 @@ def removed_trainer_argument(launch: Launch) -> Faults:
             # TRL's scripts pass over unknown keys in a file, and nothing is lost with one that has no successor.
             is_in_a_file = setting.line is not None
             is_harmless = is_trl and is_in_a_file and removal.fix == trl_configs.DELETE
+            if launch.recipe and "transformers" not in (launch.told("versions") or {}):
+                is_harmless = True  # its framework also runs with releases that have it
             message = f"{release} has no {name}, so it is refused or ignored."
             yield Fault(setting, message, removal.fix, "warning" if is_harmless else None)
         elif name in keys.RENAMED_BY_TRL and _has_lost(launch, name) and not launch.is_fms_job:
@@ -80,7 +82,7 @@ def removed_trainer_argument(launch: Launch) -> Faults:
         elif name.startswith("activation_checkpointing") and name in keys.TRAINER and not renamed:
             old_name = name.replace("activation", "gradient")
             yield Fault(setting, f"{release} has no {name} yet.", f"Use {old_name}.")
-        elif name == "gradient_checkpointing" and renamed:
+        elif name == "gradient_checkpointing" and renamed and not launch.recipe:
             message = "gradient_checkpointing is deprecated, and goes in transformers 6."
             yield Fault(setting, message, "Rename it to activation_checkpointing.", "note")
 
@@ -88,6 +90,8 @@ def removed_trainer_argument(launch: Launch) -> Faults:
 @rule("warning")
 def misspelt_argument(launch: Launch) -> Faults:
     """An argument that is nearly one of the Trainer's or TRL's. Others are taken to be the script's own."""
+    if launch.recipe:
+        return  # its own keys have a rule of their own
     for setting in islice(library_arguments(launch), _MOST_SEARCHED):
         name = setting.key.removeprefix("no_") if setting.value is True else setting.key
         if name in _NO_MISSPELLING or setting.key in _NO_MISSPELLING:

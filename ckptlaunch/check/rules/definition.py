@@ -32,10 +32,15 @@ class Rule(NamedTuple):
     function: Function
     repaired_by_run: bool  # `ckptlaunch run` replaces the setting, or has already said so in its plan
     weighed_by_plan: bool  # a risk that a plan states when it is made, so only a note on unedited files
+    in_own_words: bool = False  # it already names the keys of a framework's recipe
 
 
 def rule(
-    severity: Severity, *, repaired_by_run: bool = False, weighed_by_plan: bool = False
+    severity: Severity,
+    *,
+    repaired_by_run: bool = False,
+    weighed_by_plan: bool = False,
+    in_own_words: bool = False,
 ) -> Callable[[Function], Rule]:
     """Makes a Rule of the function that it decorates. `severity` is that of its worst fault."""
 
@@ -47,6 +52,7 @@ def rule(
             function=function,
             repaired_by_run=repaired_by_run,
             weighed_by_plan=weighed_by_plan,
+            in_own_words=in_own_words,
         )
 
     return make

@@ -48,6 +48,13 @@ def _is_read_as_json(config_file: ConfigFile) -> bool:
 def missing_file(launch: Launch) -> Faults:
     """A file that a config names is not there, so it was not checked."""
     for pointer in launch.missing_files:
+        if launch.recipe and pointer.key == "deepspeed" and launch.deepspeed:
+            message = (
+                f"{shown(pointer.value)} was not found, so it is taken to be the file of that name that comes with "
+                f"{launch.recipe.framework.name}."
+            )
+            yield Fault(pointer, message, "If you have changed that file, give it to check as well.", "note")
+            continue
         yield Fault(
             pointer,
             f"{pointer.key} names {shown(pointer.value)}, which was not found and so not checked. The launch "
@@ -77,8 +84,8 @@ def unused_deepspeed_file(launch: Launch) -> Faults:
 
 @rule("warning")
 def yaml_number_read_as_text(launch: Launch) -> Faults:
-    """YAML reads `2e-5` as text, and only TRL's parser converts it."""
-    if launch.trainer == "trl":
+    """YAML reads `2e-5` as text, and the Trainer's own parser does not convert it."""
+    if launch.trainer == "trl" or launch.recipe:
         return
     for config_file in launch.files:
         document = config_file.document

@@ -12,6 +12,7 @@ from ckptlaunch.libraries.configs.fsdp_settings import Fsdp, fsdp_words
 from ckptlaunch.libraries.configs.settings import Setting
 from ckptlaunch.libraries.trainer_keys import FSDP_CONFIG
 from ckptlaunch.models.sizes import parameters_named
+from ckptlaunch.planning.rules.job_rule import Severity
 
 _SWITCHES = (
     "offload_params",
@@ -187,6 +188,8 @@ def sharded_state_dict_saves_nothing(launch: Launch) -> Faults:
     fsdp = launch.fsdp
     if fsdp is None or fsdp.state_dict.value not in _PARTIAL_STATE_DICTS or launch.trainer == "custom":
         return
+    if launch.recipe:
+        return  # the frameworks save their models themselves
     setting = fsdp.state_dict
     named = setting.value if setting.given else f"{setting.value}, FSDP2's default"
     fix = f"Set {setting.key} to FULL_STATE_DICT."
@@ -200,13 +203,19 @@ def sharded_state_dict_saves_nothing(launch: Launch) -> Faults:
         yield Fault(setting, message, fix, "warning")
 
 
+def _milder_if_patched(launch: Launch) -> Severity | None:
+    """axolotl replaces parts of accelerate's FSDP code, and which parts depends on its release."""
+    return "warning" if launch.recipe else None
+
+
 @rule("error")
 def double_checkpointing(launch: Launch) -> Faults:
     """FSDP's checkpointing and the Trainer's are both on. TRL turns the Trainer's on by default."""
     if launch.fsdp and launch.fsdp.checkpointing.value and launch.checkpointing.value:
         theirs = launch.checkpointing.key if launch.checkpointing.given else "which TRL turns on by default"
         message = f"The Trainer refuses FSDP's checkpointing together with its own ({theirs})."
-        yield Fault(launch.fsdp.checkpointing, message, f"Set {launch.fsdp.checkpointing.name} to false.")
+        fix = f"Set {launch.fsdp.checkpointing.name} to false."
+        yield Fault(launch.fsdp.checkpointing, message, fix, _milder_if_patched(launch))
 
 
 @rule("error")
@@ -222,7 +231,7 @@ def fsdp2_checkpoint_dropout_wrong_gradients(launch: Launch) -> Faults:
     cause = "FSDP2's checkpointing recomputes with new dropout masks, so"
     if dropout and launch.job_value("mode") != "full":
         message = f"{cause} lora_dropout {dropout} silently gives wrong gradients."
-        yield Fault(fsdp.checkpointing, message, fix)
+        yield Fault(fsdp.checkpointing, message, fix, _milder_if_patched(launch))
     elif shape and shape.has_dropout:
         yield Fault(fsdp.checkpointing, f"{cause} this model's dropout silently gives wrong gradients.", fix)
     elif dropout is None and launch.has_adapters:

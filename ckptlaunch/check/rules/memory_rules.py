@@ -1,6 +1,8 @@
 """What the estimate shows, given a model, and what it leaves out."""
 
 from ckptlaunch.check.launch import Launch
+from ckptlaunch.check.own_words import change_text
+from ckptlaunch.check.recipe_advice import least_hardware, recipe_advice, way_to_fit
 from ckptlaunch.check.rules.definition import Fault, Faults, rule
 from ckptlaunch.common.units import gib
 from ckptlaunch.estimate.memory import estimate_memory
@@ -14,14 +16,15 @@ _BETTER = "Add --out DIR for the setup that `ckptlaunch plan` would choose."
 
 def _milder_if_uncovered(launch: Launch) -> Severity | None:
     """What the estimate leaves out may be what makes the job fit."""
-    return "warning" if any(uncovered(launch.configs)) else None
+    has_savings_of_its_own = launch.recipe and launch.recipe.may_save_memory
+    return "warning" if any(uncovered(launch.configs)) or has_savings_of_its_own else None
 
 
 @rule("error", repaired_by_run=True)
 def does_not_fit(launch: Launch) -> Faults:
     """The job needs more memory than the GPU has."""
     plan = launch.plan
-    if plan is None or (memory := plan.memory) is None or memory.fits_gpu:
+    if plan is None or (memory := plan.memory) is None or memory.fits_gpu or launch.assumes_the_card:
         return
     need = (
         f"It needs {gib(memory.required_bytes)} on each GPU, and the {plan.spec.machine.gpu.name} has "
@@ -35,7 +38,24 @@ def does_not_fit(launch: Launch) -> Faults:
     elif max(memory.phases, key=memory.phases.__getitem__) == "evaluation":
         need += " The peak is in evaluation."
         fix = "Lower per_device_eval_batch_size."
+    if launch.is_recipe and (launch.recipe or recipe_advice(launch) or fix == _BETTER):
+        fix = _in_own_words(launch, fix)
     yield Fault(launch.strategy_setting, need, fix, _milder_if_uncovered(launch))
+
+
+def _in_own_words(launch: Launch, usual_fix: str) -> str:
+    way = way_to_fit(launch)
+    if launch.recipe:
+        return way or "Change several things at once: more GPUs, adapters, or shorter samples."
+    return f"{way} {_BETTER}" if way else usual_fix
+
+
+@rule("note", repaired_by_run=True)
+def least_hardware_needed(launch: Launch) -> Faults:
+    """A recipe is checked with no card named, so it is told what it needs and not whether it fits."""
+    if hardware := least_hardware(launch):
+        fix = "Give --gpu-type and --gpus to check it against your machine."
+        yield Fault(launch.strategy_setting, hardware.summary, fix)
 
 
 @rule("error", repaired_by_run=True, weighed_by_plan=True)
@@ -62,7 +82,12 @@ def host_memory_exhausted(launch: Launch) -> Faults:
         yield Fault(setting, message, fix, _milder_if_uncovered(launch))
     elif memory.needs_unusual_host:
         message = f"{need}, which is more than many have."
-        yield Fault(setting, message, "Give --host-memory to check it.", "warning")
+        yield Fault(
+            setting,
+            message,
+            "Give --host-memory to check it.",
+            "note" if launch.assumes_the_card else "warning",
+        )
 
 
 @rule("warning", repaired_by_run=True, weighed_by_plan=True)
@@ -74,8 +99,13 @@ def logits_dominate_memory(launch: Launch) -> Faults:
     if (logits := plan.memory.parts.get("logits", 0)) > _LARGE_SHARE * plan.memory.capacity_bytes:
         message = f"The loss holds {gib(logits)} of logits, which sharding and checkpointing do not reduce."
         fix = "Use a fused loss (`ckptlaunch run`, or use_liger_kernel), or a smaller micro-batch."
+        if launch.recipe:
+            fuse = change_text(launch, {"loss": "fused"})
+            lower = "per_device_train_batch_size" if plan.spec.layout.micro_batch > 1 else "max_length"
+            fix = f"For a fused loss, {fuse}. Or lower {lower}." if fuse else f"Lower {lower}."
+        is_no_fault = plan.fits or launch.assumes_the_card
         yield Fault(
-            launch.argument("per_device_train_batch_size"), message, fix, "note" if plan.fits else None
+            launch.argument("per_device_train_batch_size"), message, fix, "note" if is_no_fault else None
         )
 
 
@@ -93,14 +123,17 @@ def every_rank_loads_full_model(launch: Launch) -> Faults:
 def quantised_load_not_sharded(launch: Launch) -> Faults:
     """A 4-bit model is loaded whole before FSDP2 shards it, and one GPU cannot hold it."""
     plan = launch.plan
-    if plan is None or plan.estimate is None or plan.spec.layout.uses_fsdp1:
+    if plan is None or plan.estimate is None or plan.spec.layout.uses_fsdp1 or launch.assumes_the_card:
         return
     # A plan also loads on the host to keep its headroom, which is no fault of the files.
     to_the_line = with_keys(plan.spec, {"headroom": 0.0})
     if estimate_memory(to_the_line, plan.estimate.shapes).loads_on_host:
         message = "Each GPU loads the whole quantised model before it is sharded, and runs out of memory."
         fix = "Pass device_map='cpu' to from_pretrained, as `ckptlaunch run` does."
-        yield Fault(launch.strategy_setting, message, fix)
+        if launch.recipe:  # axolotl has a loader of its own for this
+            message += f" {launch.recipe.framework.name} may avoid that if one rank loads for all."
+            fix = "Turn cpu_ram_efficient_loading on in the FSDP settings."
+        yield Fault(launch.strategy_setting, message, fix, "warning" if launch.recipe else None)
 
 
 @rule("warning", repaired_by_run=True, weighed_by_plan=True)

@@ -66,7 +66,10 @@ def _setting_of(key: str, launch: Launch) -> Setting:
     if key == "activation_checkpointing":
         return launch.checkpointing
     if key in ("mode", "quant"):
-        return launch.argument("load_in_4bit", "load_in_8bit")
+        switches = [launch.argument(name) for name in ("load_in_4bit", "load_in_8bit")]
+        return next(
+            (each for each in switches if each.switch), launch.argument("load_in_4bit", "load_in_8bit")
+        )
     if key == "sync_each_batch":
         return launch.nested("accelerator_config").at("gradient_accumulation_kwargs", key)
     if key == "attention":

@@ -67,7 +67,8 @@ def reentrant_by_accident(launch: Launch) -> Faults:
 def reentrant_frozen_inputs(launch: Launch) -> Faults:
     """On transformers 4, reentrant checkpointing gives adapters no gradient."""
     is_old_release = not launch.has("checkpointing_reaches_frozen_inputs")
-    if is_old_release and launch.is_reentrant and launch.has_adapters and launch.trainer != "trl":
+    sees_to_it = launch.trainer == "trl" or launch.recipe
+    if is_old_release and launch.is_reentrant and launch.has_adapters and not sees_to_it:
         message = "The adapters get no gradient, unless the script calls enable_input_require_grads()."
         yield Fault(launch.checkpointing, message, "Set use_reentrant to false in the checkpointing kwargs.")
 
