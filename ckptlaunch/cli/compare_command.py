@@ -137,6 +137,10 @@ def _show(plans: list[Plan]) -> None:
         screen.line("A tight setup may run out of memory. `ckptlaunch plan` says what would give it room.")
     for unknown in dict.fromkeys(not_understood_text(plan) for plan in plans if plan.not_understood):
         screen.line(("Unknown: ", "yellow"), f"{unknown}. The figures are for the rest.", hang=9)
+    if data := plans[0].data:
+        from ckptlaunch.cli.data_report import show_data
+
+        show_data(screen, data, with_setup=False)
     show_finish(screen, plans, _cards)
     _savings(screen, plans)
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):

@@ -36,7 +36,7 @@ def _seconds(plan: Plan) -> float:
 
 
 def _cost(plan: Plan) -> float:
-    return plan.spec.machine.cost_of(_seconds(plan)) or 0
+    return plan.cost_of(_seconds(plan)) or 0
 
 
 def show_finish(screen: Screen, plans: Sequence[Plan], cards_text: Callable[[Plan], str]) -> None:

@@ -15,6 +15,7 @@ from ckptlaunch.job.schema import KEYS, parse_value
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
+from ckptlaunch.planning.planner import with_data
 from ckptlaunch.planning.request import Request
 from ckptlaunch.rehearsal.script_planning import plan_discovering
 
@@ -69,4 +70,4 @@ def progress(message: str) -> None:
 
 
 def plan_for(request: Request, without_gpus: str = ASSUMED_GPU, *, will_run: bool = False) -> Plan:
-    return plan_discovering(request, progress, without_gpus, will_run=will_run)
+    return with_data(plan_discovering(request, progress, without_gpus, will_run=will_run), request)

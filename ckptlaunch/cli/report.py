@@ -57,6 +57,10 @@ def show_plan(screen: Screen, plan: Plan, *, in_flags: bool = True) -> None:
         screen.line()
         _memory(screen, plan.memory, plan.spec.training.task)
         _speed(screen, plan)
+    if plan.data:
+        from ckptlaunch.cli.data_report import show_data
+
+        show_data(screen, plan.data)
     notes = list(plan.notes)
     if in_flags:
         _alternatives(screen, plan)
@@ -201,6 +205,8 @@ def _speed(screen: Screen, plan: Plan) -> None:
         f": about {plan.speed.tokens_per_second_per_gpu:,.0f} tokens/s a GPU, "
         f"{duration_text(plan.speed.step_seconds)} a step"
     )
+    if plan.data:
+        speed += " at full length"
     if plan.training_seconds and plan.job.tokens:
         speed += f"; {count_text(plan.job.tokens)} tokens take {duration_text(plan.training_seconds)}"
     if plan.cost:

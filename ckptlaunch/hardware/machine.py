@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from ckptlaunch.hardware.gpus import Gpu
 
-_SECONDS_AN_HOUR = 3600
-
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
@@ -32,7 +30,3 @@ class Machine:
     def on_cpu(self) -> bool:
         """Whether the ranks are CPU processes, which stand in for GPUs to try a job out."""
         return self.gpu.is_cpu
-
-    def cost_of(self, seconds: float) -> float | None:
-        """What all its cards cost for that long, if they have a price."""
-        return self.price and self.price * self.gpus * seconds / _SECONDS_AN_HOUR

@@ -22,6 +22,7 @@ class Origin(StrEnum):
     MACHINE = "this machine"
     DEFAULT = "default"
     PLANNER = "planner"
+    DATASET = "data set"  # counted in its samples
     RETRY = "retry"  # lowered after a GPU ran out of memory
     STAND_IN = "stand-in"  # takes the place of what cannot run in a rehearsal
 
@@ -52,4 +53,4 @@ class Origin(StrEnum):
     @property
     def is_ours(self) -> bool:
         """Whether ckptlaunch worked the value out, so that it may work it out again."""
-        return self in (Origin.MACHINE, Origin.DEFAULT, Origin.PLANNER, Origin.STORED_PLAN)
+        return self in (Origin.MACHINE, Origin.DEFAULT, Origin.PLANNER, Origin.DATASET, Origin.STORED_PLAN)

@@ -316,6 +316,6 @@ def same_value(key: str, one: Any, other: Any) -> bool:
     """Whether two clean values of a key mean the same."""
     if one is None or other is None:
         return one is other
-    if key in ("model", "teacher"):
+    if key in ("model", "teacher", "dataset"):
         return Path(one).resolve() == Path(other).resolve()
     return sorted(one) == sorted(other) if isinstance(one, tuple) else bool(one == other)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptlaunch.common.errors import CannotEstimateError
 from ckptlaunch.common.secrets import hide_within
@@ -26,6 +26,10 @@ from ckptlaunch.planning.suggestions import Suggestion
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import job_of
 
+if TYPE_CHECKING:
+    from ckptlaunch.data.data_summary import DataSummary, Reading
+
+_SECONDS_AN_HOUR = 3600
 _MEMORY_KEYS = (
     "peak_allocated_bytes",
     "peak_phase",
@@ -65,6 +69,7 @@ class Plan:
     alternatives: tuple[Alternative, ...] = ()
     gains: tuple[Gain, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
+    reading: "Reading | None" = None  # of its data set
 
     @cached_property
     def job(self) -> Job:
@@ -123,6 +128,14 @@ class Plan:
     def trainable_parameters(self) -> int | None:
         return trainable_parameters(self.spec, self.shape) if self.shape else None
 
+    @cached_property
+    def data(self) -> "DataSummary | None":
+        if self.reading is None or self.estimate is None:
+            return None
+        from ckptlaunch.data.data_summary import DataSummary
+
+        return DataSummary(self.reading, self.spec, self.estimate.shapes)
+
     @property
     def training_seconds(self) -> float | None:
         tokens = self.spec.training.tokens
@@ -131,11 +144,20 @@ class Plan:
         return self.seconds_for(tokens)
 
     def seconds_for(self, tokens: int) -> float:
+        """In batches of its data if that was read, else in full ones."""
+        if self.data:
+            return tokens / self.data.tokens_per_second
         return tokens / (self.estimated().speed.tokens_per_second_per_gpu * self.spec.machine.gpus)
 
     @property
     def cost(self) -> float | None:
-        return self.training_seconds and self.spec.machine.cost_of(self.training_seconds)
+        return self.training_seconds and self.cost_of(self.training_seconds)
+
+    def cost_of(self, seconds: float) -> float | None:
+        """What its cards cost for that long, with those of a vLLM server. None if they have no price."""
+        machine = self.spec.machine
+        cards = machine.gpus + (self.spec.layout.vllm_gpus or 0)
+        return machine.price and machine.price * cards * seconds / _SECONDS_AN_HOUR
 
     def to_dict(self) -> dict[str, Any]:
         job = job_as_stored(self.spec)
@@ -159,6 +181,7 @@ class Plan:
             },
             "memory": json_values(memory),
             "speed": json_values(speed | {"training_seconds": self.training_seconds, "cost": self.cost}),
+            "data": self.data and self.data.to_dict(),
             "sources": self.sources,
             "reasons": hide_within([*reasons, *self.notes]),
             "warnings": hide_within(self.warnings),

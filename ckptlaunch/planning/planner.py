@@ -50,7 +50,17 @@ _MASTER_WEIGHTS_KEPT = "master_weights: false → true, as no setup without them
 def make_plan(job: Job) -> Plan:
     """Fill in a job's open keys and choose the fastest setup that fits. Raises InputError on bad input."""
     values = deepcopy(job.given())  # the plan shares no mapping with the caller's job
-    return plan_request(Request(layers=(Layer(Origin.PYTHON, values),)))
+    request = Request(layers=(Layer(Origin.PYTHON, values),))
+    return with_data(plan_request(request), request)
+
+
+def with_data(plan: Plan, request: Request) -> Plan:
+    """The plan with the lengths of the job's or the script's data set, if there is one."""
+    if plan.estimate is None or request.stored_is_final or not (request.script or plan.spec.training.dataset):
+        return plan
+    from ckptlaunch.planning.plan_data import with_lengths
+
+    return with_lengths(plan, request)
 
 
 def plan_request(request: Request, *, without_gpus: str = ASSUMED_GPU) -> Plan:

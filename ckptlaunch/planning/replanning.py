@@ -105,7 +105,7 @@ def _searched_again(plan: Plan, asked: Request, also_reopened: Collection[str] =
         reopened |= {key for key in SEARCHED_KEYS if plan.origins[key] in _CHOSEN_AGAIN}
     values = {key: value for key, value in plan.job.given().items() if key not in reopened}
     again = _searched(StoredJob(values, dict(plan.origins)), plan.shape, asked, plan.not_understood)
-    return replace(again, notes=tuple(dict.fromkeys((*plan.notes, *again.notes))))
+    return replace(again, reading=plan.reading, notes=tuple(dict.fromkeys((*plan.notes, *again.notes))))
 
 
 def _searched(

@@ -12,6 +12,13 @@ def _pixels(training: Training, vision: Vision) -> int:
     return training.image_pixels or vision.largest_pixels(training.images, training.seq_len)
 
 
+def image_tokens(training: Training, shape: ModelShape) -> int:
+    """What a sample's images add to its text, at the size that the plan takes them to have."""
+    if shape.vision is None or not training.images:
+        return 0
+    return training.images * shape.vision.tokens(_pixels(training, shape.vision))
+
+
 def fewest_tokens(training: Training, shape: ModelShape) -> int:
     """The shortest sample that holds the job's images. Where their size is open, they shrink to fit."""
     if shape.vision is None:

@@ -46,6 +46,17 @@ _WORKED_OUT_FROM = {
         *_OVERRIDES,
     ),
     "host_memory": ("gpu_type",),
+    "tokens": (
+        "dataset",
+        "epochs",
+        "model",
+        "task",
+        "seq_len",
+        "completion_len",
+        "num_generations",
+        "iterations",
+        "images",
+    ),
     **dict.fromkeys(MEASURED_KEYS, WHICH_CARDS),
 }
 

@@ -40,5 +40,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml d3018fa3
 #   launch.sh da2574c1
-#   plan.json d6891d74
+#   plan.json 245ea5dc
 #   training_args.yaml 60aed481

@@ -27,6 +27,7 @@ SAFE = {
     "launch/agent.py:_run_lone_rank": "the rank shares those pipes too",
     "launch/process.py:_pass_on_signals": "a signal's number, to a pipe",
     "cli/system_errors.py:*": "the null device",
+    "data/child/text_files.py:*": "the user's own rows, in a private folder that is deleted",
     "models/trace_process.py:*": PRIVATE,
     "models/ship_traces.py:main": "the traces of the catalogue, which hold nothing of a user's",
     "weightless/__main__.py:main": PRIVATE,
