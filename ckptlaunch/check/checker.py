@@ -41,7 +41,7 @@ def check_files(
         find_gpu(asked.values["gpu_type"], asked.values.get("gpu_memory"))
     script, paths = _script_among(paths, has_arguments=bool(arguments)) if not each else (None, paths)
     base = replace(bare_launch(asked), script=script)
-    command_line = Config(COMMAND_LINE, parse_flags(arguments)) if arguments else None
+    command_line = Config(COMMAND_LINE, parse_flags(_as_flags(arguments))) if arguments else None
     config_files, unreadable = _read(paths, skip_others=each)
     report = Report(findings=[], launches=[], unreadable=unreadable)
     if paths and not config_files:
@@ -75,6 +75,12 @@ def planned(launch: Launch) -> Launch:
     if launch.recipe and launch.gpu and launch.gpu.has_bf16 != launch.recipe.card_has_bf16:
         return with_plan(with_recipe(launch))  # the plan has found this machine's card
     return launch
+
+
+def _as_flags(arguments: Sequence[str]) -> Sequence[str]:
+    """LLaMA-Factory takes changes to a recipe as `key=value`, with no dashes."""
+    are_pairs = all("=" in word and word.partition("=")[0].isidentifier() for word in arguments)
+    return [f"--{word}" for word in arguments] if are_pairs else arguments
 
 
 def _script_among(paths: Sequence[Path], *, has_arguments: bool) -> tuple[Script | None, Sequence[Path]]:

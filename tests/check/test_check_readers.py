@@ -233,3 +233,11 @@ def test_odd_values_under_real_keys_give_no_traceback(case, edits, with_model):
         Path(name).write_text(json.dumps(data))
     script = words[words.index("--") :] if "--" in words else []
     survives(*files, *["--model", "qwen2.5-0.5b", "--seq-len", "128"] * with_model, *script)
+
+
+def test_a_file_with_only_the_class_to_wrap_is_the_trainers_fsdp_config(here):
+    Path("fsdp.json").write_text('{"transformer_layer_cls_to_wrap": "LlamaDecoderLayer"}')
+    plan = report(
+        "fsdp.json", "--model", "smollm2-135m", "--gpus", 2, "--", "--fsdp", "full_shard auto_wrap"
+    )["plan"]
+    assert plan["not_understood"] == []

@@ -60,6 +60,11 @@ def test_a_recipe_is_read_with_its_frameworks_defaults(base, keys, expected):
     assert {key: job[key] for key in expected} == expected
 
 
+@pytest.mark.parametrize("words", [("cutoff_len=8192",), ("--cutoff_len", "8192")])
+def test_arguments_change_a_recipe_as_its_framework_takes_them(words):
+    assert report(write(FACTORY, cutoff_len=512), *H100, "--", *words)["plan"]["job"]["seq_len"] == 8192
+
+
 def test_axolotls_automatic_precision_follows_the_card():
     answer = report(write(AXOLOTL, flash_attention=False, adapter="lora"), "--gpu-type", "t4")
     assert (answer["plan"]["job"]["mixed_precision"], answer["plan"]["job"]["dtype"]) == ("fp16", "fp16")

@@ -102,3 +102,14 @@ def test_trl_turns_bf16_on_only_from_the_release_that_did():
     files = ("launch.yaml", write(torch_dtype="bfloat16", max_length=4096, per_device_train_batch_size=2))
     assert faults(*files, "--versions", "trl=0.21.0") == []
     assert "deepspeed-trainer-mismatch" in faults(*files, "--versions", "trl=0.18.0")
+
+
+def test_an_old_grpo_in_fp32_with_a_reference_does_not_fit():
+    keys = {"per_device_train_batch_size": 4, "num_generations": 4, "max_prompt_length": 2048}
+    name = write(model_name_or_path="qwen3-4b", max_completion_length=1024, **keys)
+    plan = report(name, "--gpus", 1, "--gpu-type", "a100-80gb", "--versions", "trl=0.17.0")["plan"]
+    assert (plan["job"]["reference"], plan["job"]["mixed_precision"], plan["fits"]) == (
+        "computed",
+        "no",
+        False,
+    )
