@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from ckptlaunch.check.checker import Report, check_files
+from ckptlaunch.check.checker import Report
 from ckptlaunch.check.config_files import ConfigFile, real_paths, saving_faults
 from ckptlaunch.check.findings import SEVERITIES, Finding
 from ckptlaunch.check.launch import Launch
@@ -26,6 +26,7 @@ from ckptlaunch.cli.recipe_report import (
 )
 from ckptlaunch.cli.report import need_text, not_understood_text, show_verdict
 from ckptlaunch.cli.screen import NO_BREAK, Screen
+from ckptlaunch.cli.shell_script_check import check_with_shell_scripts
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.secrets.hiding_streams import print_json
 from ckptlaunch.common.units import gib
@@ -84,13 +85,14 @@ def check(
     \b
       ckptlaunch check accelerate.yaml ds_z3.json
       ckptlaunch check recipe.yaml --gpus 8 --gpu-type h100-80gb
+      ckptlaunch check train.sh
       ckptlaunch check fsdp.yaml --model 8b --gpu-type l40s -- --bf16 --use_peft
     """
     if recipe := recipe_in_place_of_a_job(options):
         files, options = (*files, recipe), options | {"job": None}
     if not files and not arguments:
         raise InputError("Nothing to check. Name a config file, as in `ckptlaunch check accelerate.yaml`.")
-    report = check_files(files, arguments, read_request(options), each)
+    report = check_with_shell_scripts(files, arguments, read_request(options), each)
     if report.unreadable and not report.launches:
         raise InputError("\n".join(report.unreadable))
     estimated = [_Estimated(launch, launch.plan) for launch in report.launches if launch.plan]

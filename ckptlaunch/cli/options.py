@@ -160,7 +160,9 @@ def _stands_bare(key: str, following: list[str]) -> bool:
     try:
         KEYS[key].parse(following[0])
     except InputError:
-        if is_checkpointing and following[0].isalnum():
+        from ckptlaunch.commands.training_command import is_command
+
+        if is_checkpointing and following[0].isalnum() and not is_command(following):
             raise  # a plain word is a mistyped value, and no script
         return True
     return False

@@ -1,12 +1,11 @@
 """`ckptlaunch rehearse`"""
 
-from dataclasses import replace
 from typing import Any
 
 import click
 import yaml
 
-from ckptlaunch.cli.job_request import progress, read_request
+from ckptlaunch.cli.job_request import progress, read_request, with_words
 from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.cli.recipe_files import refuse_other_trainers
 from ckptlaunch.cli.report import show_plan
@@ -19,7 +18,7 @@ from ckptlaunch.job.job_files import DEFAULT_JOB_FILE
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import KEYS, json_values
 from ckptlaunch.job.withholding import withhold_secrets
-from ckptlaunch.libraries.script import Script, read_script
+from ckptlaunch.libraries.script import Script
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import Request
@@ -40,7 +39,7 @@ from ckptlaunch.rehearsal.tracing import TracedPlan, plan_and_trace
     "--memory-limit", metavar="SIZE", help="Host memory for the rehearsal. [8GiB, or half of the RAM]"
 )
 @click.option("--time-limit", metavar="SECONDS", help="Time for each run of the script. [600]")
-@click.argument("script", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT ARGS...")
+@click.argument("script", nargs=-1, type=click.UNPROCESSED, metavar="COMMAND...")
 def rehearse(
     as_json: bool,
     save: bool,
@@ -50,13 +49,14 @@ def rehearse(
     script: tuple[str, ...],
     **options: Any,
 ) -> None:
-    """Run SCRIPT for two steps as rank 0, with no weights and no GPU, and say whether it fits.
+    """Run the script of COMMAND for two steps as rank 0, with no weights and no GPU, and say whether it fits.
 
     Its set-up code really runs. It reports and uploads nothing, and its changes to files are thrown away.
 
     \b
       ckptlaunch rehearse --gpus 64 --gpu-type h100-80gb train.py
       ckptlaunch rehearse --save train.py --my-own-flag 3
+      ckptlaunch rehearse torchrun --nproc_per_node 8 train.py
     """
     refuse_other_trainers(options, script)
     if not script:
@@ -66,14 +66,13 @@ def rehearse(
     if save and DEFAULT_JOB_FILE.exists() and not overwrite:
         raise InputError(f"{DEFAULT_JOB_FILE} exists already. Pass --overwrite, or leave out --save.")
     limits = read_limits(memory_limit, time_limit, may_be_unprotected=True)
-    request = read_request(options)
-    own_script = read_script(script)
+    request = with_words(read_request(options), script).request
+    own_script = request.named_script
     if not own_script.shows_training:
         raise InputError(
             f"{' '.join(own_script.command)} shows no Trainer, Accelerator or from_pretrained, so there is "
             "nothing to rehearse. Name the script that trains."
         )
-    request = replace(request, script=own_script)
     if save or needs_discovery(request):
         request = discovered(request, own_script, ASSUMED_GPU, limits, progress, trace=False)
 

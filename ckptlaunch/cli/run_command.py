@@ -11,7 +11,7 @@ import click
 
 from ckptlaunch.check import run_findings
 from ckptlaunch.cli.check_command import show_findings
-from ckptlaunch.cli.job_request import plan_for, progress, read_request
+from ckptlaunch.cli.job_request import Asked, plan_for, progress, read_request, with_words
 from ckptlaunch.cli.outcome import show_outcome
 from ckptlaunch.cli.recipe_files import refuse_other_trainers
 from ckptlaunch.cli.report import show_plan
@@ -32,7 +32,7 @@ from ckptlaunch.launch.requirements import missing_libraries
 from ckptlaunch.launch.run import Run
 from ckptlaunch.launch.script_flags import script_words
 from ckptlaunch.launch.submit import sbatch_command, submit
-from ckptlaunch.libraries.script import Script, read_script
+from ckptlaunch.libraries.script import Script
 from ckptlaunch.libraries.versions import installed
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import Request
@@ -78,22 +78,28 @@ from ckptlaunch.render.script_duties import loop_must_set
     help=f"How long nodes wait for each other. [{JOIN_SECONDS}]",
 )
 @click.option("--as-planned", is_flag=True, hidden=True)  # job.sbatch passes it
-@click.argument("script", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT ARGS...")
+@click.argument("script", nargs=-1, type=click.UNPROCESSED, metavar="COMMAND...")
 def run(script: tuple[str, ...], **options: Any) -> None:
-    """Plan, then launch SCRIPT (a file, or -m MODULE) through accelerate. What follows SCRIPT is its own.
+    """Plan, then launch COMMAND through accelerate.
+
+    COMMAND is a script with its arguments, or the command that you already have: python, trl, torchrun,
+    accelerate launch or deepspeed. A launcher's flags and config files are pins.
 
     \b
       ckptlaunch run train.py          # the job is in ./ckptlaunch.yaml
       ckptlaunch run --model Qwen/Qwen3-8B --mode lora --seq-len 4096 train.py
       ckptlaunch run --preset llama-3.1-8b-qlora-1x24gb -m trl.scripts.sft ...
+      ckptlaunch run accelerate launch --config_file fsdp.yaml train.py
       ckptlaunch run --slurm --gpu-type h100-80gb --gpus 16 --retries 2 train.py
     """
     refuse_other_trainers(options, script)
     if not script:
         raise InputError("No script is named. Add it after the options, as in `ckptlaunch run train.py`.")
-    request = _request(options)
-    own_script = read_script(script)
-    request = _for_script(request, own_script, options)
+    asked = _asked(options, script)
+    _refuse_what_would_be_lost(asked)
+    options |= {name: value for name, value in asked.meeting.items() if options[name] is None}
+    request = _for_this_installation(asked.request, options)
+    own_script = request.named_script
     plan = plan_for(request, without_gpus="cpu", will_run=True)
     may_set_them_later = wants_slurm(options) and plan.spec.overrides.slurm["setup"]
     if not (options["dry_run"] or may_set_them_later):
@@ -102,22 +108,31 @@ def run(script: tuple[str, ...], **options: Any) -> None:
     raise SystemExit(start(Screen(stderr=not options["dry_run"]), plan, own_script, options))
 
 
-def _request(options: Mapping[str, Any]) -> Request:
+def _asked(options: Mapping[str, Any], words: Sequence[str]) -> Asked:
     if options["resume"] and not options["out"]:
         raise InputError("--resume goes on with the run in a folder. Name it with --out.")
     if options["resume"] and wants_slurm(options):
         raise InputError("A submitted job resumes by itself when it is requeued. Drop --resume.")
     if options["as_planned"] and options["plan"] and all(options[key] is None for key in KEYS):
-        return Request(stored=read_plan(options["plan"]), stored_is_final=True)
-    return read_request(options)
+        return with_words(Request(stored=read_plan(options["plan"]), stored_is_final=True), words)
+    return with_words(read_request(options), words)
 
 
-def _for_script(request: Request, script: Script, options: Mapping[str, Any]) -> Request:
-    """The request for this script, and for the libraries that are installed to run it."""
+def _refuse_what_would_be_lost(asked: Asked) -> None:
+    understood = asked.request.values.get("understood", ())
+    if lost := {name: why for name, why in asked.unapplied.items() if name not in understood}:
+        raise InputError(
+            "\n".join(lost.values())
+            + f"\nChange the command, or pass --understood={','.join((*understood, *lost))} to launch all the same."
+        )
+
+
+def _for_this_installation(request: Request, options: Mapping[str, Any]) -> Request:
+    """The request for the libraries that are installed to run it."""
     excluded = {}
     if "deepspeed" not in installed():
         excluded[Backend.DEEPSPEED] = "it is not installed (`pip install deepspeed`)"
-    request = replace(request, script=script, excluded=excluded)
+    request = replace(request, excluded=excluded)
     request = request.with_values({"versions": {}}, Origin.MACHINE)  # a plan or a preset may name others
     return for_slurm(request, options) if wants_slurm(options) else request
 

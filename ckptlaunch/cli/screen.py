@@ -51,9 +51,9 @@ class Screen:
 
     def command(self, words: Sequence[str]) -> None:
         """Prints a command, broken only between words and with backslashes, so that it can still be pasted."""
-        print_command(words, stderr=self.console.stderr, lay_out=self._command_text)
+        print_command(words, stderr=self.console.stderr, lay_out=self.command_text)
 
-    def _command_text(self, shell_words: Sequence[str]) -> str:
+    def command_text(self, shell_words: Sequence[str]) -> str:
         text = f"  {_wrapped(shell_words, self.width)}"  # rich would turn a tab in it into spaces
         return click.style(text, bold=True) if self.console.color_system else text
 

@@ -8,6 +8,7 @@ class Origin(StrEnum):
 
     # The user asked for it.
     FLAG = "flag"
+    COMMAND = "command"  # the flags and config files of a launcher, in a command or a shell script
     JOB_FILE = "job file"
     PRESET = "preset"
     PYTHON = "job"  # the Job that was passed to `make_plan`
@@ -34,7 +35,17 @@ class Origin(StrEnum):
     @property
     def is_demand(self) -> bool:
         """Whether `run` must bring the value about. Any other only describes what is expected of the script."""
-        return self in (Origin.FLAG, Origin.JOB_FILE, Origin.PRESET, Origin.PYTHON, Origin.STORED_PLAN)
+        return self.is_named or self in (Origin.PRESET, Origin.PYTHON, Origin.STORED_PLAN)
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the user has written the value down for this very job."""
+        return self in (Origin.FLAG, Origin.COMMAND, Origin.JOB_FILE)
+
+    @property
+    def comes_with_the_script(self) -> bool:
+        """Whether the script would run so without ckptlaunch too."""
+        return self in (Origin.SCRIPT, Origin.COMMAND)
 
     @property
     def is_scripts_own(self) -> bool:

@@ -13,6 +13,7 @@ from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.libraries.argument_classes import CLASSED
 from ckptlaunch.libraries.trainer_table import TAKES_ONE_VALUE
 
+LOCAL_RANK_WORD = "${local_rank}"  # each rank puts its own number there, as under torchrun
 _OPTION = re.compile(r"--|-[A-Za-z]")
 
 

@@ -80,7 +80,7 @@ def _drop_stored_default(draft: Draft, step: int, *, split_is_pinned: bool) -> i
 
 def _weigh_against_script(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch") -> None:
     # Sharing sequences is our doing, and keeps the batch that the script has without it.
-    is_its_own = draft.origins.get("context_parallel") is Origin.SCRIPT
+    is_its_own = draft.origins.get("context_parallel", Origin.PLANNER).comes_with_the_script
     ranks = mesh.data_parallel if is_its_own else mesh.ranks
     own = script_batch.samples_per_rank * ranks
     is_explicit = script_batch.origin is Origin.SCRIPT

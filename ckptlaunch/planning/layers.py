@@ -12,6 +12,7 @@ _WEAKEST_FIRST = (
     Origin.SCRIPT,
     Origin.JOB_FILE,
     Origin.CONFIG_FILES,
+    Origin.COMMAND,
     Origin.PYTHON,
     Origin.FLAG,
 )

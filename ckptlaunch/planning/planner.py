@@ -41,6 +41,7 @@ from ckptlaunch.planning.sample_images import image_notes
 from ckptlaunch.planning.search import Candidate, Search
 from ckptlaunch.planning.stored_plans import has_its_precision, planners_choices
 from ckptlaunch.planning.suggestions import Fitting, Suggestion, suggestions
+from ckptlaunch.planning.without_pins import with_note_on_pins
 from ckptlaunch.spec import Spec
 
 _REOPENED = "The stored plan's own choices were made for another job, so they were searched again."
@@ -65,6 +66,11 @@ def with_data(plan: Plan, request: Request) -> Plan:
 
 def plan_request(request: Request, *, without_gpus: str = ASSUMED_GPU) -> Plan:
     """Plans a request. `without_gpus` is the GPU type to assume if the job and this machine have none."""
+    plan_for = partial(_plan_weighing_master_weights, without_gpus=without_gpus)
+    return with_note_on_pins(plan_for(request), request, plan_for)
+
+
+def _plan_weighing_master_weights(request: Request, without_gpus: str) -> Plan:
     if not _waives_master_weights(request):
         return _plan_from_stored(request, without_gpus)
     # Doing without master weights rules some strategies out, and those may be the only ones that fit.

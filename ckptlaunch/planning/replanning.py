@@ -19,7 +19,7 @@ from ckptlaunch.planning.stored_plans import planners_choices
 from ckptlaunch.spec.layout import REFORMULATION_KEYS, SEARCHED_KEYS
 
 _SPLIT = ("micro_batch", "grad_accum")
-_USERS_OWN = (Origin.FLAG, Origin.JOB_FILE)
+_USERS_OWN = (Origin.FLAG, Origin.COMMAND, Origin.JOB_FILE)
 _CHOSEN_AGAIN = (Origin.PLANNER, Origin.STORED_PLAN)
 
 

@@ -56,6 +56,13 @@ class Request:
         return self._stacked.origins
 
     @property
+    def named_script(self) -> "Script":
+        """The script, for a caller that cannot do without one."""
+        if self.script is None:
+            raise InputError("No script is named. Add it after the options.")
+        return self.script
+
+    @property
     def undescribed(self) -> list[str]:
         """The keys that the user or the script must still give, since we assume nothing about a script's job."""
         return [key for key in _DESCRIBE_A_SCRIPT if self.script and key not in self.values]

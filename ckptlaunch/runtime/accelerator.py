@@ -178,7 +178,7 @@ class _Watch:
     @property
     def _may_checkpoint_more(self) -> bool:
         layout = self.rank.spec.layout
-        is_pinned = self.rank.origins["activation_checkpointing"] in (Origin.FLAG, Origin.JOB_FILE)
+        is_pinned = self.rank.origins["activation_checkpointing"].is_named
         has_more = layout.checkpointed_layers(len(self.blocks)) < len(self.blocks)
         return has_more and not is_pinned and not layout.reentrant
 

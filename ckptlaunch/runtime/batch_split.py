@@ -248,6 +248,7 @@ class _Training:
 def _ranks_stood_for(rank: Rank, trainer: Any, as_written: Split) -> int:
     """How many ranks' samples a group that shares its sequences must take, to keep the script's global batch."""
     has_own_mesh = getattr(trainer.args, "parallelism_config", None) is not None
+    has_own_mesh |= rank.origins["context_parallel"] is Origin.COMMAND
     # As with the rendered training_args.yaml, whose accumulation is multiplied already.
     counts_groups = rank.asked_for("global_batch") and as_written.samples == rank.planned.samples_per_rank
     return 1 if has_own_mesh or counts_groups else rank.spec.mesh.context

@@ -73,7 +73,7 @@ class Rank:
     @property
     def split_is_allowed(self) -> bool:
         """Whether the user has named the split. That of a preset or a stored plan was chosen for no script."""
-        named_by = (Origin.FLAG, Origin.JOB_FILE, Origin.STAND_IN)
+        named_by = (Origin.FLAG, Origin.COMMAND, Origin.JOB_FILE, Origin.STAND_IN)
         return any(self.origins[key] in named_by for key in ("micro_batch", "grad_accum"))
 
     def settle(self, key: str, in_script: Any, explicit: bool) -> Any:

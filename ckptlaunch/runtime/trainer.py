@@ -96,7 +96,8 @@ def _batch_of_the_flags(rank: Rank, own: LiveArguments) -> dict[str, Any]:
     arguments = {}
     spec = rank.planned
     # With fewer samples than ranks, the script's arguments cannot express the batch. `planned_split` still applies it.
-    ranks = spec.mesh.data_parallel if rank.origins["context_parallel"].is_scripts_own else spec.mesh.ranks
+    counts_groups = rank.origins["context_parallel"].comes_with_the_script
+    ranks = spec.mesh.data_parallel if counts_groups else spec.mesh.ranks
     samples, left_over = divmod(spec.training.global_batch, ranks)
     if rank.origins["global_batch"] is Origin.FLAG and own.samples_per_rank != samples and not left_over:
         if own.sets_its_batch:

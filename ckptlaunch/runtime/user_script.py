@@ -7,9 +7,12 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from ckptlaunch.libraries.script_arguments import LOCAL_RANK_WORD
+
 
 def run_script(words: Sequence[str]) -> None:
     """Runs a file, or `-m` and a module, as `__main__`. The words that follow are its arguments."""
+    words = [word.replace(LOCAL_RANK_WORD, os.environ.get("LOCAL_RANK", "0")) for word in words]
     if words[0] == "-m":
         sys.argv = list(words[1:])
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)

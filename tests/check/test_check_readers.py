@@ -105,7 +105,7 @@ def test_a_job_file_with_launch_arguments():
         ("name: ci\njobs: {}\n", "holds no accelerate"),
         ('{"zero_optimization": {"stage": 2}\n"bf16": {}}', "config:2: not valid"),
         ("a: " + "[" * 100, "nested deeper"),
-        ("#!/bin/sh\n", "is a script"),
+        ("#!/bin/sh\n", "No training command was found"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(text, said):

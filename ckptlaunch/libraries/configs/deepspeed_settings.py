@@ -69,7 +69,7 @@ def inline_deepspeed(launcher: Launcher) -> Config:
     for name in ("gradient_accumulation_steps", "gradient_clipping"):
         number = option(name).number
         put(name, option(name), "auto" if number is None else number)
-    stage = option("zero_stage")
+    stage = option("zero_stage")._replace(given=True)  # accelerate writes one in any case
     put("zero_optimization.stage", stage, _ACCELERATES_STAGE if stage.value is None else stage.whole)
     saves = option("zero3_save_16bit_model")
     gathers = str(saves.value).lower() == "true"

@@ -55,7 +55,8 @@ class RingTrainers:
 
     @property
     def _is_the_users_choice(self) -> bool:
-        return self.rank.origins[_KEY] in (Origin.FLAG, Origin.JOB_FILE, Origin.STAND_IN, Origin.SCRIPT)
+        origin = self.rank.origins[_KEY]
+        return origin.is_named or origin in (Origin.STAND_IN, Origin.SCRIPT)
 
     def _give_up(self, why: str) -> NoReturn:
         rank = self.rank

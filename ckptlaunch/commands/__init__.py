@@ -1,0 +1,1 @@
+"""The command that a user already has, typed or inside a shell script, as pins on a job."""

@@ -1,0 +1,3 @@
+MODEL=Qwen/Qwen3-8B
+LENGTH=3072
+GPUS=2

@@ -1,0 +1,1 @@
+python train.py --model_name_or_path Qwen/Qwen3-8B --use_peft --max_length 1024 --per_device_train_batch_size 4
