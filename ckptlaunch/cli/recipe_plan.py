@@ -24,11 +24,13 @@ from ckptlaunch.cli.screen import Screen
 from ckptlaunch.cli.slurm_options import wants_slurm
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.secrets.hiding_streams import print_json
+from ckptlaunch.data.feeding import OwnData
 from ckptlaunch.job.job_files import StoredJob
 from ckptlaunch.job.schema import change_flags
 from ckptlaunch.launch.folder import write_folder
 from ckptlaunch.libraries import trl_configs
 from ckptlaunch.planning.plan import Plan
+from ckptlaunch.planning.plan_data import with_lengths
 from ckptlaunch.render.plan_files import render_files
 
 
@@ -68,7 +70,8 @@ def _planned(path: Path, options: Mapping[str, Any]) -> tuple[Launch, Plan]:
         raise InputError(f"{path}: {launch.why_no_plan or 'It names no model. Give --model.'}")
     errors = [found for found in in_order(launch_findings(launch)) if found.severity == "error"]
     warnings = [f"{found.message} {found.fix}" for found in errors if found.rule != "does-not-fit"]
-    plan = launch.plan
+    own = OwnData.of_recipe(read_config_file(path).document.data, is_of_a_framework=launch.recipe is not None)
+    plan = with_lengths(launch.plan, asked, own) if launch.plan.estimate else launch.plan
     return launch, replace(plan, notes=(*plan.notes, *notes), warnings=(*plan.warnings, *warnings))
 
 

@@ -1,6 +1,8 @@
-"""What a script's arguments say about its data: where it is, how long it trains on it, and how it is batched."""
+"""What a script or a recipe says about its data: where it is, how long it trains on it, and how it is batched."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -39,22 +41,51 @@ class Feeding(NamedTuple):
     groups_by_length: bool = False
 
 
-class ScriptData:
-    def __init__(self, script: "Script") -> None:
-        self._script = script
-        self._arguments = {**script.flag_defaults, **script.settings}
+@dataclass(frozen=True, kw_only=True)
+class OwnData:
+    owner: str  # "script" or "recipe"
+    arguments: Mapping[str, Any]
+    data_arguments: tuple[str, ...]  # those that may name the data, the likeliest first
+    has_trainers_epochs: bool  # where the arguments state none
+    joins_all_text: bool = False
+    may_reshape_rows: bool  # code that we do not follow stands between the rows and the tokenizer
+
+    @classmethod
+    def of_script(cls, script: "Script") -> "OwnData":
+        has_own_code = not script.names.isdisjoint(("map", "filter", "select"))
+        is_formatted = "formatting_func" in script.trainer_keywords or "chat_template_path" in script.settings
+        has_trainer = script.trainer not in ("custom", None)
+        return cls(
+            owner="script",
+            arguments={**script.flag_defaults, **script.settings},
+            data_arguments=tuple(sorted(_DATA_ARGUMENTS, key=lambda name: name not in script.settings)),
+            has_trainers_epochs=has_trainer and "num_train_epochs" not in script.computed,
+            joins_all_text="block_size"
+            in script.flags,  # as transformers' run_clm.py, where the name is from
+            may_reshape_rows=script.trainer != "trl" or has_own_code or is_formatted,
+        )
+
+    @classmethod
+    def of_recipe(cls, keys: Mapping[str, Any], *, is_of_a_framework: bool) -> "OwnData":
+        """LLaMA-Factory's `dataset` is no path, and a framework has templates and defaults of its own."""
+        return cls(
+            owner="recipe",
+            arguments=keys,
+            data_arguments=() if is_of_a_framework else tuple(_DATA_ARGUMENTS),
+            has_trainers_epochs=not is_of_a_framework,
+            may_reshape_rows=is_of_a_framework or "chat_template_path" in keys,
+        )
 
     @property
     def is_mixture(self) -> bool:
-        """Whether it has TRL's list of data sets, which takes the place of `dataset_name`."""
-        return isinstance(self._arguments.get("datasets"), list) and bool(self._arguments["datasets"])
+        """Whether it has TRL's or axolotl's list of data sets, which takes the place of `dataset_name`."""
+        return isinstance(self.arguments.get("datasets"), list) and bool(self.arguments["datasets"])
 
     @property
     def source(self) -> Source | None:
         if self.is_mixture:
             return self._only_set_of_the_mixture()
-        typed = [name for name in _DATA_ARGUMENTS if name in self._script.settings]
-        name = self._first(values.text, *typed, *_DATA_ARGUMENTS)
+        name = self._first(values.text, *self.data_arguments)
         return name and Source(
             name=name,
             config=self._first(values.text, "dataset_config", "dataset_config_name"),
@@ -63,10 +94,10 @@ class ScriptData:
         )
 
     def _only_set_of_the_mixture(self) -> Source | None:
-        first, *others = self._arguments["datasets"]
+        first, *others = self.arguments["datasets"]
         if others or not isinstance(first, dict) or not all(isinstance(each, str) for each in first.values()):
             return None
-        if "path" not in first or not first.keys() <= {"path", "name", "split"}:
+        if "path" not in first or not first.keys() <= {"path", "name", "split", "type", "ds_type"}:
             return None
         return Source(first["path"], first.get("name"), first.get("split"), self.text_field)
 
@@ -85,42 +116,29 @@ class ScriptData:
         """None if only a run would show them."""
         if stated := self._first(values.epochs, "num_train_epochs", "num_epochs", "epochs"):
             return stated, Origin.SCRIPT
-        has_trainer = self._script.trainer not in ("custom", None)
-        if has_trainer and "num_train_epochs" not in self._script.computed:
-            return TRAINER_EPOCHS, Origin.SCRIPT_DEFAULT
-        return None
+        return (TRAINER_EPOCHS, Origin.SCRIPT_DEFAULT) if self.has_trainers_epochs else None
 
     @property
     def feeding(self) -> Feeding:
-        sampling = values.word(self._arguments.get("train_sampling_strategy"))
+        sampling = values.word(self.arguments.get("train_sampling_strategy"))
         return Feeding(
             most_steps=self._first(values.token_total, "max_steps", "max_train_steps"),
-            most_samples=self._first(values.token_total, "max_train_samples"),
+            most_samples=self._first(values.token_total, "max_train_samples", "max_samples"),
             packing=self._packing,
-            is_padding_free=is_on(self._arguments, "padding_free"),
-            groups_by_length=sampling == "group_by_length" or is_on(self._arguments, "group_by_length"),
+            is_padding_free=is_on(self.arguments, "padding_free"),
+            groups_by_length=sampling == "group_by_length" or is_on(self.arguments, "group_by_length"),
         )
 
     @property
     def _packing(self) -> Packing | None:
-        if is_on(self._arguments, "packing"):
+        if any(is_on(self.arguments, name) for name in ("packing", "sample_packing", "neat_packing")):
             return Packing(self._first(values.choice(*Packing), "packing_strategy") or Packing.WHOLE)
-        # The name comes from transformers' run_clm.py, which joins all its text.
-        return Packing.WRAPPED if "block_size" in self._script.flags else None
-
-    @property
-    def may_reshape_rows(self) -> bool:
-        """Whether code of its own stands between the rows and the tokenizer."""
-        script = self._script
-        has_own_template = bool(self._arguments.get("chat_template_path"))
-        has_own_code = not script.names.isdisjoint(("map", "filter", "select"))
-        is_formatted = "formatting_func" in script.trainer_keywords
-        return script.trainer != "trl" or has_own_template or has_own_code or is_formatted
+        return Packing.WRAPPED if self.joins_all_text else None
 
     def _first(self, parse: values.Parser, *names: str) -> Any:
         """The first of these arguments that has a value which means something. A `max_steps` of -1 has none."""
         for name in names:
-            value = self._arguments.get(name)
+            value = self.arguments.get(name)
             if not isinstance(value, bool) and values.word(value) not in ("none", "null"):
                 with suppress(InputError):
                     return parse(value)

@@ -8,7 +8,7 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import percent
 from ckptlaunch.data.data_protocol import DataError, Form, Source, TokenizerError
 from ckptlaunch.data.data_summary import DataSummary, Reading, form_of
-from ckptlaunch.data.feeding import Feeding, ScriptData
+from ckptlaunch.data.feeding import Feeding, OwnData
 from ckptlaunch.data.measuring import ASKED_FOR, IN_PASSING, measure
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.values import same_value
@@ -20,13 +20,19 @@ LONG_PROMPTS = "long_prompts"  # its name in `not_understood`
 _MOST_LOST_WITHOUT_A_WARNING = 0.05  # of the tokens
 
 
-def with_lengths(plan: Plan, request: Request) -> Plan:
-    """Raises InputError only for a data set that the user has just named. A script's or a stored plan's may fail."""
-    own = ScriptData(request.script) if request.script else None
+def with_lengths(plan: Plan, request: Request, own: OwnData | None = None) -> Plan:
+    """Raises InputError only for a data set that the user has just named. A script's or a stored plan's may fail.
+
+    `own` is for a recipe. A script's is taken from the request.
+    """
+    if request.script:
+        own = OwnData.of_script(request.script)
     source = _source(request, own)
     if source is None:
         is_mixture = own is not None and own.is_mixture
-        return _without_data(plan, "The script's mixture of data sets is not read." if is_mixture else None)
+        return _without_data(
+            plan, "The lengths of a mixture of data sets are not read." if is_mixture else None
+        )
     is_asked_for = _is_stated("dataset", request) and not _is_replayed("dataset", request)
     try:
         reading = _read(plan, source, own, is_asked_for=is_asked_for)
@@ -48,7 +54,7 @@ def with_lengths(plan: Plan, request: Request) -> Plan:
         return replace(plan, warnings=(*plan.warnings, f"{why} Raise --seq-len."))
     if not _is_stated("tokens", request):
         plan = _with_key(plan, "tokens", summary.tokens, Origin.DATASET)
-    notes = (*plan.notes, *reading.lengths.remarks, *(_script_notes(plan, own) if own else ()))
+    notes = (*plan.notes, *reading.lengths.remarks, *(_notes_on(plan, own) if own else ()))
     return _warned(replace(plan, reading=reading, notes=notes), summary)
 
 
@@ -62,7 +68,7 @@ def _is_replayed(key: str, request: Request) -> bool:
     return key in request.stored.origins and request.origins.get(key) is not Origin.FLAG
 
 
-def _source(request: Request, own: ScriptData | None) -> Source | None:
+def _source(request: Request, own: OwnData | None) -> Source | None:
     in_script = own.source if own else None
     if not _is_stated("dataset", request):
         return in_script
@@ -72,7 +78,7 @@ def _source(request: Request, own: ScriptData | None) -> Source | None:
     return Source(name, text_field=own.text_field if own else None)
 
 
-def _read(plan: Plan, source: Source, own: ScriptData | None, *, is_asked_for: bool) -> Reading:
+def _read(plan: Plan, source: Source, own: OwnData | None, *, is_asked_for: bool) -> Reading:
     training = plan.spec.training
     form = form_of(training)
     tokenizer = (own.tokenizer if own else None) or str(training.model)
@@ -94,18 +100,18 @@ def _without_data(plan: Plan, why: str | None) -> Plan:
     return replace(plan, notes=(*plan.notes, *notes))
 
 
-def _script_notes(plan: Plan, own: ScriptData) -> Iterator[str]:
+def _notes_on(plan: Plan, own: OwnData) -> Iterator[str]:
     training = plan.spec.training
     if own.source and not same_value("dataset", training.dataset, own.source.name):
-        yield f"dataset is only measured. The script still trains on {own.source.name}."
+        yield f"dataset is only measured. The {own.owner} still trains on {own.source.name}."
     if own.feeding.most_steps:
-        yield f"The script stops after {own.feeding.most_steps:,} steps, so its tokens follow from those."
+        yield f"The {own.owner} stops after {own.feeding.most_steps:,} steps, so its tokens follow from those."
     elif own.epochs is None and plan.origins["epochs"].is_ours:
-        yield "The script's epochs cannot be read, so the tokens are for one. Give --epochs."
+        yield f"The {own.owner}'s epochs cannot be read, so the tokens are for one. Give --epochs."
     elif own.epochs and own.epochs[0] != training.epochs:
-        yield f"epochs only sets the estimate. The script still trains for {own.epochs[0]:g}."
+        yield f"epochs only sets the estimate. The {own.owner} still trains for {own.epochs[0]:g}."
     if own.may_reshape_rows:
-        yield "The lengths are those of the rows as they are saved. The script may format or filter them."
+        yield f"The lengths are those of the rows as they are saved. The {own.owner} may format or filter them."
 
 
 def _warned(plan: Plan, summary: DataSummary) -> Plan:

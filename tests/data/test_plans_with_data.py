@@ -138,6 +138,29 @@ def test_a_script_brings_its_data_its_epochs_and_its_packing(trl, data):
     assert any("still trains for 3" in reason for reason in asked["reasons"])
 
 
+def test_a_recipe_brings_its_data_too(chat_model, data, here):
+    def planned(recipe, *flags):
+        (here / "recipe.json").write_text(json.dumps(recipe))
+        return plan_json("--job", "recipe.json", "--gpu-type", "h100", *flags)
+
+    named = {"model_name_or_path": str(chat_model)}
+    trls = named | {"dataset_name": str(data), "max_length": 100, "packing": False}
+    assert planned(trls)["job"]["tokens"] == 3 * TOKENS_AT_100
+    axolotls = {"base_model": str(chat_model), "sequence_len": 100, "micro_batch_size": 2, "num_epochs": 2}
+    found = planned(
+        axolotls | {"datasets": [{"path": str(data), "type": "completion"}], "sample_packing": True}
+    )
+    assert (found["job"]["tokens"], found["data"]["padding_share"]) == (2 * TOKENS_AT_100, 0)
+    factorys = named | {
+        "finetuning_type": "lora",
+        "cutoff_len": 100,
+        "dataset": "demo",
+        "num_train_epochs": 4,
+    }
+    assert planned(factorys)["data"] is None
+    assert planned(factorys, "--dataset", data)["job"]["tokens"] == 4 * TOKENS_AT_100
+
+
 @pytest.mark.parametrize(
     "name", ["missing.jsonl", "someone/missing", "data", "/dev/stdin", "x" * 300, "~nobody9/x"]
 )
