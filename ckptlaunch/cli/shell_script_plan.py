@@ -59,7 +59,7 @@ class ShellPlan(NamedTuple):
         given |= {
             key: path_from(self.folder, str(given[key])) for key in given.keys() & {*PATH_KEYS, "job", "plan"}
         }
-        own = [*typed_words(given), *self.options, *slurm_words(options)]
+        own = [*typed_words(given), *(self.options or slurm_words(options))]
         return ["ckptlaunch", "run", *own, *self.command]
 
     def _for_a_shell(self, quoted_words: Sequence[str]) -> list[str]:

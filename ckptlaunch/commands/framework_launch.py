@@ -18,9 +18,6 @@ from ckptlaunch.libraries.configs.settings import Config
 from ckptlaunch.libraries.script_arguments import long_flags, parse_flags
 from ckptlaunch.shell.wrappers import ASSIGNMENT
 
-# LLaMA-Factory's own program hands these variables to torchrun.
-_TORCHRUN_VARIABLES = {"NPROC_PER_NODE": "nproc_per_node", "NNODES": "nnodes"}
-
 
 def recipe_launch(command: Command, base: Launch) -> tuple[Launch, dict[str, Any]]:
     """The launch, and the job keys of its machine. `base` holds ckptlaunch's own options."""
@@ -35,6 +32,7 @@ def recipe_launch(command: Command, base: Launch) -> tuple[Launch, dict[str, Any
     settings = {found[1]: found[2] for found in map(ASSIGNMENT.fullmatch, loose) if found} | parse_flags(
         arguments
     )
+    _take_process_count(command, settings)
     own = Config(command.file or COMMAND_LINE, settings, {(): command.lines[""]} if command.lines else {})
     files = [read_config_file(Path(name), Kind.ARGUMENTS) for name in recipes[:1]]
     of_the_launcher = launch_of(command, None, ())
@@ -45,10 +43,16 @@ def recipe_launch(command: Command, base: Launch) -> tuple[Launch, dict[str, Any
             f"This command starts {command.framework}'s trainer, and no recipe that ckptlaunch can read was found "
             "in it. It reads those of TRL, LLaMA-Factory and axolotl, and does not launch other frameworks' trainers."
         )
-    if command.launcher is PYTHON and not command.variables.keys().isdisjoint(_TORCHRUN_VARIABLES):
-        given = {option: command.variables.get(name) for name, option in _TORCHRUN_VARIABLES.items()}
-        command.launcher = TORCHRUN
-        command.options = {"nproc_per_node": "gpu", **{name: value for name, value in given.items() if value}}
     name_unresolved_options(command, base.flags)
     machine = Ranks(command, of_the_launcher, base.flags).job_keys()
     return replace(launch, launcher_flags=of_the_launcher.launcher_flags), machine
+
+
+def _take_process_count(command: Command, settings: dict[str, Any]) -> None:
+    """A framework's own program starts a launcher: axolotl's with a flag's count, LLaMA-Factory's with variables'."""
+    if command.launcher is not PYTHON:
+        return
+    given = {option: command.variables.get(option.upper()) for option in ("nproc_per_node", "nnodes")}
+    given["nproc_per_node"] = settings.pop("num_processes", given["nproc_per_node"])
+    if counts := {option: str(value) for option, value in given.items() if value}:
+        command.launcher, command.options = TORCHRUN, {"nproc_per_node": "gpu", **counts}

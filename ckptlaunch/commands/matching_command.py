@@ -4,16 +4,15 @@ from collections.abc import Collection
 
 from ckptlaunch.commands.command_request import Commanded
 from ckptlaunch.job.schema import change_flags
-from ckptlaunch.job.withholding import withhold_secrets
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.shell.unresolved import is_unresolved
 
 
 def matching_options(commanded: Commanded, plan: Plan, given: Collection[str]) -> list[str]:
-    """Options for what the script asks of SLURM, less those that the user has `given`."""
+    """What the script asks of SLURM, with the user's own SLURM options. Keys that are `given` are left out."""
     if "slurm" not in commanded.pins:
         return []
-    machine, slurm = plan.spec.machine, withhold_secrets({"slurm": commanded.pins["slurm"]}).job["slurm"]
+    machine, slurm = plan.spec.machine, plan.spec.overrides.public.slurm
     keys = {"gpu_type": machine.gpu.name, "gpus": machine.gpus, "nodes": machine.nodes}
     if "host_memory" in commanded.pins:
         keys["host_memory"] = commanded.pins["host_memory"]

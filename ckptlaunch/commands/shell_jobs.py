@@ -14,13 +14,12 @@ from ckptlaunch.commands import launchers
 from ckptlaunch.commands.allocation import Allocation, directives, slurm_options
 from ckptlaunch.commands.command_request import on_python_path
 from ckptlaunch.commands.training_command import Command, ShellJob, is_program, parse_command
-from ckptlaunch.common.documents import read_text
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.hardware.visible_gpus import visible_devices
 from ckptlaunch.libraries.argument_classes import COUNTED, HARMLESS
 from ckptlaunch.libraries.script import read_script
 from ckptlaunch.libraries.script_arguments import long_flags
-from ckptlaunch.shell.script_reader import Invocation, Reading, read_shell_script
+from ckptlaunch.shell.script_reader import Invocation, Reading, read_shell_script, script_text
 from ckptlaunch.shell.shell_state import State, items_of
 from ckptlaunch.shell.shell_syntax import Source
 from ckptlaunch.shell.unresolved import as_written, is_one_mark, is_unresolved, requoted
@@ -50,7 +49,7 @@ def shell_jobs(words: Sequence[str], flags: Mapping[str, Any]) -> list[ShellJob]
     They may start with a shell, or with sbatch and its options. `flags` are ckptlaunch's own.
     """
     before, path, arguments = _taken_apart(words)
-    text = read_text(path)
+    text = script_text(path)
     allocation = Allocation(slurm_options([*directives(text, str(path)), *before]))
     failures: list[InputError] = []
     for folder in _starting_folders(path):

@@ -25,9 +25,8 @@ from ckptlaunch.shell.utilities import printed_by
 from ckptlaunch.shell.wrappers import ASSIGNMENT, SHELLS, SUFFIXES, Wrapper, program_of, wrapped_from
 
 # These are taken to succeed, so that what follows their && is certain.
-_HOUSEKEEPING = name_list(
-    ": true mkdir touch cp mv rm ln chmod module ml conda pip ulimit umask trap sleep wait"
-)
+_HOUSEKEEPING = name_list(": true mkdir touch cp mv rm ln chmod ulimit umask trap sleep wait")
+_PREPARE_PYTHON = name_list("module ml conda pip")  # likewise, but these may print
 _WRITE_FILES = name_list("cp mv sed tee ln")
 # Files that set up Python and the shell. They are not read, as they hold nothing of the job.
 _SETS_UP_A_SHELL = re.compile(r"activate\b|conda|mamba|bashrc|zshrc|profile|lmod|modules", re.IGNORECASE)
@@ -67,6 +66,11 @@ class Reading:
     gaps: list[Gap] = field(default_factory=list)
     setup: list[tuple[str, ...]] = field(default_factory=list)  # commands that load modules and environments
     exit_place: str | None = None  # where the script is sure to stop early
+
+
+def script_text(path: Path) -> str:
+    """A script as it was meant. One that is pasted from a web page may have no-break spaces."""
+    return read_text(path).replace("\xa0", " ")
 
 
 def read_shell_script(
@@ -294,7 +298,7 @@ class _Reader(ControlFlow):
         if program in (*_HOUSEKEEPING, "false"):
             return program != "false"
         self.state.output += UNKNOWN_OUTPUT
-        return None
+        return True if program in _PREPARE_PYTHON else None
 
     def _call(self, name: str, arguments: Sequence[str]) -> Truth:
         source, body = self._functions[name]
@@ -357,7 +361,7 @@ class _Reader(ControlFlow):
         if path in self._written:
             return Source(self._written[path], self.source.name, run_on_line=line)
         if os.path.isfile(path):  # noqa: PTH113  Path.is_file raises on an overlong name
-            text = read_text(Path(path))
+            text = script_text(Path(path))
             learn_from(text)
             return Source(text, os.path.relpath(path))
         if not self.doubts:  # else the script has asked whether it is there

@@ -111,6 +111,7 @@ def test_the_printed_command_keeps_what_slurm_was_asked_for(project):
     assert "ckptlaunch run --slurm --gpu-type l40s --gpus 4 --nodes 1 --host-memory 256GiB" in said
     assert "--slurm-option partition=gpu" in said
     assert "--slurm-setup 'module load cuda/12.4'" in said
+    assert """--slurm-setup 'eval "$(conda shell.bash hook)"' --slurm-setup 'conda activate tuning'""" in said
     assert said.endswith("--output_dir 'out/'\"${SLURM_JOB_ID:?}\"")
 
 
@@ -166,9 +167,9 @@ def test_sbatchs_own_options_win_over_the_scripts(project):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_script_may_be_saved_on_windows(encoding, project):
+def test_a_script_may_be_pasted_from_a_page_and_saved_on_windows(encoding, project):
     path = project / "scripts" / "one_node.sbatch"
-    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    path.write_text(path.read_text().replace(" ", "\xa0"), encoding=encoding, newline="\r\n")
     assert plan_json(path)["job"]["gpus"] == 4
 
 
@@ -183,6 +184,7 @@ def test_check_places_a_fault_on_the_scripts_line(project):
     [
         "CUDA_VISIBLE_DEVICES=0,1,2,3 llamafactory-cli train factory.yaml cutoff_len=3000",
         "NPROC_PER_NODE=4 llamafactory-cli train factory.yaml cutoff_len=3000",
+        "axolotl train axolotl.yaml --num-processes 4 --sequence-len 3000",
         "accelerate launch --num_processes 4 -m axolotl.cli.train axolotl.yaml --sequence_len 3000",
     ],
 )
