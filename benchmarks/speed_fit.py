@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import accuracy
 
 from ckptlaunch import Job, make_plan
-from ckptlaunch.estimate import speed
+from ckptlaunch.estimate import rates, speed
 from ckptlaunch.models.resolve import Shapes, find_shapes
 from ckptlaunch.spec import Spec
 
@@ -63,18 +63,22 @@ def timed_runs():
     return runs
 
 
+def home_of(name):
+    return rates if hasattr(rates, name) else speed
+
+
 def in_use(name):
     generation, _, field = name.partition(" ")
-    return getattr(speed.EFFICIENCY[generation], field) if field else getattr(speed, name)
+    return getattr(rates.EFFICIENCY[generation], field) if field else getattr(home_of(name), name)
 
 
 def use(values):
     for name, value in values.items():
         generation, _, field = name.partition(" ")
         if field:
-            speed.EFFICIENCY[generation] = speed.EFFICIENCY[generation]._replace(**{field: value})
+            rates.EFFICIENCY[generation] = rates.EFFICIENCY[generation]._replace(**{field: value})
         else:
-            setattr(speed, name, value)
+            setattr(home_of(name), name, value)
 
 
 def misfit(values, runs):

@@ -24,6 +24,9 @@ _PARTS = {
     "weights": ("W", "blue"),
     "teacher": ("F", "bright_blue"),
     "reference": ("F", "bright_blue"),
+    "reward_models": ("R", "bright_blue"),
+    "vllm": ("V", "bright_cyan"),
+    "kv_cache": ("K", "bright_green"),
     "optimizer": ("O", "magenta"),
     "gradients": ("G", "cyan"),
     "activations": ("A", "green"),
@@ -35,7 +38,14 @@ _PARTS = {
     "rest": ("#", "green"),
 }
 _LABELS = {"activation_checkpointing": "checkpointing", "sync_each_batch": "sync each pass"}
-_PHASES = {"optimizer": "the optimizer step", "loss": "the loss", "load": "loading", "save": "saving"}
+_PHASES = {
+    "optimizer": "the optimizer step",
+    "loss": "the loss",
+    "load": "loading",
+    "save": "saving",
+    "log_probabilities": "the passes for log-probabilities",
+    "rewards": "the reward model's pass",
+}
 _ALTERNATIVES_SHOWN = 4
 _KEYS_LEFT_OUT_OF_ALTERNATIVES = ("grad_accum", "sync_each_batch", "dtype", "checkpoint_format")
 _SWITCHES = {"mlp_tiles": "no tiles", "context_parallel": "no context parallel"}  # when they are off
@@ -151,6 +161,13 @@ def _headline(screen: Screen, plan: Plan) -> None:
     screen.line(
         f"{mode} · {sample} · global batch {job.global_batch} · mixed precision {job.mixed_precision}", hang=2
     )
+    if plan.spec.training.generates:
+        groups = f", {job.num_generations} for each prompt" if job.num_generations else ""
+        screen.line(
+            f"{job.task} generates {job.generation_batch:,} completions at once{groups}, of up to "
+            f"{job.completion_len:,} tokens",
+            hang=2,
+        )
 
 
 def _choices(screen: Screen, plan: Plan) -> None:
@@ -168,8 +185,8 @@ def _choices(screen: Screen, plan: Plan) -> None:
 
 def _memory(screen: Screen, memory: Memory, task: Task) -> None:
     sizes = dict(memory.parts)
-    if task.reference_pass and "teacher" in sizes:  # the JSON has one name for any frozen model
-        sizes["reference"] = sizes.pop("teacher")
+    if task.reference_part in sizes:
+        sizes["reference"] = sizes.pop(task.reference_part)
     parts = {name: sizes[name] for name in _PARTS if name in sizes}
     parts["margin"] = memory.required_bytes - sum(parts.values())
     phase = memory.peak_phase
@@ -194,7 +211,10 @@ def _legend(parts: Mapping[str, int], total: int) -> list[Piece]:
     for name, size in parts.items():
         if size >= _SMALLEST_SHARE_IN_THE_LEGEND * total:
             decimals = 1 if size > GIB / 10 else 2
-            legend += [_PARTS[name], f"{NO_BREAK}{name}{NO_BREAK}{size / GIB:,.{decimals}f}  "]
+            legend += [
+                _PARTS[name],
+                f"{NO_BREAK}{name.replace('_', NO_BREAK)}{NO_BREAK}{size / GIB:,.{decimals}f}  ",
+            ]
     return legend
 
 
@@ -207,6 +227,8 @@ def _speed(screen: Screen, plan: Plan) -> None:
     )
     if plan.data:
         speed += " at full length"
+    if generation := plan.speed.parts.get("generation"):
+        speed += f", {generation / plan.speed.step_seconds:.0%} of it in generation"
     if plan.training_seconds and plan.job.tokens:
         speed += f"; {count_text(plan.job.tokens)} tokens take {duration_text(plan.training_seconds)}"
     if plan.cost:

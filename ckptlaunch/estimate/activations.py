@@ -52,7 +52,7 @@ def profiles_of(workload: Workload, checkpointed: int, *, training: bool) -> tup
     workload = _as_replayed(workload, training=training)
     # Each part is keyed by what it reads, so that a search replays it once for all that differs only in the rest.
     at_the_head = workload._replace(mlp_tiles=1, padded=False)
-    workload = workload._replace(loss="none", keep_logits=False)
+    workload = workload._replace(loss="none", keep_logits=False, completion=0)
     shape = workload.recipe.shape
     if shape.tracer is None:
         return _by_formula(workload, at_the_head, checkpointed, training=training)

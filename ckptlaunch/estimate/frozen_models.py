@@ -1,42 +1,122 @@
-"""The models that a job runs and does not train: a distillation teacher, or DPO's reference."""
+"""The passes that a job runs without gradients: of a reference, a teacher, a reward model, or the trained model."""
 
+from collections.abc import Iterator
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 from ckptlaunch.estimate.liger import NO_LIGER_LAYERS
 from ckptlaunch.estimate.recipe import Recipe, frozen_recipe
 from ckptlaunch.estimate.workload import Workload, attention_used
+from ckptlaunch.job.tasks import ReferencePass
 from ckptlaunch.models.resolve import Shapes
-from ckptlaunch.spec import Training
+from ckptlaunch.spec import Spec
+from ckptlaunch.spec.widths import widths_as_loaded
+
+
+class Role(StrEnum):
+    """The values name a model's weights among the parts of a peak."""
+
+    REFERENCE = "reference"  # it is wrapped as the trained model is. Only ZeRO-3 shards any other
+    TEACHER = "teacher"
+    REWARD = "reward_models"
+    POLICY = "policy"  # the trained model itself
+
+
+class Timing(Enum):
+    BEFORE_TRAINING = auto()
+    AFTER_GENERATION = auto()
+    FOR_REWARDS = auto()
+    BEFORE_FORWARD = auto()
+    IN_THE_LOSS = auto()  # while the trained model's pass waits for backward
 
 
 class FrozenModel(NamedTuple):
-    workload: Workload  # its pass over each training batch, without gradients
+    workload: Workload  # one pass
+    role: Role
+    timing: Timing
     has_own_weights: bool
-    # A reference runs once the trained model's log-probabilities are made, and is wrapped as that model is.
-    # Any other runs while the trained model's logits wait, and only ZeRO-3 shards it.
-    is_reference: bool
+    passes_per_step: float
+
+    @property
+    def is_reference(self) -> bool:
+        return self.role is Role.REFERENCE
 
 
-def frozen_models(training: Training, trained: Workload, shapes: Shapes) -> list[FrozenModel]:
-    """Lists the frozen models of a job whose trained model runs the workload `trained`."""
-    named = shapes.frozen[training.teacher] if training.teacher else None
-    models = []
+def frozen_models(spec: Spec, trained: Workload, shapes: Shapes) -> list[FrozenModel]:
+    """Lists the passes of a job whose trained model runs the workload `trained`."""
+    training = spec.training
+    models = list(_policy_without_gradients(spec, trained))
     if training.reference != "none":
-        # With adapters, the reference is the trained model with its adapters switched off.
-        has_own_weights = named is not None or not training.has_adapters
-        recipe = frozen_recipe(trained.recipe, named or shapes.trained) if has_own_weights else trained.recipe
-        workload = _same_batch(training, trained, recipe)
-        models.append(FrozenModel(workload=workload, has_own_weights=has_own_weights, is_reference=True))
-    elif named:
-        workload = _same_batch(training, trained, frozen_recipe(trained.recipe, named))._replace(loss="none")
-        models.append(FrozenModel(workload=workload, has_own_weights=True, is_reference=False))
+        models.append(_reference(spec, trained, shapes))
+    elif training.teacher:
+        recipe = _unwrapped_recipe(spec, trained, shapes, training.teacher)
+        workload = _same_batch(spec, trained, recipe)
+        workload = workload._replace(loss="hidden" if trained.loss == "tiled_divergence" else "none")
+        models.append(FrozenModel(workload, Role.TEACHER, Timing.IN_THE_LOSS, True, spec.grad_accum))
+    for name in training.reward_models if training.generates else ():
+        recipe = _unwrapped_recipe(spec, trained, shapes, name)._replace(labels=1)
+        # It scores all of a rank's completions in one pass.
+        workload = _same_batch(spec, trained, recipe)._replace(batch=spec.generated_per_rank, loss="score")
+        models.append(FrozenModel(workload, Role.REWARD, Timing.FOR_REWARDS, True, spec.generations_per_step))
     return models
 
 
-def _same_batch(training: Training, trained: Workload, recipe: Recipe) -> Workload:
+def _policy_without_gradients(spec: Spec, trained: Workload) -> Iterator[FrozenModel]:
+    task = spec.training.task
+    if task.scores_mismatched_pairs:
+        yield FrozenModel(trained, Role.POLICY, Timing.BEFORE_FORWARD, False, spec.grad_accum)
+    if _scores_old_policy(spec):
+        yield FrozenModel(
+            trained, Role.POLICY, Timing.AFTER_GENERATION, False, _passes_over_completions(spec)
+        )
+
+
+def _scores_old_policy(spec: Spec) -> bool:
+    """GRPO spares itself the pass unless an optimizer step comes between generating and training."""
+    training = spec.training
+    if training.task.reference_pass is not ReferencePass.AFTER_GENERATION or not training.generates:
+        return False
+    outlives_a_step = spec.samples_per_rank % spec.trained_per_generation != 0
+    corrects_vllm = training.vllm != "none" and not training.has("trl_corrects_vllm_in_the_loss")
+    return training.task.always_scores_old_policy or outlives_a_step or corrects_vllm
+
+
+def _passes_over_completions(spec: Spec) -> float:
+    return spec.grad_accum / (spec.training.iterations or 1)
+
+
+def _reference(spec: Spec, trained: Workload, shapes: Shapes) -> FrozenModel:
+    training = spec.training
+    named = shapes.frozen[training.teacher] if training.teacher else None
+    # With adapters, the reference is the trained model with its adapters switched off.
+    has_own_weights = named is not None or not training.has_adapters
+    passes: float = spec.grad_accum
+    if training.reference == "precomputed":
+        timing, passes = Timing.BEFORE_TRAINING, 0
+        # The trained model does it before its first step, unless FSDP has yet to shard that.
+        has_own_weights = named is not None or (has_own_weights and spec.layout.strategy.uses_fsdp)
+    elif training.task.reference_pass is ReferencePass.AFTER_GENERATION:
+        timing, passes = Timing.AFTER_GENERATION, _passes_over_completions(spec)
+    else:
+        timing = Timing.IN_THE_LOSS
+    if training.task.scores_mismatched_pairs:
+        passes *= 2
+    recipe = frozen_recipe(trained.recipe, named or shapes.trained) if has_own_weights else trained.recipe
+    return FrozenModel(_same_batch(spec, trained, recipe), Role.REFERENCE, timing, has_own_weights, passes)
+
+
+def _unwrapped_recipe(spec: Spec, trained: Workload, shapes: Shapes, name: str) -> Recipe:
+    """FSDP does not take such a model, so it stays as it was loaded. DeepSpeed gives it an engine."""
+    recipe = frozen_recipe(trained.recipe, shapes.frozen[name])
+    if spec.layout.strategy.uses_fsdp:
+        return recipe._replace(widths=widths_as_loaded(spec.training, spec.layout.dtype))
+    return recipe
+
+
+def _same_batch(spec: Spec, trained: Workload, recipe: Recipe) -> Workload:
     return trained._replace(
         recipe=recipe,
-        attention=attention_used(training, recipe.shape),
+        attention=attention_used(spec.training, recipe.shape),
         keep_logits=False,
         liger=NO_LIGER_LAYERS,
         compiled=False,

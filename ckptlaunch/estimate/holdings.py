@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ckptlaunch.estimate import margin
 from ckptlaunch.estimate.activations import Activations, activations_of, inference_peak, offloaded_checkpoints
-from ckptlaunch.estimate.frozen_models import FrozenModel, frozen_models
+from ckptlaunch.estimate.frozen_models import FrozenModel, Role, Timing, frozen_models
 from ckptlaunch.estimate.strategies import footprint_of, frozen_footprint_of
 from ckptlaunch.estimate.strategies.footprint import Footprint, FrozenFootprint
 from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings, settings_for
@@ -17,6 +17,7 @@ from ckptlaunch.spec.widths import SINGLE
 class FrozenHoldings(NamedTuple):
     model: FrozenModel
     footprint: FrozenFootprint
+    resident: int  # its weights, unless they are gone before training starts
     pass_peak: int  # the most that its pass holds, with its gathered weights and any logits that wait for it
 
 
@@ -45,10 +46,9 @@ def holdings_of(spec: Spec, shapes: Shapes, *, kernel_scratch: bool, under_run: 
     settings = settings_for(spec, workload.recipe, under_run=under_run)
     footprint = footprint_of(settings)
     frozen = [
-        _frozen_holdings(model, settings, workload)
-        for model in frozen_models(spec.training, workload, shapes)
+        _frozen_holdings(spec, model, settings, workload) for model in frozen_models(spec, workload, shapes)
     ]
-    frozen_weights = sum(each.footprint.weights for each in frozen)
+    frozen_weights = sum(each.resident for each in frozen)
     workspace = margin.blas_workspace(spec.machine.gpu) if kernel_scratch else 0
     image_batches = _image_batches(spec, workload) if kernel_scratch else 0  # a trace does not see the loader
     return Holdings(
@@ -83,15 +83,20 @@ def _image_batches(spec: Spec, workload: Workload) -> int:
     vision = workload.recipe.shape.vision
     if vision is None or not workload.images:
         return 0
-    batches = 1 if spec.training.is_own_loop else spec.grad_accum
+    batches = 1 if spec.training.is_own_loop else spec.steps_per_generation or spec.grad_accum
     return batches * workload.images * vision.input_bytes(workload.image_pixels)
 
 
-def _frozen_holdings(model: FrozenModel, settings: StrategySettings, trained: Workload) -> FrozenHoldings:
+def _frozen_holdings(
+    spec: Spec, model: FrozenModel, settings: StrategySettings, trained: Workload
+) -> FrozenHoldings:
     footprint = FrozenFootprint()
     if model.has_own_weights:
         own_settings = settings._replace(recipe=model.workload.recipe)
         footprint = frozen_footprint_of(own_settings, is_reference=model.is_reference)
-    waiting_logits = 0 if model.is_reference else trained.tokens * trained.recipe.shape.vocab * SINGLE
+    has_waiting_logits = model.role is Role.TEACHER and model.workload.loss == "none"
+    waiting_logits = trained.tokens * trained.recipe.shape.vocab * SINGLE if has_waiting_logits else 0
     pass_peak = inference_peak(model.workload) + footprint.gathered + waiting_logits
-    return FrozenHoldings(model=model, footprint=footprint, pass_peak=pass_peak)
+    is_dropped = model.timing is Timing.BEFORE_TRAINING and spec.training.teacher is None
+    resident = 0 if is_dropped else footprint.weights
+    return FrozenHoldings(model=model, footprint=footprint, resident=resident, pass_peak=pass_peak)

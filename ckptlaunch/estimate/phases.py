@@ -8,13 +8,17 @@ from itertools import count
 from operator import add
 from typing import NamedTuple
 
+from ckptlaunch.estimate import generation
 from ckptlaunch.estimate.activations import inference_peak
 from ckptlaunch.estimate.folding import Gap
-from ckptlaunch.estimate.holdings import Holdings
+from ckptlaunch.estimate.frozen_models import Timing
+from ckptlaunch.estimate.holdings import FrozenHoldings, Holdings
 from ckptlaunch.estimate.strategies.footprint import HeldPerUnit, PassFootprint
-from ckptlaunch.job.tasks import Task
+from ckptlaunch.estimate.weights import weights_of
+from ckptlaunch.spec.widths import SINGLE
 
 _NO_UNIT = -1
+_MERGING_COPIES = 3  # of a weight that is sent to vLLM: it unpacked, its adapter's product, and their sum
 
 
 class Moment(NamedTuple):
@@ -27,6 +31,7 @@ class Moment(NamedTuple):
     buffers: int = 0  # gathered weights, buckets and reduction buffers
     activations: int = 0  # of the units that are not running
     working: int = 0  # the running unit's own tensors, or the optimizer's
+    cache: int = 0  # of keys and values, in generation
     extra: int = 0  # the job's `extra_memory`
 
 
@@ -38,12 +43,11 @@ def _moment(
     buffers: int = 0,
     activations: int = 0,
     working: int = 0,
+    cache: int = 0,
 ) -> Moment:
     """The moment at which a rank holds these beside what is resident."""
-    total = rank.resident + gradients + buffers + activations + working
-    return Moment(
-        total=total, unit=unit, gradients=gradients, buffers=buffers, activations=activations, working=working
-    )
+    total = rank.resident + gradients + buffers + activations + working + cache
+    return Moment(total, unit, gradients, buffers, activations, working, cache)
 
 
 def _at_unit(rank: Holdings, unit: int, strategy: HeldPerUnit, others: int, own: int) -> Moment:
@@ -94,14 +98,75 @@ def _own_in_backward(rank: Holdings, one_pass: PassFootprint) -> list[int]:
 
 
 def _load(rank: Holdings) -> Moment:
-    return Moment(total=rank.footprint.load + rank.frozen_weights)
+    loading = rank.footprint.load + rank.frozen_weights
+    for frozen in _running(rank, Timing.BEFORE_TRAINING):
+        weights = rank.footprint.weights + frozen.footprint.weights
+        loading = max(loading, weights + _gathered_for(rank, frozen) + frozen.pass_peak)
+    return Moment(total=loading)
+
+
+def _running(rank: Holdings, timing: Timing) -> list[FrozenHoldings]:
+    return [frozen for frozen in rank.frozen if frozen.model.timing is timing]
+
+
+def _gathered_for(rank: Holdings, frozen: FrozenHoldings) -> int:
+    """The trained model's weights that are gathered for a pass. A frozen model's own are in its `pass_peak`."""
+    return 0 if frozen.model.has_own_weights else rank.footprint.inference_buffers
+
+
+def _between_passes(rank: Holdings, *, buffers: int = 0, working: int = 0, cache: int = 0) -> Moment:
+    """A moment before a pass that trains. If that is not its step's first, the earlier ones' gradients wait."""
+    spec = rank.spec
+    starts_a_step = spec.training.generates and spec.trained_per_generation % spec.samples_per_rank == 0
+    are_among_idle = spec.layout.strategy.uses_deepspeed and spec.layout.strategy.shards_gradients
+    gradients = 0
+    if not (starts_a_step or are_among_idle):
+        gradients = max(one_pass.forward.gradients[0] for one_pass in rank.footprint.passes)
+    buffers += rank.footprint.idle
+    return _moment(rank, gradients=gradients, buffers=buffers, working=working, cache=cache)
+
+
+def _generating(rank: Holdings, rows: int) -> Moment:
+    spec, footprint = rank.spec, rank.footprint
+    is_zero3 = spec.layout.strategy.partitions_on_load
+    if spec.training.vllm == "none":
+        held = generation.fullest(generation.generation_of(spec, rank.workload, rows))
+        is_whole = is_zero3 and spec.layout.gather_for_generation
+        gathered = footprint.whole_model if is_whole else footprint.inference_buffers
+        return _between_passes(rank, buffers=gathered, working=held.working, cache=held.cache)
+    # vLLM generates within its own share. The rank only sends it the weights, one at a time.
+    if not spec.training.has_adapters:
+        return _between_passes(rank, buffers=footprint.one_weight)
+    gathered = footprint.whole_model if is_zero3 or spec.layout.uses_fsdp1 else footprint.one_weight
+    merging = _MERGING_COPIES * weights_of(rank.workload.recipe).largest_in_a_block * SINGLE
+    return _between_passes(rank, buffers=gathered, working=merging)
+
+
+def _generation(rank: Holdings) -> Moment:
+    return _generating(rank, rank.spec.generated_per_rank)
+
+
+def _passes_without_gradients(rank: Holdings, timing: Timing) -> list[Moment]:
+    return [
+        _between_passes(rank, buffers=_gathered_for(rank, frozen), working=frozen.pass_peak)
+        for frozen in _running(rank, timing)
+    ]
+
+
+def _log_probabilities(rank: Holdings) -> Moment:
+    """The old policy's and the reference's, of what has just been generated."""
+    return max(_passes_without_gradients(rank, Timing.AFTER_GENERATION))
+
+
+def _rewards(rank: Holdings) -> Moment:
+    return max(_passes_without_gradients(rank, Timing.FOR_REWARDS))
 
 
 def _forward(rank: Holdings) -> Moment:
     """Forward up to the head, whose own forward belongs to the loss."""
     activations = rank.activations
     others = activations.others_in_forward
-    moments = []
+    moments = _passes_without_gradients(rank, Timing.BEFORE_FORWARD)
     for one_pass in rank.footprint.passes:
         if gathering := one_pass.before_forward:
             moments.append(_fullest_unit(rank, gathering, others, activations.before_forward, with_head=True))
@@ -114,8 +179,8 @@ def _loss(rank: Holdings) -> Moment:
     activations = rank.activations
     head = activations.fold.units[-1]
     in_forward = activations.forward[-1]
-    for frozen in rank.frozen:
-        waiting = activations.kept_by_head if frozen.model.is_reference else 0
+    for frozen in _running(rank, Timing.IN_THE_LOSS):
+        waiting = 0 if frozen.model.workload.loss == "none" else activations.kept_by_head
         in_forward = max(in_forward, frozen.pass_peak + waiting)
 
     moments = []
@@ -171,10 +236,13 @@ def _evaluation(rank: Holdings) -> Moment:
     )
     working = inference_peak(evaluated)
     for frozen in rank.frozen:
+        if frozen.model.timing is Timing.BEFORE_TRAINING:
+            continue
         gathered = frozen.footprint.gathered  # the rest of its pass is taken to grow with the batch
         in_training = frozen.pass_peak - gathered
-        working = max(working, gathered + in_training * evaluated.batch // rank.workload.batch)
-    return _moment(rank, buffers=rank.footprint.idle + rank.footprint.inference_buffers, working=working)
+        working = max(working, gathered + in_training * evaluated.batch // frozen.model.workload.batch)
+    scoring = _moment(rank, buffers=rank.footprint.idle + rank.footprint.inference_buffers, working=working)
+    return max(scoring, _generating(rank, spec.eval_batch)) if spec.training.generates else scoring
 
 
 def _save(rank: Holdings) -> Moment:
@@ -185,11 +253,19 @@ class Phase(NamedTuple):
     name: str  # its key in a plan's `phases`
     fullest: Callable[[Holdings], Moment]
     in_step: bool  # it is part of every optimizer step, so it can be the plan's `peak_phase`
-    only_for: Callable[[Task], bool] | None = None  # the tasks that have it, if not all do
+    only_for: Callable[[Holdings], object] | None = None  # true of the jobs that have it, if not all do
 
 
 PHASES = (
     Phase("load", _load, in_step=False),
+    Phase("generation", _generation, in_step=True, only_for=lambda rank: rank.spec.training.generates),
+    Phase(
+        "log_probabilities",
+        _log_probabilities,
+        in_step=True,
+        only_for=lambda rank: _running(rank, Timing.AFTER_GENERATION),
+    ),
+    Phase("rewards", _rewards, in_step=True, only_for=lambda rank: _running(rank, Timing.FOR_REWARDS)),
     Phase("forward", _forward, in_step=True),
     Phase("loss", _loss, in_step=True),
     Phase("backward", _backward, in_step=True),
@@ -197,7 +273,9 @@ PHASES = (
     Phase("evaluation", _evaluation, in_step=False),
     Phase("save", _save, in_step=False),
 )
+# Those that come before the passes that train, and that neither checkpointing nor offload makes leaner.
+GENERATING_PHASES = ("generation", "log_probabilities", "rewards")
 
 
-def phases_of(task: Task) -> list[Phase]:
-    return [phase for phase in PHASES if phase.only_for is None or phase.only_for(task)]
+def phases_of(rank: Holdings) -> list[Phase]:
+    return [phase for phase in PHASES if phase.only_for is None or phase.only_for(rank)]

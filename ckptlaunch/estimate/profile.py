@@ -24,7 +24,7 @@ class Work(NamedTuple):
     bytes_written: float = 0
     kernels: float = 0
     half_grouped_flops: float = 0  # the experts' grouped products; fp32 ones are among `single_flops`
-    expert_bytes_read: float = 0  # their weights, which outweigh the few rows that each expert gets
+    weight_bytes_read: float = 0  # where the weights outweigh the rows, as for an expert or in decoding
     bytes_sent: float = 0  # by ring attention
 
 
@@ -172,7 +172,7 @@ def replayed_profile(
             bytes_written=ops.written,
             kernels=ops.kernels,
             half_grouped_flops=ops.grouped_flops[HALF],
-            expert_bytes_read=ops.expert_bytes_read,
+            weight_bytes_read=ops.weight_bytes_read,
             bytes_sent=ops.sent,
         ),
     )

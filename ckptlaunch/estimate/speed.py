@@ -3,8 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from ckptlaunch.estimate import rates
 from ckptlaunch.estimate.activations import offloaded_checkpoints, work_of
 from ckptlaunch.estimate.frozen_models import frozen_models
+from ckptlaunch.estimate.generation_time import generation_seconds
 from ckptlaunch.estimate.profile import Work
 from ckptlaunch.estimate.recipe import Recipe, recipe_for
 from ckptlaunch.estimate.strategies import frozen_footprint_of, traffic_of
@@ -13,45 +15,16 @@ from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings, s
 from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.estimate.workload import Workload, workload_for
 from ckptlaunch.hardware.gpus import Gpu
-from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job.choices import Dtype
 from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec, Training
 from ckptlaunch.spec.widths import HALF, SINGLE, widths_as_loaded
 
-
-class Efficiency(NamedTuple):
-    """The shares of a card's rated figures that training reaches. docs/speed.md says which were fitted."""
-
-    matmul: float
-    attention: float
-    bandwidth: float
-    tuned_attention: float | None = None  # of FlashAttention 3 and cuDNN, which are written for the card
-
-
-EFFICIENCY = {
-    "pascal": Efficiency(matmul=0.80, attention=0.25, bandwidth=0.75),
-    "turing": Efficiency(matmul=0.55, attention=0.20, bandwidth=0.75),
-    "volta": Efficiency(matmul=0.70, attention=0.25, bandwidth=0.75),
-    "ampere": Efficiency(matmul=0.80, attention=0.55, bandwidth=0.70),
-    "ada": Efficiency(matmul=0.95, attention=0.35, bandwidth=0.95),
-    "hopper": Efficiency(matmul=0.73, attention=0.32, bandwidth=0.75, tuned_attention=0.56),
-    "blackwell": Efficiency(matmul=0.55, attention=0.30, bandwidth=0.75),
-    **dict.fromkeys(("cdna2", "cdna3", "cdna4"), Efficiency(matmul=0.45, attention=0.25, bandwidth=0.65)),
-    "cpu": Efficiency(matmul=0.80, attention=0.55, bandwidth=0.75),
-}
-GROUPED_SHARE = 0.68  # of a dense product's rate, which the experts' grouped products reach
-KERNEL_LAUNCH_SECONDS = 20e-6  # Python and the dispatcher, for each kernel
-HOOK_SECONDS = 300e-6
-COLLECTIVE_SECONDS = 10e-6  # for each step of a tree over the ranks
 OVERLAP = 0.8  # the share of compute that a transfer can hide behind
 OVERLAP_WITH_EXPERTS = 0.27  # likewise for collectives, which wait for the rank that routing has slowed most
-_MOVED_PER_WRITTEN = 2.5  # a kernel reads one or two tensors for each that it writes
 _HOST_BYTES_PER_SECOND = 60e9  # what a node's cores stream through the CPU optimizer
 _BACKWARD_SHARE = 2 / 3
-_GIGA = 1e9
-_TERA = 1e12
 
 
 class Speed(NamedTuple):
@@ -61,25 +34,26 @@ class Speed(NamedTuple):
 
 
 def estimate_speed(spec: Spec, shapes: Shapes) -> Speed:
-    gpu = _as_measured(spec.machine)
+    gpu = rates.as_measured(spec.machine)
     passes = spec.grad_accum
     workload = _computed_workload(spec, shapes.trained)
     checkpointed = spec.layout.checkpointed_layers(shapes.trained.layers)
     settings = settings_for(spec, recipe_for(spec.training, shapes.trained, spec.widths))
     traffic = traffic_of(settings, passes)
 
-    efficiency = _efficiency(spec.training, workload, gpu)
+    efficiency = rates.efficiency_of(spec.training, workload, gpu)
     work = work_of(workload, checkpointed, training=True)
 
-    one_pass = _seconds(work, gpu, efficiency, hooks=traffic.hooks / passes)
+    one_pass = rates.seconds_of(work, gpu, efficiency, hooks=traffic.hooks / passes)
     ring = _ring_attention_seconds(spec, work, gpu, efficiency)
-    for frozen in frozen_models(spec.training, workload, shapes):
-        one_pass += _seconds(work_of(frozen.workload, 0, training=False), gpu, efficiency)
+    for frozen in frozen_models(spec, workload, shapes):
+        seconds = rates.seconds_of(work_of(frozen.workload, 0, training=False), gpu, efficiency)
+        one_pass += seconds * frozen.passes_per_step / passes
         if frozen.has_own_weights:
             own_settings = settings._replace(recipe=frozen.workload.recipe._replace(widths=spec.widths))
             footprint = frozen_footprint_of(own_settings, is_reference=frozen.is_reference)
-            traffic = traffic.with_gathers(passes * footprint.fetched)
-    compute = passes * one_pass + _seconds(Work(bytes_written=traffic.copied), gpu, efficiency)
+            traffic = traffic.with_gathers(frozen.passes_per_step * footprint.fetched)
+    compute = passes * one_pass + rates.seconds_of(Work(bytes_written=traffic.copied), gpu, efficiency)
     overlap = OVERLAP_WITH_EXPERTS if shapes.trained.has_experts else OVERLAP
     collectives = _communication_seconds(spec, traffic, compute=compute, one_pass=one_pass, overlap=overlap)
 
@@ -89,17 +63,11 @@ def estimate_speed(spec: Spec, shapes: Shapes) -> Speed:
         "offload": _offload_seconds(spec, traffic, workload, checkpointed, compute=compute),
         "optimizer": _optimizer_seconds(settings, gpu),
     }
+    if spec.training.generates:
+        parts["generation"] = spec.generations_per_step * generation_seconds(spec, shapes.trained, settings)
     seconds = sum(parts.values())
     tokens = passes * spec.tokens_per_pass / spec.mesh.context
     return Speed(tokens_per_second_per_gpu=tokens / seconds, step_seconds=seconds, parts=parts)
-
-
-def _as_measured(machine: Machine) -> Gpu:
-    """The card, rated so that its 16-bit products run at the machine's own rate, where that is known."""
-    gpu = machine.gpu
-    if machine.gpu_tflops is None:
-        return gpu
-    return gpu._replace(half_tflops=machine.gpu_tflops / EFFICIENCY[gpu.generation].matmul)
 
 
 def _computed_workload(spec: Spec, shape: ModelShape) -> Workload:
@@ -122,52 +90,21 @@ def _computed_recipe(training: Training, shape: ModelShape, dtype: Dtype) -> Rec
     return recipe_for(training, shape, widths._replace(adapters=HALF) if widths.autocast else widths)
 
 
-def _efficiency(training: Training, workload: Workload, gpu: Gpu) -> Efficiency:
-    """The card's, with `attention` that of the kernel which this job runs."""
-    efficiency = EFFICIENCY[gpu.generation]
-    uses_cudnn = workload.attention == "sdpa" and training.has("sdpa_prefers_cudnn")
-    if efficiency.tuned_attention and (uses_cudnn or training.attention == "flash3"):
-        return efficiency._replace(attention=efficiency.tuned_attention)
-    return efficiency
-
-
-def _seconds(work: Work, gpu: Gpu, efficiency: Efficiency, hooks: float = 0) -> float:
-    """The time that work takes: on the GPU, or in the Python that launches it, whichever is longer."""
-    half_flops = work.half_flops + work.half_grouped_flops / GROUPED_SHARE
-    products = _at_rated_speed(gpu, half_flops, work.single_flops) / efficiency.matmul
-    memory = (work.bytes_written * _MOVED_PER_WRITTEN + work.expert_bytes_read) / _memory_rate(gpu)
-    on_gpu = products + _attention_seconds(work, gpu, efficiency) + memory
-    in_python = work.kernels * KERNEL_LAUNCH_SECONDS + hooks * HOOK_SECONDS
-    return max(on_gpu, in_python)
-
-
-def _attention_seconds(work: Work, gpu: Gpu, efficiency: Efficiency) -> float:
-    return _at_rated_speed(gpu, work.half_attention_flops, work.single_attention_flops) / efficiency.attention
-
-
-def _at_rated_speed(gpu: Gpu, half_flops: float, single_flops: float) -> float:
-    return (half_flops / gpu.half_tflops + single_flops / gpu.single_tflops) / _TERA
-
-
-def _memory_rate(gpu: Gpu) -> float:
-    return gpu.memory_bandwidth * _GIGA * EFFICIENCY[gpu.generation].bandwidth
-
-
 def _communication_seconds(
     spec: Spec, traffic: Traffic, *, compute: float, one_pass: float, overlap: float
 ) -> float:
     """The time in collectives that compute does not hide."""
     machine = spec.machine
     mesh = spec.mesh
-    among_all = _ring_seconds_per_byte(machine, mesh.ranks)
+    among_all = rates.ring_seconds_per_byte(machine, mesh.ranks)
     among_shards = (
-        _ring_seconds_per_byte(machine, mesh.ranks_per_copy) if mesh.ranks_per_copy > 1 else among_all
+        rates.ring_seconds_per_byte(machine, mesh.ranks_per_copy) if mesh.ranks_per_copy > 1 else among_all
     )
 
     leaving_a_node = traffic.between_nodes * machine.gpus_per_node * (1 - 1 / machine.nodes)
-    between_nodes = leaving_a_node / (machine.node_link * _GIGA)
+    between_nodes = leaving_a_node / (machine.node_link * rates.GIGA)
     tree_depth = (mesh.ranks - 1).bit_length()
-    latency = traffic.collectives * COLLECTIVE_SECONDS * tree_depth
+    latency = traffic.collectives * rates.COLLECTIVE_SECONDS * tree_depth
 
     exposed = traffic.exposed * among_all
     beside_compute = _not_hidden(
@@ -177,28 +114,17 @@ def _communication_seconds(
     return exposed + beside_compute + beside_last_backward
 
 
-def _ring_attention_seconds(spec: Spec, work: Work, gpu: Gpu, efficiency: Efficiency) -> float:
+def _ring_attention_seconds(spec: Spec, work: Work, gpu: Gpu, efficiency: rates.Efficiency) -> float:
     """The time in passing keys and values round that one pass does not hide. Only attention runs beside it."""
-    transfer = work.bytes_sent / _slowest_link(spec.machine, spec.mesh.context)
-    return _not_hidden(transfer, _attention_seconds(work, gpu, efficiency))
-
-
-def _ring_seconds_per_byte(machine: Machine, ranks: int) -> float:
-    """The time for one byte of a collective."""
-    return (ranks - 1) / ranks / _slowest_link(machine, ranks)
-
-
-def _slowest_link(machine: Machine, ranks: int) -> float:
-    """In bytes a second, of a ring of neighbouring ranks."""
-    is_within_a_node = ranks <= machine.gpus_per_node and machine.gpus_per_node % ranks == 0
-    return (machine.gpu_link if is_within_a_node else min(machine.gpu_link, machine.node_link)) * _GIGA
+    transfer = work.bytes_sent / rates.slowest_link(spec.machine, spec.mesh.context)
+    return _not_hidden(transfer, rates.attention_seconds(work, gpu, efficiency))
 
 
 def _offload_seconds(
     spec: Spec, traffic: Traffic, workload: Workload, checkpointed: int, *, compute: float
 ) -> float:
     """The time in copies to and from the host that compute does not hide."""
-    rate = spec.machine.host_link * _GIGA
+    rate = spec.machine.host_link * rates.GIGA
     state = traffic.host / rate
     if not spec.layout.offload.activations:
         return state
@@ -217,7 +143,7 @@ def _optimizer_seconds(settings: StrategySettings, gpu: Gpu) -> float:
     moved = elements * width * accesses * sweeps
     if settings.optimizer_on_host:
         return moved * settings.local_ranks / _HOST_BYTES_PER_SECOND
-    return moved / _memory_rate(gpu)
+    return moved / rates.memory_rate(gpu)
 
 
 def _not_hidden(transfer: float, compute: float, overlap: float = OVERLAP) -> float:

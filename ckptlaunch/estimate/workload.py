@@ -21,7 +21,10 @@ LossCode = Literal[
     "half",  # a hand-written one, on the logits as the head gives them
     "score",  # a reward model's
     "divergence",  # from a teacher's logits
+    "tiled_divergence",  # likewise, by TRL's kernel, which takes both models' hidden states
+    "selective",  # older TRL's log-probabilities, from the whole logits of a completion
     "none",  # the logits are the result, as a teacher's are
+    "hidden",  # the head does not run
     # transformers 4 shifted the logits, where its successor shifts the labels.
     "shifted",
     "shifted_after_upcast",
@@ -33,6 +36,9 @@ class Workload(NamedTuple):
     recipe: Recipe
     batch: int  # sequences, so twice the samples where they come in pairs
     length: int  # this rank's share of each
+    completion: (
+        int  # the generated tokens at the end of each, which alone are scored; 0 if none are generated
+    )
     context: int  # the ranks that share each sequence, by ring attention
     ring_gathers_keys: bool  # they gather all its keys and values at once, and do not pass them on
     padded: bool
@@ -91,7 +97,8 @@ def workload_for(spec: Spec, shape: ModelShape, *, kernel_scratch: bool = True) 
     return Workload(
         recipe=recipe,
         batch=spec.sequences_per_pass,
-        length=_share_of_sequence(training.seq_len, context),
+        length=_share_of_sequence(spec.longest_row, context),
+        completion=spec.generated_lengths[1] if training.generates else 0,
         context=context,
         ring_gathers_keys=context > 1 and spec.overrides.ring_gathers_keys,
         padded=may_have_mask and context == 1,  # ring attention takes none
@@ -144,11 +151,13 @@ def _loss_code(spec: Spec, recipe: Recipe) -> LossCode:
     if training.task.objective is Objective.SEQUENCE_SCORE:
         return "score"
     if training.task.objective is Objective.DIVERGENCE:
-        return "divergence"
+        return "tiled_divergence" if training.generates and training.has("trl_fused_head") else "divergence"
     if spec.fused_loss == "torch":
         return "chunked" if _suits_linear_cross_entropy(training, recipe) else "recomputed"
     if spec.fused_loss:
         return "tiled" if spec.fused_loss == "trl" else "liger"
+    if training.generates:
+        return "selective"
     if spec.layout.loss == "half":
         return "half"
     if training.has("loss_shifts_labels"):

@@ -304,6 +304,6 @@ def change_flags(change: Mapping[str, Any]) -> list[str]:
     """The words that make a change of job keys on the command line."""
     words = []
     for key, value in change.items():
-        typed = f"{value / GIB:.6g}GiB" if key.endswith("_memory") else spelled(value)
+        typed = f"{value / GIB:.6g}GiB" if KEYS[key].parse is values.memory else spelled(value)
         words += [flag(key), typed]
     return words

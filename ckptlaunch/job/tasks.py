@@ -33,6 +33,7 @@ class Task:
     least_micro_batch: int = 1
     reference_pass: ReferencePass | None = None
     usually_has_reference: bool = False
+    reference_part: str = "reference"  # the key of its weights in a plan's `parts`
     scores_mismatched_pairs: bool = False  # in a second pass of each model, without gradients
     can_generate: bool = False  # it does where the job has a `completion_len`
     usual_generations: int = 0  # completions for a prompt, if it always generates them in groups
@@ -100,6 +101,7 @@ _TABLE = (
         has_fused_loss=True,
         reference_pass=ReferencePass.IN_THE_LOSS,
         usually_has_reference=True,
+        reference_part="teacher",  # programs have read it under this name since format 1
     ),
     Task(
         name="kto",

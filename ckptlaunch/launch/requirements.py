@@ -32,6 +32,8 @@ def missing_libraries(spec: Spec, script: Script, stored_as: str | None = None) 
         needs["transformers"] = "The script"
     if training.uses_trl:
         needs["trl"] = "The script"
+    if training.generates and training.vllm != "none":
+        needs["vllm"] = f"vllm {training.vllm}"
     if training.has_adapters:
         needs["peft"] = f"mode {training.mode}"
     if training.quant in BITSANDBYTES_QUANTS:

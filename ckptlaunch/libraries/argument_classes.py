@@ -4,6 +4,7 @@ This is an allow-list: a name that is in no class is not understood. A test fail
 """
 
 from ckptlaunch.libraries.name_lists import name_list
+from ckptlaunch.libraries.task_arguments import KEY_OF_TASK_ARGUMENT
 from ckptlaunch.libraries.trainer_table import (
     CHECKPOINTING_SWITCHES,
     EVAL_BATCH,
@@ -17,6 +18,7 @@ from ckptlaunch.libraries.trainer_table import (
 COUNTED = frozenset(
     (
         *KEY_OF_ARGUMENT,
+        *KEY_OF_TASK_ARGUMENT,
         *MODE_SWITCHES,
         *CHECKPOINTING_SWITCHES,
         *(f"{name}_kwargs" for name in CHECKPOINTING_SWITCHES),
@@ -25,7 +27,7 @@ COUNTED = frozenset(
         USE_KERNELS,
         *name_list(
             """bf16 fp16 mixed_precision eval_strategy do_eval fsdp fsdp_config deepspeed accelerator_config
-            batch_size max_completion_length max_prompt_length padding_free quantization_config
+            batch_size max_prompt_length use_vllm vllm_mode precompute_ref_log_probs beta padding_free quantization_config
             bnb_4bit_quant_storage bnb_4bit_compute_dtype bnb_4bit_use_double_quant
             r target_modules modules_to_save"""
         ),
@@ -53,24 +55,22 @@ _OF_OLDER_TRAINERS = """warmup_ratio logging_dir group_by_length overwrite_outpu
     include_tokens_per_second"""
 _OF_TRL = """config env router_aux_loss_coef dataset_text_field dataset_kwargs dataset_num_proc eos_token pad_token
     truncation_mode shuffle_dataset packing packing_strategy eval_packing completion_only_loss assistant_only_loss
-    disable_dropout precompute_ref_log_probs loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef
-    label_smoothing beta discopop_tau sync_ref_model ref_model_mixup_alpha ref_model_sync_steps
+    disable_dropout loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef
+    label_smoothing discopop_tau sync_ref_model ref_model_mixup_alpha ref_model_sync_steps
     center_rewards_coefficient desirable_weight undesirable_weight lora_task_type use_rslora dataset_name
     dataset_config dataset_train_split dataset_test_split dataset_streaming ignore_bias_buffers datasets streaming
     test_split_size teacher_model_revision"""
-# They matter only inside generation, which its trainer's name already marks as not understood.
-_OF_GENERATION = """temperature top_p top_k min_p repetition_penalty generation_kwargs chat_template_kwargs
-    cache_implementation max_new_tokens max_tool_calling_iterations ds3_gather_for_generation num_generations
-    num_generations_eval generation_batch_size steps_per_generation num_iterations epsilon epsilon_high delta
+_OF_GENERATION = """temperature top_p top_k min_p repetition_penalty reward_funcs chat_template_kwargs
+    max_new_tokens max_tool_calling_iterations num_generations_eval epsilon epsilon_high delta
     score_centering num_sampler_logprobs token_budget max_concurrent_rollouts max_staleness weight_sync_steps
     rollout_worker_timeout log_completions num_completions_to_print log_unique_prompts log_multimodal
     log_completions_hub_repo sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg
     vespo_lambda_neg importance_sampling_level reward_weights multi_objective_aggregation scale_rewards
     mask_truncated_completions top_entropy_quantile entropy_coef use_adaptive_entropy entropy_coef_min
     entropy_coef_max entropy_coef_delta entropy_target off_policy_mask_threshold use_bias_correction_kl
-    normalize_advantages reward_clip_range transformers_continuous_batching_config vllm_mode vllm_model_impl
-    vllm_enable_sleep_mode vllm_structured_outputs_regex vllm_server_base_url vllm_server_timeout vllm_server_host
-    vllm_server_port vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length vllm_tensor_parallel_size
+    normalize_advantages reward_clip_range transformers_continuous_batching_config vllm_model_impl
+    vllm_structured_outputs_regex vllm_server_base_url vllm_server_timeout vllm_server_host
+    vllm_server_port vllm_group_port vllm_max_model_length
     vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_importance_sampling_cap
     vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max"""
 _OF_PEFT = """task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode
@@ -107,7 +107,7 @@ UNKNOWN_WHEN_ON = frozenset(
         """optim_args optim_target_modules label_smoothing_factor
         liger_kernel_config use_cache include_for_metrics parallelism_config do_predict
         predict_with_generate chat_template_path activation_offloading precompute_ref_batch_size use_weighting
-        use_vllm cast_lm_head_to_fp32 use_transformers_continuous_batching use_transformers_paged lmbda seq_kd
+        generation_kwargs cache_implementation cast_lm_head_to_fp32 use_transformers_continuous_batching use_transformers_paged lmbda seq_kd
         lora_target_parameters target_parameters rank_pattern megatron_config trainable_token_indices
         loftq_config eva_config corda_config astra_config lora_ga_config velora_config alora_invocation_tokens
         use_qalora monteclora_config layer_replication use_bdlora arrow_config kasa_config llm_int8_skip_modules
@@ -120,7 +120,7 @@ UNKNOWN_WHEN_ON = frozenset(
 UNDERSTOOD_VALUES = {
     "loss_type": name_list(
         """nll chunked_nll sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero
-        apo_down discopop sft sigmoid_norm udpo"""
+        apo_down discopop sft sigmoid_norm udpo kto apo_zero_unpaired grpo dapo bnpo dr_grpo cispo sapo luspo vespo"""
     ),
     "init_lora_weights": name_list("true false gaussian"),  # the others decompose each weight as it loads
     "torch_compile_backend": ("inductor",),
@@ -132,8 +132,15 @@ UNDERSTOOD_VALUES = {
 # Each key of these mappings is an argument of `from_pretrained`.
 HOLD_LOADING_ARGUMENTS = ("model_init_kwargs", "teacher_model_init_kwargs")
 
-# TRL's trainers whose task is estimated, but which also generate text as they train.
-GENERATING_TRAINERS = ("DistillationTrainer",)
+# With these keywords a trainer generates in ways of the script's own, or in several turns.
+OWN_GENERATION = frozenset(("tools", "environment_factory", "rollout_func"))
+# `generation_kwargs` is understood if it has no other keys than these.
+SAMPLING_OPTIONS = frozenset(
+    name_list(
+        """temperature top_p top_k min_p repetition_penalty do_sample min_new_tokens min_tokens suppress_tokens
+        eos_token_id pad_token_id stop stop_strings stop_token_ids seed"""
+    )
+)
 ON_POLICY_SHARE_OF_GKD = 0.5  # its default `lmbda`
 PEFT_CONFIGS = ("LoraConfig", "PeftConfig")  # any other method of PEFT's is not understood
 

@@ -102,6 +102,10 @@ class Script:
         return "DistillationTrainer" in self.names
 
     @property
+    def generates(self) -> bool:
+        return self.distils_on_policy or bool(self.task and self.task.usual_generations)
+
+    @property
     def cuts_no_samples(self) -> bool:
         """Whether it tells TRL not to truncate, so that only the data says how long a sample can be."""
         return self.trainer == "trl" and word(self.settings.get("max_length", "")) in ("none", "null")

@@ -10,6 +10,12 @@ from ckptlaunch.job.values import word
 from ckptlaunch.libraries import argument_classes as classes
 from ckptlaunch.libraries.optimizers import MODELLED_CLASSES
 from ckptlaunch.libraries.script_arguments import loose_words
+from ckptlaunch.libraries.task_arguments import (
+    GENERATION_ARGUMENTS,
+    KEY_OF_TASK_ARGUMENT,
+    PROMPT_LIMIT,
+    is_readable_for_a_task,
+)
 from ckptlaunch.libraries.trainer_table import (
     CHECKPOINTING_SWITCHES,
     KEY_OF_ARGUMENT,
@@ -27,7 +33,8 @@ if TYPE_CHECKING:
 _OFF = ("none", "null", "false", "no", "0", "0.0", "", "[]", "{}", "()")
 # A value that the script computes is no matter for doubt if one of these job keys is known.
 _SETTLED_BY = {
-    **{name: (key,) for name, key in KEY_OF_ARGUMENT.items()},
+    **{name: (key,) for name, key in (KEY_OF_ARGUMENT | KEY_OF_TASK_ARGUMENT).items()},
+    "beta": ("reference",),
     "per_device_train_batch_size": ("micro_batch", "global_batch"),
     "gradient_accumulation_steps": ("grad_accum", "global_batch"),
     "bf16": ("mixed_precision",),
@@ -65,17 +72,22 @@ def _is_understood(name: str, value: Any) -> bool:
     if name not in classes.CLASSED:
         negated = name.removeprefix("no_")  # HfArgumentParser's way to turn a switch off
         return negated != name and negated in classes.CLASSED
+    if name == GENERATION_ARGUMENTS["completion_len"] and value is not None and word(value) in _OFF:
+        return False  # nothing then limits a completion
     if name in classes.HARMLESS or word(value) in _OFF:
         return True
     if name == LIGER_OPTIONS:
         return json_mapping(value) == LIGER_LAYERS_ONLY
+    if name == "generation_kwargs":
+        options = json_mapping(value)
+        return options is not None and options.keys() <= classes.SAMPLING_OPTIONS
     if name == PARALLELISM:
         sizes = parallel_sizes(value)
         return sizes is not None and "cp" in sizes and sizes.keys() <= {"cp", "dp_shard"}
     if name in classes.UNDERSTOOD_VALUES:
         values = value if isinstance(value, list | tuple) else [value]
         return all(word(each) in classes.UNDERSTOOD_VALUES[name] for each in values)
-    return name in classes.COUNTED and is_readable(name, value)
+    return name in classes.COUNTED and is_readable(name, value) and is_readable_for_a_task(name, value)
 
 
 def doubts_about(script: "Script", known_keys: Collection[str]) -> Doubts:
@@ -89,18 +101,28 @@ def doubts_about(script: "Script", known_keys: Collection[str]) -> Doubts:
     unknown = [name for name in unreadable if name not in own_flags]
     unknown += [name for name in script.peft_configs if name not in classes.PEFT_CONFIGS]
     unknown += [name for name in script.optimizer_classes if name not in MODELLED_CLASSES]
-    unknown += script.trainer_keywords & {"optimizer_cls_and_kwargs"}
-    unknown += _generating_or_unmodelled(script.names, script.settings)
+    unknown += script.trainer_keywords & {"optimizer_cls_and_kwargs", *classes.OWN_GENERATION}
+    unknown += _unmodelled_trainers(script.names, script.settings)
 
     until_run = [*own_flags, *_computed(script, known_keys), *_unread_words(script)]
     if script.own_parallelism:  # only a run shows its strategy, its batch and its precision together
         until_run.append("own_training_loop")
     if script.cuts_no_samples and "seq_len" not in known_keys:
         until_run.append("max_length")
+    if script.generates:
+        until_run += _open_about_generation(script, known_keys)
     if "compute_metrics" in script.trainer_keywords and evaluates(script.settings):
         until_run.append("compute_metrics")
     until_traced = [*script.own_trainers, *script.trainer_keywords & {"compute_loss_func"}]
     return Doubts(tuple(unknown), tuple(until_run), tuple(until_traced))
+
+
+def _open_about_generation(script: "Script", known_keys: Collection[str]) -> Iterator[str]:
+    if "seq_len" not in known_keys and PROMPT_LIMIT not in script.settings:
+        yield "seq_len"  # TRL cuts no prompt, so only the data says how long one can be
+    names_its_models = "reward_models" in known_keys or GENERATION_ARGUMENTS["reward_models"] in script.names
+    if "reward_funcs" in script.trainer_keywords and not names_its_models:
+        yield "reward_funcs"  # any of them may be a model
 
 
 def _unread_words(script: "Script") -> Iterator[str]:
@@ -116,13 +138,18 @@ def _computed(script: "Script", known_keys: Collection[str]) -> Iterator[str]:
     known = {*known_keys, *(KEY_OF_ARGUMENT[name] for name in script.flags if name in KEY_OF_ARGUMENT)}
     for name in sorted(script.computed):
         is_replaced = name.startswith(CHECKPOINTING_SWITCHES)  # by the plan's checkpointing
-        if name not in classes.HARMLESS and not is_replaced and known.isdisjoint(_SETTLED_BY.get(name, ())):
+        only_weighs = name == "beta" and not (script.task and script.task.usual_generations)
+        if (
+            name not in classes.HARMLESS
+            and not (is_replaced or only_weighs)
+            and known.isdisjoint(_SETTLED_BY.get(name, ()))
+        ):
             yield name
 
 
-def _generating_or_unmodelled(class_names: Collection[str], arguments: Mapping[str, Any]) -> Iterator[str]:
+def _unmodelled_trainers(class_names: Collection[str], arguments: Mapping[str, Any]) -> Iterator[str]:
     for name in sorted(class_names):
-        if name in classes.GENERATING_TRAINERS or TASK_OF_TRL_TRAINER.get(name) is UNMODELLED_TASK:
+        if TASK_OF_TRL_TRAINER.get(name) is UNMODELLED_TASK:
             yield name
     if "GKDTrainer" in class_names and "lmbda" not in arguments:
         yield from unknown_arguments({"lmbda": classes.ON_POLICY_SHARE_OF_GKD})
@@ -136,7 +163,12 @@ def unknown_in_live_objects(args: Any, model: Any, trainer: Any = None) -> list[
         for config in getattr(module, "peft_config", {}).values():
             names += _unknown_in_adapters(config)
     if trainer is not None:
-        names += _generating_or_unmodelled([kind.__name__ for kind in type(trainer).__mro__], arguments)
+        names += _unmodelled_trainers([kind.__name__ for kind in type(trainer).__mro__], arguments)
+        names += [
+            name
+            for name in ("tools", "rollout_func", "environment_factories")
+            if getattr(trainer, name, None)
+        ]
         if _keeps_evaluation_logits(trainer, model):
             names.append("compute_metrics")
     return list(dict.fromkeys(names))

@@ -73,7 +73,6 @@ _SINCE = {
     "trl_fused_head": ("trl", "1.15"),
     "trl_fused_head_on_cpu": ("trl", "1.16"),  # before, it had only Triton's kernels
     "trl_grpo_needs_no_reference": ("trl", "0.19"),  # before, its default beta was 0.04
-    "trl_leaves_prompts_whole": ("trl", "0.26"),  # before, it cut them to max_prompt_length
     "trl_colocates_by_default": ("trl", "1.0"),
     "trl_longer_completions": ("trl", "1.10"),  # 512 tokens by default, not 256
     "trl_pads_for_cudnn": ("trl", "1.16"),  # to a multiple of 128, under SDPA on Hopper and later
@@ -82,6 +81,8 @@ _SINCE = {
     "trl_groups_span_passes": ("trl", "0.17"),  # before, each pass had to hold whole groups
     "trl_groups_span_ranks": ("trl", "0.15"),  # before, a batch counted prompts and not completions
     "trl_precomputes_under_zero3": ("trl", "1.9"),
+    "trl_corrects_vllm_in_the_loss": ("trl", "1.20"),  # before, GRPO scored the old policy for it
+    "trl_distils_on_policy": ("trl", "1.10"),  # with a trainer that is no longer experimental
     "zero3_non_reentrant_lora": ("deepspeed", "0.19.3"),
 }
 

@@ -57,6 +57,7 @@ def find_shapes(training: Training, trained: ModelShape | None = None) -> Shapes
             raise CannotEstimateError("No model is named.")
         trained = find_model(training.model, training.revision, training.trust_remote_code)
     names = [training.teacher] if training.teacher else []
+    names += training.reward_models if training.generates else ()
     return Shapes(trained, {name: find_model(name, "main", training.trust_remote_code) for name in names})
 
 

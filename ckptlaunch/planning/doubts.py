@@ -10,7 +10,7 @@ from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.request import Request
 from ckptlaunch.spec import Spec
 
-_OF_GENERATION = ("completion_len", "num_generations")
+_OF_GENERATION = ("completion_len", "num_generations", "generation_batch", "iterations", "reward_models")
 
 
 def not_understood(request: Request, spec: Spec, shape: ModelShape | None) -> tuple[str, ...]:
@@ -24,7 +24,11 @@ def not_understood(request: Request, spec: Spec, shape: ModelShape | None) -> tu
         names.append("model.to")  # the whole model may be on the GPU before the script shards it
     if not is_modelled(training.optimizer):
         names.append(training.optimizer)
-    names += [key for key in _OF_GENERATION if getattr(training, key) is not None]
+    if not training.generates:  # by no trainer that is modelled
+        names += [key for key in _OF_GENERATION if getattr(training, key)]
+        names += [] if training.vllm == "none" else ["vllm"]
+    elif not training.uses_trl:
+        names.append("trainer")  # generation is counted as TRL does it
     if training.images and shape and shape.vision is None:
         names.append("images")  # it is not known how this tower cuts them up
     stored = shape.quantization if shape else None

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.tasks import ReferencePass, Task, task_named
-from ckptlaunch.libraries.task_arguments import USUAL_PROMPT, task_defaults
+from ckptlaunch.libraries.task_arguments import COLOCATE_ARGUMENTS, USUAL_PROMPT, task_defaults
 from ckptlaunch.planning.draft import Draft
 
 if TYPE_CHECKING:
@@ -25,7 +25,10 @@ def fill_generation(draft: Draft) -> None:
     _refuse_impossible_reference(draft, task)
     if generates(draft):
         _fill_length(draft)
+        if draft["vllm"] != "colocate":
+            _drop_colocated_keys(draft)
         draft.default("gather_for_generation", True)
+        draft.default("eval_batch", 0)  # it holds whole groups, so it cannot follow the micro-batch
         draft.default("padded", True)  # prompts are padded to each other, and so are completions
 
 
@@ -39,6 +42,14 @@ def _refuse_impossible_reference(draft: Draft, task: Task) -> None:
         raise InputError(
             f"reference is {draft['reference']}, which task {task.name} does not allow. Use {' or '.join(allowed)}."
         )
+
+
+def _drop_colocated_keys(draft: Draft) -> None:
+    unused = ["vllm_sleep"] if draft["vllm"] == "server" else [*COLOCATE_ARGUMENTS, "vllm_gpus"]
+    for key in (key for key in unused if draft[key] is not None):
+        if draft.origins[key] is not Origin.STAND_IN and not draft.origins[key].is_ours:
+            draft.notes.append(f"{key} does not apply, as vllm is {draft['vllm']}.")
+        draft.set(key, None, Origin.DEFAULT)
 
 
 def _fill_length(draft: Draft) -> None:

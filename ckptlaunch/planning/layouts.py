@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from math import isqrt
+from math import gcd, isqrt
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.choices import Offload
@@ -117,9 +117,12 @@ def micro_batches(spec: Spec, pins: Pins) -> list[int]:
     """The micro-batches that divide a rank's samples, from the smallest."""
     if pins.pins_the_split:
         return [spec.layout.micro_batch]
-    samples = spec.samples_per_rank
+    samples = gcd(
+        spec.samples_per_rank, spec.generated_per_rank
+    )  # each pass takes its rows from one generation
     small = [size for size in range(1, isqrt(samples) + 1) if samples % size == 0]
-    return sorted({*small, *(samples // size for size in small)})
+    sizes = sorted({*small, *(samples // size for size in small)})
+    return [size for size in sizes if size >= spec.training.task.least_micro_batch] or sizes
 
 
 def with_micro_batch(placed: Spec, pins: Pins, micro_batch: int) -> list[Spec]:

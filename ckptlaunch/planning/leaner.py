@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from ckptlaunch.estimate import vllm
+from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.job.choices import Checkpointing, Offload
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import json_values, parse_values
@@ -52,7 +54,8 @@ def made_leaner(plan: Plan, change: Mapping[str, Any]) -> Plan:
     # The ranks apply the rest of a layout whoever chose it, but leave a script its own evaluation batch.
     if "eval_batch" in change:
         origins["eval_batch"] = Origin.RETRY
-    newly_on = {key: reasons[key] for key in REFORMULATION_KEYS if key in change}
+    origins |= {key: Origin.RETRY for key in ("vllm_memory", "gather_for_generation") if key in change}
+    newly_on = {key: reasons[key] for key in (*REFORMULATION_KEYS, "gather_for_generation") if key in change}
     lowered = replace(
         plan,
         reasons={key: reasons.get(key, why) for key, why in plan.reasons.items()} | newly_on,
@@ -82,7 +85,10 @@ def leaner_evaluation(plan: Plan, *, keeps_pins: bool = False) -> dict[str, Any]
     """The change that halves the evaluation batch. Empty if it cannot be halved."""
     origin = plan.origins["eval_batch"]
     is_stated = not (origin.is_ours or origin.is_assumed)
-    if plan.spec.eval_batch <= 1 or (keeps_pins and is_stated):
+    draws_from_the_seed = (
+        plan.spec.training.generates
+    )  # so another batch would change what is trained on next
+    if plan.spec.eval_batch <= 1 or (keeps_pins and is_stated) or draws_from_the_seed:
         return {}
     return {"eval_batch": plan.spec.eval_batch // 2}
 
@@ -100,7 +106,11 @@ def leaner_training(plan: Plan, shapes: Shapes, *, keeps_pins: bool = False) -> 
             and _pass_bytes(found) < _pass_bytes(failed)
         ]
 
-    variants = [variant for variant in _variants(plan) if not keeps_pins or _keeps_the_pins(plan, variant)]
+    variants = list(_variants(plan))
+    variants += [
+        each.with_layout(**change) for change in _smaller_vllm_shares(plan, shapes) for each in variants
+    ]
+    variants = [variant for variant in variants if not keeps_pins or _keeps_the_pins(plan, variant)]
     leaner = leaner_of(variants)
     # A rank may still find that the script does not allow these, which would waste the retry.
     if all(_pass_bytes(found) > _WORTHWHILE_SHARE * _pass_bytes(failed) for found in leaner):
@@ -112,6 +122,31 @@ def leaner_training(plan: Plan, shapes: Shapes, *, keeps_pins: bool = False) -> 
     target = max(_WORTHWHILE_SHARE * _pass_bytes(failed), min(map(_pass_bytes, leaner)))
     best = best_of([found for found in leaner if _pass_bytes(found) <= target], shapes.trained.layers)
     return json_values(differing_keys(plan.spec, best.spec))
+
+
+def leaner_generation(plan: Plan, shapes: Shapes, phase: str, *, keeps_pins: bool = False) -> dict[str, Any]:
+    """The change that frees memory in a phase of generating. Empty if only a change to the training would."""
+    spec = plan.spec
+    changes: list[dict[str, Any]] = list(_smaller_vllm_shares(plan, shapes))
+    if phase == "log_probabilities":  # a micro-batch at a time
+        changes += [{"micro_batch": size} for size in reversed(_micro_batches(plan)[:-1])]
+    if spec.layout.gather_for_generation and plan.origins["gather_for_generation"].is_ours:
+        changes.append({"gather_for_generation": False})
+    needed = estimate_memory(spec, shapes).phases.get(phase, 0)
+    for variant in (spec.with_layout(**change) for change in changes):
+        is_allowed = not keeps_pins or _keeps_the_pins(plan, variant)
+        if is_allowed and estimate_memory(variant, shapes).phases.get(phase, 0) < needed:
+            return json_values(differing_keys(spec, variant))
+    return {}
+
+
+def _smaller_vllm_shares(plan: Plan, shapes: Shapes) -> Iterator[dict[str, Any]]:
+    """A colocated vLLM with half of its cache."""
+    share = plan.spec.layout.vllm_memory
+    if plan.spec.training.colocates_vllm and share:
+        engine = vllm.engine_of(plan.spec, shapes.trained)
+        if (smaller := engine.share_for(max(engine.sequences(share) // 2, 1))) < share:
+            yield {"vllm_memory": smaller}
 
 
 def _pass_bytes(candidate: Candidate) -> int:
@@ -126,7 +161,8 @@ def _variants(plan: Plan) -> Iterator[Spec]:
         variant = spec.with_layout(
             micro_batch=size, sync_each_batch=sync, activation_checkpointing=checkpointing, offload=offload
         )
-        if size < spec.layout.micro_batch and spec.layout.eval_batch != FOLLOWS_MICRO_BATCH:
+        has_own_eval_batch = spec.layout.eval_batch != FOLLOWS_MICRO_BATCH and not spec.training.generates
+        if size < spec.layout.micro_batch and has_own_eval_batch:
             variant = variant.with_layout(eval_batch=min(spec.eval_batch, size))
         yield variant
 

@@ -198,6 +198,9 @@ def job_as_stored(spec: Spec) -> dict[str, Any]:
     for key in ("model", "teacher", "dataset"):
         if job[key] and Path(job[key]).is_absolute():
             job[key] = os.path.relpath(job[key])
+    job["reward_models"] = [
+        os.path.relpath(name) if Path(name).is_absolute() else name for name in job["reward_models"]
+    ]
     return job
 
 

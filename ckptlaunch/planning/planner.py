@@ -166,6 +166,23 @@ class _Planner:
         self.find_devices = cache(partial(visible_devices, variables))
         self.resolution = self._resolve(request)
         self.shapes = find_shapes(self.resolution.spec.training, self.shape)
+        self.vllm_reasons: dict[str, str] = {}
+        self.asked = request  # with vLLM's choices still open
+        if self.resolution.spec.training.generates and self.resolution.spec.training.vllm != "none":
+            self._choose_for_vllm()
+
+    def _choose_for_vllm(self) -> None:
+        from ckptlaunch.planning import vllm_choices
+
+        spec = self.resolution.spec
+        self.request, self.vllm_reasons = vllm_choices.choose(
+            self.asked,
+            spec,
+            self.shape,
+            lambda option: self._search(self._resolve(option)).best(),
+            is_careful=bool(not_understood(self.asked, spec, self.shape)),
+        )
+        self.resolution = self._resolve(self.request)
 
     def plan(self) -> Plan:
         request, resolution = self.request, self.resolution
@@ -177,7 +194,7 @@ class _Planner:
             spec=spec,
             origins=origins,
             estimate=Estimate(self.shapes, chosen.memory, chosen.speed),
-            reasons=reasons(resolution, spec, search),
+            reasons=reasons(resolution, spec, search) | self.vllm_reasons,
             notes=(
                 *request.script_changes,
                 *request.notes,
@@ -216,7 +233,12 @@ class _Planner:
         return Search(resolution.spec, resolution.pins, self.shapes, self.request.excluded)
 
     def _search_with_flags(self, change: Mapping[str, Any]) -> Search:
-        return self._search(self._resolve(self.request.with_values(change, Origin.FLAG)))
+        return self._search(self._resolve(self._leanest_vllm().with_values(change, Origin.FLAG)))
+
+    def _leanest_vllm(self) -> Request:
+        """The request with a colocated vLLM's share open again, which makes it the least."""
+        is_chosen = "vllm_memory" in self.vllm_reasons and not self.asked.keep_script_settings
+        return self.request.with_values({"vllm_memory": None}, Origin.PLANNER) if is_chosen else self.request
 
     def _suggestions(self, chosen: Candidate) -> tuple[Suggestion, ...]:
         if chosen.memory.has_room:
@@ -245,6 +267,10 @@ class _Planner:
 
     def _notes(self, spec: Spec, pins: Pins) -> Iterator[str]:
         yield from image_notes(spec.training, self.shape)
+        if spec.training.generates and spec.training.vllm != "none":
+            from ckptlaunch.planning.vllm_choices import holds_note
+
+            yield holds_note(spec, self.shape)
         if self.shape.has_experts:
             yield "Tokens are taken to spread evenly over the experts."
         if pins.strategy is None and pins.backend is None and spec.layout.offload:

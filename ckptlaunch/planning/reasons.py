@@ -65,6 +65,9 @@ def reasons(resolution: Resolution, spec: Spec, search: Search | None) -> dict[s
     shape = search.shapes.trained if search else None
     if of_kernels := kernels_reason(spec, shape, resolution.origins, _set_by(resolution, "kernels")):
         lines["kernels"] = of_kernels
+    for key in ("vllm", "vllm_memory", "vllm_sleep", "vllm_gpus") if spec.training.vllm != "none" else ():
+        if key in resolution.origins and not resolution.origins[key].is_assumed:
+            lines[key] = _set_by(resolution, key)
     if spec.training.compile:
         lines["compile"] = _set_by(resolution, "compile")
     return lines

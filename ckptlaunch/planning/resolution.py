@@ -22,6 +22,7 @@ from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.reformulations import ruled_out
 from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.training_defaults import fill_constants, fill_training
+from ckptlaunch.planning.vllm_defaults import with_leanest_vllm
 from ckptlaunch.spec import Mesh, Spec
 from ckptlaunch.spec.job_keys import keys_of, spec_from_keys
 from ckptlaunch.spec.layout import SWITCHED_OFF
@@ -82,6 +83,7 @@ def resolve(
     spec = spec_from_keys(_plainest_layout(draft, mesh, gpu, shape) | draft.values)
     if shape:
         spec = replace(spec, training=suited_to_the_model(spec.training, shape, draft))
+    spec = with_leanest_vllm(spec, shape)
     pins = _pins(draft, request)
     pins = replace(
         pins, ruled_out=ruled_out(request, spec, pins, shape, not_understood(request, spec, shape))

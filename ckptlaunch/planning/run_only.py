@@ -26,7 +26,12 @@ def run_only(spec: Spec, shapes: Shapes, memory: Memory, without_run: Memory) ->
     layers = layout.checkpointed_layers(shape.layers)
     if 0 < layers < shape.layers:
         yield f"checkpointing exactly {layers} layers (launch.sh checkpoints at least as many)"
-    if layout.offload.activations and not spec.training.has("checkpoint_offload"):
+    toggles_checkpointing = spec.training.uses_trl and (
+        spec.training.generates or spec.training.reference != "none"
+    )
+    if layout.offload.activations and toggles_checkpointing:
+        yield "activation offload (TRL loses it when it switches checkpointing off and on, so launch.sh needs more memory)"
+    elif layout.offload.activations and not spec.training.has("checkpoint_offload"):
         yield "activation offload (this transformers release has no switch for it, so launch.sh needs more memory)"
     elif layout.offload.activations and layout.offload_overlap:
         yield "activation offload that overlaps with compute (launch.sh uses the blocking copy)"

@@ -10,7 +10,9 @@ from ckptlaunch.libraries.script import Script
 from ckptlaunch.libraries.task_arguments import default_completion, task_keys
 from ckptlaunch.libraries.trainer_table import (
     CHECKPOINTING_SWITCHES,
+    DEFAULT_EVAL_BATCH,
     KEY_OF_ARGUMENT,
+    evaluates,
     model_config_defaults,
     readable_job_keys,
     trainer_defaults,
@@ -59,6 +61,8 @@ def script_layers(
     defaults = _left_to_its_library(script, stated.get("trainer"))
     if script.distils_on_policy:
         defaults["completion_len"] = default_completion(in_use)
+    if script.generates and evaluates(script.settings):
+        defaults["eval_batch"] = DEFAULT_EVAL_BATCH
     has_trainer = stated.get("trainer") not in ("custom", None)
     batch = None
     if has_trainer:

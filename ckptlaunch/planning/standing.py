@@ -8,13 +8,12 @@ from itertools import accumulate
 from ckptlaunch.estimate import margin
 from ckptlaunch.estimate.activations import activations_of, offloaded_checkpoints, profiles_of
 from ckptlaunch.estimate.folding import fold_of
-from ckptlaunch.estimate.memory import Memory
+from ckptlaunch.estimate.memory import RESIDENT_PARTS, Memory
 from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.estimate.workload import Workload, workload_for
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec
 
-_RESIDENT_PARTS = ("weights", "optimizer", "teacher")
 _BATCHLESS_PHASES = ("load", "optimizer")
 # A block needs as much in backward whether or not it is checkpointed. Leaving the last ones out spares only
 # their checkpoints, and the forward pass that runs beside a gradient: no more than this many hidden states.
@@ -68,7 +67,7 @@ def share_over(memory: Memory) -> float:
 
 def state_allows(spec: Spec, memory: Memory, wanted: Standing) -> bool:
     """Whether the state leaves a layout any hope, whatever its passes hold. It must offload no activations."""
-    gathered = _bytes_of(memory, *_RESIDENT_PARTS, "buffers")
+    gathered = _bytes_of(memory, *RESIDENT_PARTS, "buffers")
     on_gpu = max(gathered, *(memory.phases[phase] for phase in _BATCHLESS_PHASES))
     needed = margin.required(on_gpu, spec.machine) if wanted in FITTING else on_gpu + memory.context_bytes
     if needed > gpu_limit(memory, wanted):
@@ -104,7 +103,7 @@ def passes_may_fit(spec: Spec, shape: ModelShape, of_state: Memory, limit: int) 
     offloaded = offloaded_checkpoints(workload, checkpointed) if spec.layout.offload.activations else 0
     held = _fullest_backward(workload, checkpointed, offloaded, spec.layout.offload_overlap)
     held -= _SPARED_STATES * workload.hidden_bytes
-    needed = margin.required(_bytes_of(of_state, *_RESIDENT_PARTS) + held, spec.machine)
+    needed = margin.required(_bytes_of(of_state, *RESIDENT_PARTS) + held, spec.machine)
     return needed <= limit or _may_do_without_checkpoints(spec, shape, of_state, limit)
 
 
@@ -138,7 +137,7 @@ def layers_needed_at_least(spec: Spec, shape: ModelShape, memory: Memory, limit:
 
     `memory` is that of any layout with the same placement.
     """
-    resident = _bytes_of(memory, *_RESIDENT_PARTS)
+    resident = _bytes_of(memory, *RESIDENT_PARTS)
     kept = _kept_by_last_layers(workload_for(spec, shape))
     return shape.layers - bisect_right(
         kept, limit, key=lambda size: margin.required(resident + size, spec.machine)

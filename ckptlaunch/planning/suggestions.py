@@ -7,14 +7,17 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from ckptlaunch.common.units import GIB
+from ckptlaunch.estimate import vllm
 from ckptlaunch.estimate.memory import Memory, estimate_memory
 from ckptlaunch.hardware.gpus import GPUS
 from ckptlaunch.job.schema import MAX_GPUS
 from ckptlaunch.job.strategies import Backend, leanest_strategy
+from ckptlaunch.job.tasks import ReferencePass
 from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.aiming import Try, first_place
 from ckptlaunch.planning.gains import faster_kernels
+from ckptlaunch.planning.layouts import micro_batches
 from ckptlaunch.planning.loop_sharding import why_loop_stays_whole
 from ckptlaunch.planning.machine_defaults import GPUS_PER_NODE
 from ckptlaunch.planning.pins import Pins
@@ -22,7 +25,7 @@ from ckptlaunch.planning.reformulations import AS_THE_FILES_STAND, NOT_UNDERSTOO
 from ckptlaunch.planning.resolution import Resolution
 from ckptlaunch.planning.sample_images import fewest_tokens
 from ckptlaunch.planning.standing import share_over
-from ckptlaunch.spec import Spec
+from ckptlaunch.spec import Spec, Training
 from ckptlaunch.spec.job_keys import with_keys
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH
 
@@ -51,6 +54,8 @@ _WHAT_IS_TRAINED = {
     "global_batch",
     "train_vision",
     "lora_dora",
+    "completion_len",
+    "generation_batch",
 }
 _SHORTEST = 64
 _LENGTH_STEP = 64
@@ -77,6 +82,7 @@ def suggestions(
         *_loosened_pins(spec, pins),
         *_reformulations(spec, pins),
         *_leaner_kernels(spec, shape),
+        *_leaner_generation(spec, given, shape, attempt),
         *_more_hardware(spec, pins, given, attempt),
         *_shorter(spec, shape, attempt),
         *_lighter_training(spec, pins, miss),
@@ -101,8 +107,12 @@ def _loosened_pins(spec: Spec, pins: Pins) -> Iterator[Idea]:
         return
     if pins.activation_checkpointing not in (None, "full"):
         yield {"activation_checkpointing": "full"}, "checkpoint every layer"
-    if (pins.micro_batch or 1) > 1 or pins.grad_accum is not None:
-        yield {"micro_batch": 1, "grad_accum": spec.samples_per_rank}, "smaller passes, the same global batch"
+    least = micro_batches(spec, Pins())[0]
+    if (pins.micro_batch or 1) > least or pins.grad_accum is not None:
+        yield (
+            {"micro_batch": least, "grad_accum": spec.samples_per_rank // least},
+            "smaller passes, the same global batch",
+        )
     if spec.layout.eval_batch != FOLLOWS_MICRO_BATCH and spec.eval_batch > 1:
         yield {"eval_batch": 1}, "a smaller evaluation batch"
     leanest = {"strategy": leanest_strategy(pins.backend or Backend.FSDP).name}
@@ -157,6 +167,41 @@ def _leaner_kernels(spec: Spec, shape: ModelShape) -> Iterator[Idea]:
         yield {"attention": "sdpa"}, "SDPA never holds the attention scores"
 
 
+def _leaner_generation(
+    spec: Spec, given: Collection[str], shape: ModelShape, attempt: Attempt
+) -> Iterator[Idea]:
+    training, layout = spec.training, spec.layout
+    if training.reference == "computed" and training.task.reference_pass is ReferencePass.IN_THE_LOSS:
+        yield {"reference": "precomputed"}, "score the data with the reference once, before training"
+    if not training.generates:
+        return
+    if training.colocates_vllm:
+        least = vllm.engine_of(spec, shape).share_for(1)
+        if "vllm_memory" in given and least <= vllm.LARGEST_SHARE:
+            yield {"vllm_memory": least}, "the least share with which vLLM starts"
+        if not layout.vllm_sleep:
+            yield {"vllm_sleep": True}, "vLLM frees its share during training"
+    if training.vllm != "none":
+        sizes = (2**power for power in range(1, GPUS_PER_NODE.bit_length()))
+        wider = [
+            {"vllm_tensor_parallel": size} for size in sizes if size > (layout.vllm_tensor_parallel or 1)
+        ]
+        if change := next(filter(attempt, wider), None):
+            yield change, "split vLLM's copy of the weights between cards"
+        return
+    if layout.gather_for_generation and layout.strategy.partitions_on_load:
+        yield {"gather_for_generation": False}, "generate with sharded weights, which is slow"
+    yield {"vllm": "colocate"}, "vLLM works through its rows in waves"
+    least_batch = math.lcm(
+        training.num_generations or 1,
+        spec.machine.gpus * (layout.micro_batch if "micro_batch" in given else 1),
+    )
+    smaller = range(least_batch, spec.generation_batch or 0, least_batch) if training.num_generations else ()
+    dividing = [{"generation_batch": size} for size in reversed(smaller) if training.global_batch % size == 0]
+    if change := _first_that_fits(dividing, attempt):
+        yield change, "generate fewer completions at once"
+
+
 def _more_hardware(spec: Spec, pins: Pins, given: Collection[str], attempt: Attempt) -> Iterator[Idea]:
     if not spec.machine.gpu.shares_host_memory and (roomy := attempt({"host_memory": _UNLIMITED})):
         needed = roomy.memory.host_bytes / (1 - spec.machine.headroom)
@@ -195,6 +240,9 @@ def _larger_cards(spec: Spec, given: Collection[str]) -> Iterator[Change]:
 
 
 def _shorter(spec: Spec, shape: ModelShape, attempt: Attempt) -> Iterator[Idea]:
+    if spec.training.generates:
+        yield from _shorter_completions(spec.training, attempt)
+        return
     next_shorter = (spec.training.seq_len - 1) // _LENGTH_STEP * _LENGTH_STEP
     shortest = max(_SHORTEST, fewest_tokens(spec.training, shape))
     lengths = range(next_shorter, shortest - 1, -_LENGTH_STEP)
@@ -204,6 +252,16 @@ def _shorter(spec: Spec, shape: ModelShape, attempt: Attempt) -> Iterator[Idea]:
         place = _stretched(fitting, lengths[:place])
     if place < len(lengths):
         yield {"seq_len": lengths[place]}, "the longest sequence that fits"
+
+
+def _shorter_completions(training: Training, attempt: Attempt) -> Iterator[Idea]:
+    next_shorter = ((training.completion_len or 0) - 1) // _LENGTH_STEP * _LENGTH_STEP
+    changes = [
+        {"completion_len": length, "seq_len": training.prompt_len + length}
+        for length in range(next_shorter, _SHORTEST - 1, -_LENGTH_STEP)
+    ]
+    if change := _first_that_fits(changes, attempt):
+        yield change, "the longest completion that fits"
 
 
 def _stretched(fitting: Fitting, lengths: range) -> int:

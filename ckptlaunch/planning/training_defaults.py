@@ -115,7 +115,8 @@ def _fill_adapter_dtype(draft: Draft, gpu: Gpu) -> None:
 def _fill_headroom(draft: Draft, gpu: Gpu) -> None:
     if draft["headroom"] is not None:
         return
-    if gpu.is_cpu or expandable_segments({**os.environ, **draft["env"]}) is not False:
+    are_fixed = draft["vllm_sleep"] or expandable_segments({**os.environ, **draft["env"]}) is False
+    if gpu.is_cpu or not are_fixed:
         draft.default("headroom", _HEADROOM)
         return
     draft.default("headroom", HEADROOM_WITH_FIXED_SEGMENTS)

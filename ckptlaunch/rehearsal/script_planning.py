@@ -1,6 +1,7 @@
 """Plan a request that may name a script: when to discover its job, and when to go on without an estimate."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ckptlaunch.common.errors import CannotEstimateError, InputError
 from ckptlaunch.job.origin import Origin
@@ -10,6 +11,9 @@ from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import plan_request, plan_without_estimate
 from ckptlaunch.planning.request import Request
+
+if TYPE_CHECKING:
+    from ckptlaunch.libraries.script import Script
 
 
 def needs_discovery(request: Request) -> bool:
@@ -28,7 +32,7 @@ def plan_discovering(
     script = request.script
     if script is None or not script.shows_training or not needs_discovery(request):
         return plan_as_described(request, without_gpus)
-    if request.stored_is_final or _uses_vllm(request) or _starts_deepspeed(request):
+    if request.stored_is_final or _has_unmodelled_vllm(script) or _starts_deepspeed(request):
         return plan_as_described(request, without_gpus)
     from ckptlaunch.rehearsal.discovery import NotDiscoveredError, discovered
     from ckptlaunch.rehearsal.limits import read_limits
@@ -47,8 +51,8 @@ def plan_as_described(request: Request, without_gpus: str, also_tried: str = "")
     if request.script is None:
         return plan_request(request, without_gpus=without_gpus)
     try:
-        if _uses_vllm(request):
-            raise CannotEstimateError("vLLM shares the GPUs with training, and its memory is its own to set.")
+        if _has_unmodelled_vllm(request.script):
+            raise CannotEstimateError("This trainer shares the GPUs with vLLM in a way that is not modelled.")
         if missing := request.undescribed:
             message = (
                 f"The script's {', '.join(missing)} cannot be read from its arguments{also_tried}. Give "
@@ -70,5 +74,5 @@ def _starts_deepspeed(request: Request) -> bool:
     return own is not None and any(strategy.uses_deepspeed for strategy in own.strategies)
 
 
-def _uses_vllm(request: Request) -> bool:
-    return bool(request.script and is_on(request.script.settings, "use_vllm"))
+def _has_unmodelled_vllm(script: "Script") -> bool:
+    return is_on(script.settings, "use_vllm") and not script.generates

@@ -29,6 +29,9 @@ def assumed_variables(spec: Spec) -> dict[str, Variable]:
     if machine.on_cpu:
         why = "malloc gives a freed tensor back, which keeps its slack within the margin"
         variables["MALLOC_MMAP_THRESHOLD_"] = Variable(str(_SMALLEST_GIVEN_BACK), why)
+    elif spec.training.colocates_vllm and spec.layout.vllm_sleep:
+        why = "vLLM's sleep mode uses a memory pool, which expandable segments do not allow"
+        variables["PYTORCH_CUDA_ALLOC_CONF"] = Variable("expandable_segments:False", why)
     else:
         why = "keeps the allocator's slack within the margin"
         variables["PYTORCH_CUDA_ALLOC_CONF"] = Variable("expandable_segments:True", why)

@@ -3,7 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ckptlaunch.estimate import vllm
 from ckptlaunch.job.choices import FOUR_BIT_QUANTS, Precision
+from ckptlaunch.libraries.task_arguments import (
+    COLOCATE_ARGUMENTS,
+    GENERATION_ARGUMENTS,
+    PRECOMPUTE,
+    vllm_switches,
+)
 from ckptlaunch.libraries.trainer_table import (
     EVAL_BATCH,
     TORCH_DTYPES,
@@ -35,6 +42,7 @@ def training_arguments(plan: Plan) -> list[RenderedArgument]:
     arguments = [*_step(plan), *_checkpointing(plan), *_trainer_options(plan)]
     if training.uses_trl:
         arguments += [*_trl_model(plan.spec), *_trl_adapters(plan.spec), *_trl_quantisation(plan)]
+        arguments += [*_trl_reference(plan.spec), *_trl_generation(plan)]
     return arguments
 
 
@@ -108,7 +116,8 @@ def _trainer_options(plan: Plan) -> Arguments:
 
 def _trl_model(spec: Spec) -> Arguments:
     training = spec.training
-    yield from _because("the longest sample that the plan counts", as_arguments(seq_len=training.seq_len))
+    if not training.generates:  # such a trainer cuts only its completions
+        yield from _because("the longest sample that the plan counts", as_arguments(seq_len=training.seq_len))
     yield from _because("TRL loads float32 unless told", as_arguments(dtype=spec.layout.dtype))
     if spec.mesh.context > 1:
         yield RenderedArgument(
@@ -116,6 +125,37 @@ def _trl_model(spec: Spec) -> Arguments:
         )
     if training.attention != "sdpa":
         yield from _because("the kernel that the plan counts", as_arguments(attention=training.attention))
+
+
+def _trl_reference(spec: Spec) -> Arguments:
+    training = spec.training
+    if training.reference == "precomputed":
+        yield RenderedArgument(PRECOMPUTE, True, "the plan counts no reference during training")
+    elif training.reference == "none" and training.task.reference_pass:
+        yield RenderedArgument(
+            "beta", 0.0, "any other value needs a reference, which the plan does not count"
+        )
+
+
+def _trl_generation(plan: Plan) -> Arguments:
+    spec = plan.spec
+    training = spec.training
+    if not training.generates:
+        return
+    values = {
+        "completion_len": training.completion_len,
+        "num_generations": training.num_generations,
+        "generation_batch": training.generation_batch,
+        "iterations": training.iterations,
+        "gather_for_generation": None if spec.layout.gather_for_generation else False,
+    }
+    arguments = {GENERATION_ARGUMENTS[key]: value for key, value in values.items() if value is not None}
+    yield from _because("the generation that the plan counts", arguments | vllm_switches(training.vllm))
+    if training.colocates_vllm and plan.shape:
+        for key, name in COLOCATE_ARGUMENTS.items():
+            yield RenderedArgument(name, getattr(spec.layout, key), plan.reasons.get(key, "the job's"))
+        why = "vLLM starts only if its cache holds one sequence of this length"
+        yield RenderedArgument("vllm_max_model_length", vllm.longest_sequence(spec, plan.shape), why)
 
 
 def _trl_adapters(spec: Spec) -> Arguments:

@@ -16,7 +16,7 @@ from ckptlaunch.common import patching
 from ckptlaunch.job.choices import ALL_LINEAR, PEFT_DEFAULT_TARGETS, Precision
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.understanding import unknown_in_live_objects
-from ckptlaunch.runtime import observe, towers
+from ckptlaunch.runtime import generating, observe, towers
 from ckptlaunch.runtime.blocks import checkpoints_itself, find_blocks, stop_own_checkpointing
 from ckptlaunch.runtime.checkpointing import checkpoint_blocks
 from ckptlaunch.runtime.compiling import compile_blocks
@@ -219,6 +219,7 @@ class _Watch:
         return self  # a copy of the model copies its hooks
 
     def _look(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        kwargs = generating.batch_of_call(args, kwargs)
         batch = kwargs.get("input_ids", args[0] if args else None)
         is_training = module.training and torch.is_grad_enabled()
         if not (is_training and isinstance(batch, torch.Tensor) and batch.ndim >= 2):
@@ -243,7 +244,7 @@ class _Watch:
         samples = max(rows // rows_per_sample, 1)
         self.recorder.saw_batch(samples, batch)
         confirm_kernels(rank, self.recorder)
-        longest = spec.training.seq_len
+        longest = spec.longest_row
         if (context := spec.mesh.context) > 1:  # the batch is this rank's piece
             length, longest = length * context, padded_length(longest, context)
         is_longer = not batch.is_floating_point() and length > longest

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ckptlaunch.common.units import gib
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.trainer_table import TRAINER_DEFAULTS
-from ckptlaunch.runtime import split_obstacles
+from ckptlaunch.runtime import generating, split_obstacles
 from ckptlaunch.runtime.collator_trial import Trial, try_collator
 from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.ranks_together import from_each_rank, has_peers
@@ -25,9 +25,9 @@ class Split(NamedTuple):
     grad_accum: int
 
     @classmethod
-    def of(cls, samples: int, at_most: int) -> "Split":
-        """The split of these samples with the largest passes up to a size."""
-        size = max(size for size in range(1, at_most + 1) if samples % size == 0)
+    def of(cls, samples: int, at_most: int, generated: int = 0) -> "Split":
+        """The split of these samples with the largest passes up to a size. They divide what is `generated` too."""
+        size = max(size for size in range(1, at_most + 1) if math.gcd(samples, generated) % size == 0)
         return cls(size, samples // size)
 
     @property
@@ -73,23 +73,31 @@ def agreed(trial: Trial) -> Trial:
 
 
 class _Settings(NamedTuple):
-    """The three places in which a Trainer keeps its split."""
+    """The places in which a Trainer keeps its split."""
 
     argument: int
     loader_batch: int
     grad_accum: int
+    steps_per_generation: int | None
 
     @classmethod
     def read(cls, trainer: Any) -> "_Settings":
         args = trainer.args
         return cls(
-            args.per_device_train_batch_size, trainer._train_batch_size, args.gradient_accumulation_steps
+            argument=args.per_device_train_batch_size,
+            loader_batch=trainer._train_batch_size,
+            grad_accum=args.gradient_accumulation_steps,
+            steps_per_generation=getattr(args, "steps_per_generation", None),
         )
 
     def write(self, trainer: Any) -> None:
         trainer.args.per_device_train_batch_size = self.argument
         trainer._train_batch_size = self.loader_batch
         trainer.args.gradient_accumulation_steps = self.grad_accum
+        if self.steps_per_generation:
+            trainer.args.steps_per_generation = self.steps_per_generation
+            one_pass = self.argument * trainer.accelerator.num_processes
+            trainer.args.generation_batch_size = one_pass * self.steps_per_generation
 
 
 class _Training:
@@ -107,12 +115,14 @@ class _Training:
         self.in_script = self.as_written._replace(grad_accum=self.as_written.grad_accum * self.stands_for)
         self.chosen = self.in_script
         self.regroups = False
+        self.generated = 0  # by this rank at once
 
     def choose(self) -> None:
         rank = self.rank
         rank.own_split = None
         samples = _global_batch(rank, self.as_written, self.in_script) // rank.spec.mesh.data_parallel
-        own = Split.of(samples, at_most=self.in_script.micro_batch)
+        self.generated = self._generated_per_rank(samples)
+        own = Split.of(samples, at_most=self.in_script.micro_batch, generated=self.generated)
         wanted = self._wanted(own)
         trial = agreed(self._try(own, wanted))
         if trial.longest > rank.spec.training.seq_len:
@@ -125,9 +135,8 @@ class _Training:
             rank.own_split = trial.obstacle or "the plan keeps it"
         else:
             self.chosen = wanted
-        self.regroups = (
-            self.chosen != self.as_written and samples == self.in_script.samples and not trial.obstacle
-        )
+        is_resplit = self.chosen != self.as_written and samples == self.in_script.samples
+        self.regroups = is_resplit and not trial.obstacle and not self.generated
         self._apply(self.chosen)
         if self.chosen != wanted:
             way = f"`--micro-batch {wanted.micro_batch}` allows it, and may change the result"
@@ -138,6 +147,18 @@ class _Training:
                 f"The plan's {wanted} {_gain(rank, wanted)}. {way}."
             )
 
+    def _generated_per_rank(self, samples: int) -> int:
+        """The script's generation batch, which follows the global batch only if the script left it to do so."""
+        if not generating.generates(self.trainer):
+            return 0
+        rank, settings = self.rank, self.scripts_settings
+        passes = settings.steps_per_generation or settings.grad_accum
+        follows = passes == settings.grad_accum and rank.spec.training.generation_batch is None
+        generated = samples if follows else passes * self.as_written.micro_batch
+        if not follows and rank.spec.training.generates:
+            rank.confirm("generation_batch", generated * rank.spec.mesh.data_parallel)
+        return generated
+
     def _wanted(self, own: Split) -> Split:
         """The plan's split of the global batch that is in force. Smaller passes than the plan's still fit."""
         rank = self.rank
@@ -146,14 +167,19 @@ class _Training:
         largest = rank.planned.layout.micro_batch
         if rank.not_understood and not rank.split_is_allowed:
             largest = min(largest, own.micro_batch)
-        return Split.of(own.samples, at_most=largest)
+        return Split.of(own.samples, at_most=largest, generated=self.generated)
 
     def _try(self, own: Split, wanted: Split) -> Trial:
         """Looks for an obstacle. Where the plan changes nothing, a later one may still want smaller passes."""
         trainer = self.trainer
         obstacle = split_obstacles.training_obstacle(trainer)
         dataset = trainer.train_dataset
-        if split_obstacles.is_stream(dataset) or not split_obstacles.loader_is_stock(trainer):
+        # A trainer that generates loads the same prompts at any split, and collates them only afterwards.
+        if (
+            self.generated
+            or split_obstacles.is_stream(dataset)
+            or not split_obstacles.loader_is_stock(trainer)
+        ):
             return Trial(obstacle)
         other_size = 1 if wanted == own else wanted.micro_batch
         trial = try_collator(trainer, dataset, own.micro_batch, other_size)
@@ -196,11 +222,13 @@ class _Training:
 
     def _apply(self, split: Split) -> None:
         self.chosen = split
-        if split.micro_batch == self.in_script.micro_batch:
-            self.scripts_settings._replace(grad_accum=split.grad_accum).write(self.trainer)
-        else:
+        settings = self.scripts_settings._replace(grad_accum=split.grad_accum)
+        if split.micro_batch != self.in_script.micro_batch:
             size = split.micro_batch * self.ranks_per_batch
-            _Settings(argument=size, loader_batch=size, grad_accum=split.grad_accum).write(self.trainer)
+            settings = settings._replace(argument=size, loader_batch=size)
+        if settings.steps_per_generation and self.generated:
+            settings = settings._replace(steps_per_generation=self.generated // split.micro_batch)
+        settings.write(self.trainer)
         self.applied = _Settings.read(self.trainer)
         _tell_deepspeed(self.trainer, split)
         self.rank.note_split(split.micro_batch, split.grad_accum)
@@ -215,7 +243,7 @@ class _Training:
         if self.regroups and (has_peers() or trainer.args.dataloader_drop_last):
             return self._regrouped(get_loader)
         loader = get_loader()
-        size = _batch_size(loader)
+        size = None if self.generated else _batch_size(loader)  # that of a whole generation
         if size is not None and (size := max(size // self.ranks_per_batch, 1)) != self.chosen.micro_batch:
             self._accept_loaders_size(size)
         return loader

@@ -62,7 +62,8 @@ class Loader:
         is_teacher = same_value("teacher", training.teacher, name) and not same_value(
             "model", training.model, name
         )
-        trained = not self._trained_model_loaded and not is_teacher
+        is_reward_model = training.generates and observe.is_classifier(cls)
+        trained = not self._trained_model_loaded and not (is_teacher or is_reward_model)
         if training.uses_accelerate:
             self._place(kwargs, trained)
         if trained:

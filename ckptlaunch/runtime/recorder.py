@@ -128,6 +128,15 @@ class Recorder:
         self.phase = before
         self.steps.interrupt()
 
+    @contextlib.contextmanager
+    def within_a_step(self, phase: str) -> Iterator[None]:
+        """Likewise for a phase that is part of a step's time. Within an evaluation it counts as that."""
+        before = self.phase
+        if before != "evaluation":
+            self.phase = phase
+        yield
+        self.phase = before
+
     def write(self, **more: Any) -> None:
         """Adds facts to those so far, and writes them all."""
         if not self.is_in_the_rank:

@@ -14,6 +14,7 @@ from torch import nn
 
 from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER
 from ckptlaunch.libraries.versions import installed_has
+from ckptlaunch.runtime.generating import generates
 from ckptlaunch.runtime.observe import base_model
 from ckptlaunch.runtime.stock_code import is_stock, is_stock_class, names_used, own_methods
 
@@ -34,14 +35,14 @@ _EVALUATION_METHODS = frozenset(
 _NAMES_OF_THE_SPLIT = frozenset(
     """
     per_device_train_batch_size gradient_accumulation_steps train_batch_size _train_batch_size
-    train_dataloader get_train_dataloader
+    train_dataloader get_train_dataloader steps_per_generation
     """.split()  # noqa: SIM905
 )
 # Each of these is a sum over samples or tokens. The others sort the batch, or average its tokens.
 _TRL_LOSSES = frozenset(
     """
     nll chunked_nll dft sigmoid sigmoid_norm hinge ipo exo_pair nca_pair robust bco_pair sppo_hard apo_zero
-    apo_down discopop udpo
+    apo_down discopop udpo grpo dapo dr_grpo cispo sapo luspo vespo
     """.split()  # noqa: SIM905
 )
 _TOKEN_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss", "ForTokenClassification")
@@ -63,6 +64,8 @@ def evaluation_obstacle(trainer: Any) -> str | None:
         return f"the script has its own {replaced[0]}"
     if args.metric_for_best_model or any(_watches_evaluation(each) for each in _callbacks(trainer)):
         return "the results of evaluation steer its training"
+    if generates(trainer):
+        return "evaluation draws its completions from the seed that training goes on with"
     if args.dataloader_drop_last:
         return "dataloader_drop_last would drop other samples"
     if getattr(args, "batch_eval_metrics", False):
@@ -106,7 +109,7 @@ def _stock_class(trainer: Any) -> type:
 def _in_the_trainer(trainer: Any) -> Iterator[str]:
     stock = _stock_class(trainer)
     task = TASK_OF_TRL_TRAINER.get(stock.__name__)
-    if not (stock.__name__ in _STOCK_TRAINERS or (task and task.split_is_free)):
+    if not (stock.__name__ in _STOCK_TRAINERS or (task and (task.split_is_free or generates(trainer)))):
         yield f"the loss of {stock.__name__} may depend on it"
     for name, method in own_methods(trainer).items():
         if hasattr(stock, name) and name not in _HARMLESS_METHODS | _EVALUATION_METHODS:
@@ -174,10 +177,13 @@ def _in_the_model(trainer: Any) -> Iterator[str]:
 def loss_obstacles(trainer: Any) -> Iterator[str]:
     is_trls = _stock_class(trainer).__name__ in TASK_OF_TRL_TRAINER
     if is_trls:
-        kinds = trainer.args.loss_type
+        kinds = getattr(trainer.args, "loss_type", None)
         for kind in [kinds] if isinstance(kinds, str) else kinds or ():
             if kind not in _TRL_LOSSES:
                 yield f"the loss {kind} is taken over each pass"
+    if generates(trainer):
+        yield from _in_the_entropy(trainer.args)
+        return
     if rows_per_sample(trainer) > 1:  # a mean over pairs, which holds as long as the passes are of one size
         return
     scales_itself = getattr(trainer, "loss_is_scaled_for_ga", None) is not False
@@ -189,6 +195,13 @@ def loss_obstacles(trainer: Any) -> Iterator[str]:
             yield "label smoothing takes a mean over each pass"
     elif not (is_trls and installed_has("trl_fused_head")) and not _sums_over_tokens(inner_model(trainer)):
         yield f"the loss of {type(inner_model(trainer)).__name__} is not known to be a mean over the whole step"
+
+
+def _in_the_entropy(args: Any) -> Iterator[str]:
+    if getattr(args, "top_entropy_quantile", 1) < 1:
+        yield "top_entropy_quantile ranks the tokens of each pass"
+    if getattr(args, "entropy_coef", 0) or getattr(args, "use_adaptive_entropy", False):
+        yield "the entropy bonus is a mean over each pass"
 
 
 def _sums_over_tokens(model: Any) -> bool:

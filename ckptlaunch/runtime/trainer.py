@@ -18,6 +18,7 @@ from ckptlaunch.libraries.trainer_table import (
 )
 from ckptlaunch.libraries.understanding import unknown_in_live_objects
 from ckptlaunch.models.families import known_shape
+from ckptlaunch.runtime import generating
 from ckptlaunch.runtime.adapters import add_adapters
 from ckptlaunch.runtime.batch_split import Split, planned_split
 from ckptlaunch.runtime.evaluation_batch import settle_evaluation_batch
@@ -40,6 +41,7 @@ def install(rank: Rank, recorder: Recorder) -> None:
             **_distribution(rank, args),
         }
         vars(args).update(planned)
+        vars(args).update(generating.planned_arguments(rank, args))
         post_init(args)
         if rank.spec.layout.sync_each_batch:
             config = args.accelerator_config
@@ -60,6 +62,7 @@ def install(rank: Rank, recorder: Recorder) -> None:
     def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         rank.trainer = trainer
         rank.note_unknown(unknown_in_live_objects(trainer.args, trainer.model, trainer))
+        generating.compare_trainer(rank, trainer)
         own = read_live_arguments(trainer.args)
         if trainer.optimizer is None and "optimizer" in own.values:  # it may have been set since
             rank.note("optimizer", own.values["optimizer"])
@@ -75,6 +78,9 @@ def install(rank: Rank, recorder: Recorder) -> None:
         if dataset is not None and not trainer.is_in_train:
             settle_evaluation_batch(rank, trainer, dataset)
         return original(trainer, *args, **kwargs)
+
+    if rank.spec.training.generates and rank.spec.training.uses_trl:
+        generating.install(rank, recorder)
 
     # These go around the patches above, since the split is chosen for the loss and the mesh that they find.
     loss = TrainerLoss(rank, recorder)

@@ -22,6 +22,8 @@ SEARCHED_KEYS = (
     "mlp_tiles",
     "context_parallel",
     "checkpoint_format",
+    "vllm_memory",
+    "vllm_sleep",
 )
 # Those that compute the same in other pieces, each with its value when it is switched off.
 REFORMULATION_KEYS = {"loss": "plain", "mlp_tiles": 1, "context_parallel": 1}

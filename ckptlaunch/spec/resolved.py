@@ -15,6 +15,8 @@ from ckptlaunch.spec.mesh import Mesh
 from ckptlaunch.spec.training import Training
 from ckptlaunch.spec.widths import SINGLE, Widths, keeps_half_shards, widths_of
 
+_CUDNN_MULTIPLE = 128
+
 
 @dataclass(frozen=True, kw_only=True)
 class Overrides:
@@ -122,6 +124,32 @@ class Spec:
     def generated_per_rank(self) -> int:
         """A rank's share of those. A smaller micro-batch does not make it smaller."""
         return (self.generation_batch or 0) // self.mesh.data_parallel
+
+    @property
+    def trained_per_generation(self) -> int:
+        """The samples that a rank trains on from one generation to the next."""
+        return self.generated_per_rank * (self.training.iterations or 1)
+
+    @property
+    def generations_per_step(self) -> float:
+        return self.samples_per_rank / self.trained_per_generation if self.training.generates else 0
+
+    @property
+    def generated_lengths(self) -> tuple[int, int]:
+        """The prompt and the completion, as TRL pads them so that cuDNN's attention meets few shapes."""
+        training = self.training
+        has_cudnn = self.machine.gpu.generation in ("hopper", "blackwell") and training.attention == "sdpa"
+        multiple = _CUDNN_MULTIPLE if has_cudnn and training.has("trl_pads_for_cudnn") else 1
+        prompt, completion = (
+            -(-length // multiple) * multiple
+            for length in (training.prompt_len, training.completion_len or 0)
+        )
+        return prompt, completion
+
+    @property
+    def longest_row(self) -> int:
+        """The tokens in a row of a training batch."""
+        return sum(self.generated_lengths) if self.training.generates else self.training.seq_len
 
     @property
     def steps_per_generation(self) -> int | None:

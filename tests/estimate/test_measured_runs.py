@@ -6,7 +6,7 @@ import accuracy
 import pytest
 import speed_fit
 
-from ckptlaunch.estimate import speed
+from ckptlaunch.estimate import rates
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +38,9 @@ def test_the_recent_runs_with_what_else_is_known_of_them():
 
 @pytest.mark.slow
 def test_the_speed_models_numbers_are_those_of_the_fit(monkeypatch):
-    monkeypatch.setattr(speed, "EFFICIENCY", dict(speed.EFFICIENCY))  # the fit changes these as it goes
+    monkeypatch.setattr(rates, "EFFICIENCY", dict(rates.EFFICIENCY))  # the fit changes these as it goes
     for name in ("GROUPED_SHARE", "OVERLAP_WITH_EXPERTS"):
-        monkeypatch.setattr(speed, name, getattr(speed, name))
+        monkeypatch.setattr(speed_fit.home_of(name), name, speed_fit.in_use(name))
     in_use = {name: speed_fit.in_use(name) for name in speed_fit.START}
     assert speed_fit.fit(speed_fit.timed_runs()) == pytest.approx(in_use, abs=0.03)
 

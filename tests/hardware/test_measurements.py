@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ckptlaunch.estimate.speed import EFFICIENCY
+from ckptlaunch.estimate.rates import EFFICIENCY
 from ckptlaunch.hardware import measurements
 from ckptlaunch.hardware.measurements import Measurement, card_name, store_measurements
 from ckptlaunch.hardware.visible_gpus import visible_devices

@@ -26,6 +26,8 @@ def final_norm(ops: Ops, x: Tensor) -> Tensor:
 
 def head(ops: Ops, x: Tensor) -> HeadOutput:
     code = ops.workload.loss
+    if code == "hidden":
+        return HeadOutput(x)
     if code == "recomputed":
         chunks = loss_chunks(ops.workload.tokens)
         return HeadOutput(ops.mean(in_pieces(ops, x, _loss_of_each_token, pieces=chunks), 1))
@@ -35,6 +37,11 @@ def head(ops: Ops, x: Tensor) -> HeadOutput:
         return HeadOutput(losses.chunked(ops, x, weight))
     if code == "tiled":
         return HeadOutput(losses.tiled(ops, x, weight))
+    if code == "tiled_divergence":
+        return HeadOutput(losses.tiled_divergence(ops, _completions(ops, x), weight))
+    if code == "selective":
+        logits = ops.autocast_up(_logits(ops, _completions(ops, x), weight))  # accelerate widens them
+        return HeadOutput(losses.selective(ops, logits))
     if code == "liger":
         return HeadOutput(losses.liger(ops, x, weight))
 
@@ -56,6 +63,12 @@ def head(ops: Ops, x: Tensor) -> HeadOutput:
     if code == "shifted_after_upcast":
         logits = ops.cast(logits, SINGLE)
     return HeadOutput(shifted_cross_entropy(ops, logits), logits)
+
+
+def _completions(ops: Ops, x: Tensor) -> Tensor:
+    """A copy of the hidden states that predict the generated tokens."""
+    workload = ops.workload
+    return ops.copy(ops.slice(x, x.numel // workload.length * workload.completion))
 
 
 def _loss_of_each_token(ops: Ops, x: Tensor) -> Tensor:

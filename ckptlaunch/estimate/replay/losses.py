@@ -88,6 +88,48 @@ def tiled(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
         return ops.new(tokens, SINGLE, ops.node((labelled, weight), backward, saved=(labelled,)))
 
 
+def tiled_divergence(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
+    """TRL's divergence from a teacher: an fp32 tile of each model's logits at a time, and again in backward."""
+    shape = ops.recipe.shape
+    tokens = x.numel // shape.hidden
+    width = HALF if ops.autocast else x.width
+    both_heads = 2 * 2 * tokens * weight.numel
+    rows = min(tokens, _TILE_TOKENS)
+    columns = min(_TILE_VOCAB, shape.vocab)
+    tiles = 2 * rows * _TILE_VOCAB * SINGLE
+    cast_weight = columns * shape.hidden * width if weight.width != width else 0
+    narrowed_gradient = rows * columns * width if width != SINGLE else 0
+    teachers_states = ops.new(x.numel, x.width)
+
+    def backward(grad: Tensor, node: Node) -> list[Tensor]:
+        ops.flops[width] += both_heads + both_heads // 2 * len(node.inputs)
+        buffers = [ops.new(numel, SINGLE) for _, numel, _ in node.inputs]
+        with hold(ops.allocate(tiles + narrowed_gradient)):
+            ops.allocate(cast_weight)
+            return [ops.cast(buffer, own) for buffer, (_, _, own) in zip(buffers, node.inputs, strict=True)]
+
+    ops.flops[width] += 2 * both_heads  # once for the normalisers, and once for the divergence
+    with hold(ops.allocate(tiles + cast_weight)):
+        return ops.new(tokens, SINGLE, ops.node((x, weight), backward, saved=(x, teachers_states)))
+
+
+def selective(ops: Ops, logits: Tensor) -> Tensor:
+    """Each generated token's log-probability, taken row by row from the logits less their last position."""
+    tokens = logits.numel // ops.recipe.shape.vocab
+    one_row = logits.numel // ops.workload.batch * logits.width
+    tempered = ops.scale(logits)
+    # For fp32 logits `logsumexp` saves its input. For 16-bit ones `log_softmax` saves its output.
+    saved = tempered if logits.width == SINGLE else ops.new(logits.numel, logits.width)
+
+    def backward(grad: Tensor, node: Node) -> list[Tensor]:
+        """The rows' gradients are stacked, beside the one that picking the tokens gives."""
+        with hold(ops.allocate(logits.numel * logits.width + one_row)):
+            return ops.fresh(grad, node)
+
+    ops.allocate(ops.scratch(one_row))
+    return ops.new(tokens, SINGLE, ops.node((tempered,), backward, saved=(saved,)))
+
+
 def liger(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
     """Liger's loss: both gradients are made in forward, from chunks of logits about the size of `x`."""
     shape = ops.recipe.shape

@@ -40,7 +40,7 @@ class Ops(Tape):
         self.flops = {HALF: 0, SINGLE: 0}  # of matrix products, by the width of their inputs
         self.attention_flops = {HALF: 0, SINGLE: 0}
         self.grouped_flops = {HALF: 0, SINGLE: 0}  # of the experts' grouped products
-        self.expert_bytes_read = 0
+        self.weight_bytes_read = 0
         self.sent = 0  # bytes, round the ring of ranks that share a sequence
 
     def take_work_of(self, other: "Ops", *, times: int) -> None:
@@ -190,12 +190,12 @@ class Ops(Tape):
 
         def backward(grad: Tensor, node: Node) -> list[Tensor]:
             counted[width] += flops * len(node.inputs)
-            self.expert_bytes_read += stack_bytes
+            self.weight_bytes_read += stack_bytes
             return self.fresh(grad, node)
 
         node = self.node((a, b), backward, saved=(a, b) if saves_both else _needed_by_backward(a, b))
         counted[width] += flops
-        self.expert_bytes_read += stack_bytes
+        self.weight_bytes_read += stack_bytes
         return self.new(numel, width, node)
 
     def slice(self, x: Tensor, numel: int) -> Tensor:

@@ -65,6 +65,8 @@ class Footprint(NamedTuple):
     step_temporaries: int
     idle: int  # gradients and buffers that stay between steps
     inference_buffers: int
+    whole_model: int  # what gathering all of the weights at once adds
+    one_weight: int  # and gathering the largest
     save_buffers: int
 
     load: int  # the GPU's whole peak while the model loads

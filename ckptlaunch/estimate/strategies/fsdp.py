@@ -199,6 +199,8 @@ def footprint(
         step_temporaries=temporaries,
         idle=0,
         inference_buffers=max(gathering.buffers),
+        whole_model=whole_bytes(settings, weights),
+        one_weight=weights.largest * width_at_rest,
         save_buffers=whole_unit_twice,
         load=load,
         host=fsdp_host.footprint(settings, weights),

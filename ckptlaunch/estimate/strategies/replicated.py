@@ -50,6 +50,8 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         step_temporaries=step_temporaries(settings, weights),
         idle=buckets,
         inference_buffers=0,
+        whole_model=0,
+        one_weight=0,
         save_buffers=0,
         load=max(whole_load_peak(recipe, weights, settings.loaded_width), model + wrapping),
         host=_host(settings, weights),

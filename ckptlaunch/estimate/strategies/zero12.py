@@ -47,6 +47,8 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         step_temporaries=fp32_gradient + max(optimizer_temporaries, narrow_gradients),
         idle=0,
         inference_buffers=0,
+        whole_model=0,
+        one_weight=0,
         save_buffers=0,
         load=max(whole_load_peak(recipe, weights, settings.loaded_width), making_master_weights),
         host=zero_host.whole_model_footprint(settings, weights),

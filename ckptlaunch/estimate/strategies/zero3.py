@@ -60,6 +60,8 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         step_temporaries=step_temporaries,
         idle=gradient_partition + bucket_buffer,
         inference_buffers=max(one_pass.forward.buffers) - bucket_buffer,
+        whole_model=stored,
+        one_weight=weights.largest * recipe.widths.weights,
         save_buffers=weights.largest * recipe.widths.weights,
         load=load,
         host=zero_host.sharded_model_footprint(settings, weights),

@@ -5,6 +5,7 @@ from ckptlaunch.estimate.workload import attention_used
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.libraries.optimizers import is_modelled
+from ckptlaunch.planning.rules.generation_rules import GENERATION_CAUTIONS
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule, rules_in
 from ckptlaunch.planning.rules.model_cautions import MODEL_CAUTIONS
 
@@ -134,4 +135,4 @@ def unusual_host_memory(case: Case) -> Problems:
         )
 
 
-CAUTIONS = (*rules_in(globals()), *MODEL_CAUTIONS)
+CAUTIONS = (*rules_in(globals()), *MODEL_CAUTIONS, *GENERATION_CAUTIONS)

@@ -5,6 +5,7 @@ from ckptlaunch.job.choices import CALIBRATED_QUANTS, FOUR_BIT_QUANTS
 from ckptlaunch.libraries.dequantising import DEQUANTISED_ON_LOAD
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.rules.generation_rules import GENERATION_OBSTACLES
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, job_rule, rules_in
 from ckptlaunch.planning.rules.reformulation_obstacles import REFORMULATION_OBSTACLES
 from ckptlaunch.spec import Spec
@@ -302,7 +303,7 @@ def peft_zero3_checkpoint_mode(case: Case) -> Problems:
         )
 
 
-OBSTACLES = (*REFORMULATION_OBSTACLES, *rules_in(globals()))
+OBSTACLES = (*REFORMULATION_OBSTACLES, *GENERATION_OBSTACLES, *rules_in(globals()))
 
 
 def obstacle(spec: Spec, shape: ModelShape | None) -> Problem | None:
