@@ -9,6 +9,7 @@ from typing import Any
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.own_files import read_json, write_json
 from ckptlaunch.common.run_folder import FIXED_BY_A_CHECKPOINT, RunFolder
+from ckptlaunch.estimate.phases import GENERATING_PHASES
 from ckptlaunch.hardware.detect import oom_kills
 from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.launch.causes import GPU_OOM, PLAN
@@ -30,6 +31,7 @@ from ckptlaunch.libraries.script import Script
 from ckptlaunch.planning.leaner import (
     is_pinned_whole,
     leaner_evaluation,
+    leaner_generation,
     leaner_training,
     made_leaner,
 )
@@ -258,7 +260,7 @@ class Run:
             return "the run had been asked to stop. Go on with --resume"
         if plan.estimate is None:
             return "with no estimate of this model, no plan is known to be leaner. Lower its batch"
-        if diagnosis.phase not in ("training", "evaluation"):
+        if diagnosis.phase not in ("training", "evaluation", *GENERATING_PHASES):
             return (
                 f"it happened outside training and evaluation, where a leaner step would not help. {smaller}"
             )
@@ -268,6 +270,13 @@ class Run:
             )
         if diagnosis.phase == "evaluation":
             change = leaner_evaluation(plan, keeps_pins=is_unasked)
+        elif diagnosis.phase in GENERATING_PHASES:
+            change = leaner_generation(plan, plan.estimate.shapes, diagnosis.phase, keeps_pins=is_unasked)
+            if not change and diagnosis.phase != "log_probabilities":
+                return (
+                    "it happened while all the completions of a generation were held at once, where a smaller "
+                    "micro-batch would not help. Lower --generation-batch or --completion-len, or use more GPUs"
+                )
         else:
             change = leaner_training(plan, plan.estimate.shapes, keeps_pins=is_unasked)
         if not change and is_unasked:

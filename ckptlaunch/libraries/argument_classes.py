@@ -27,8 +27,8 @@ COUNTED = frozenset(
         USE_KERNELS,
         *name_list(
             """bf16 fp16 mixed_precision eval_strategy do_eval fsdp fsdp_config deepspeed accelerator_config
-            batch_size max_prompt_length use_vllm vllm_mode precompute_ref_log_probs beta padding_free quantization_config
-            bnb_4bit_quant_storage bnb_4bit_compute_dtype bnb_4bit_use_double_quant
+            batch_size max_prompt_length use_vllm vllm_mode precompute_ref_log_probs beta padding_free
+            quantization_config bnb_4bit_quant_storage bnb_4bit_compute_dtype bnb_4bit_use_double_quant
             r target_modules modules_to_save"""
         ),
     )
@@ -107,7 +107,9 @@ UNKNOWN_WHEN_ON = frozenset(
         """optim_args optim_target_modules label_smoothing_factor
         liger_kernel_config use_cache include_for_metrics parallelism_config do_predict
         predict_with_generate chat_template_path activation_offloading precompute_ref_batch_size use_weighting
-        generation_kwargs cache_implementation cast_lm_head_to_fp32 use_transformers_continuous_batching use_transformers_paged lmbda seq_kd
+        generation_kwargs cache_implementation
+        cast_lm_head_to_fp32 use_transformers_continuous_batching use_transformers_paged
+        lmbda seq_kd
         lora_target_parameters target_parameters rank_pattern megatron_config trainable_token_indices
         loftq_config eva_config corda_config astra_config lora_ga_config velora_config alora_invocation_tokens
         use_qalora monteclora_config layer_replication use_bdlora arrow_config kasa_config llm_int8_skip_modules

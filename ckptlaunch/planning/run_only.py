@@ -30,7 +30,7 @@ def run_only(spec: Spec, shapes: Shapes, memory: Memory, without_run: Memory) ->
         spec.training.generates or spec.training.reference != "none"
     )
     if layout.offload.activations and toggles_checkpointing:
-        yield "activation offload (TRL loses it when it switches checkpointing off and on, so launch.sh needs more memory)"
+        yield "activation offload (TRL drops it as it switches checkpointing off and on; launch.sh needs more memory)"
     elif layout.offload.activations and not spec.training.has("checkpoint_offload"):
         yield "activation offload (this transformers release has no switch for it, so launch.sh needs more memory)"
     elif layout.offload.activations and layout.offload_overlap:

@@ -23,6 +23,8 @@ def with_leanest_vllm(spec: Spec, shape: ModelShape | None) -> Spec:
 
 def _fewest_cards(spec: Spec, shape: ModelShape) -> int:
     """That hold a server's weights and one sequence, or else the most that the model can be split over."""
-    sizes = [2**power for power in range(_MOST_CARDS.bit_length()) if vllm.splits_heads(shape, 2**power)]
+    sizes: list[int] = [
+        2**power for power in range(_MOST_CARDS.bit_length()) if vllm.splits_heads(shape, 2**power)
+    ]
     enough = (size for size in sizes if vllm.starts(spec.with_layout(vllm_tensor_parallel=size), shape))
     return next(enough, sizes[-1])

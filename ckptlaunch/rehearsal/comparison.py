@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import gib
-from ckptlaunch.estimate import margin
-from ckptlaunch.estimate.memory import STEP_PHASES, Memory, estimate_memory
+from ckptlaunch.estimate.memory import RESIDENT_PARTS, STEP_PHASES, Memory, estimate_memory, required_for
+from ckptlaunch.estimate.phases import GENERATING_PHASES
 from ckptlaunch.job.choices import FOUR_BIT_QUANTS
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import parse_values, spelled
+from ckptlaunch.job.values import same_value
 from ckptlaunch.libraries import versions
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.models.resolve import as_stored, find_model, find_shapes, shape_from_config
@@ -30,7 +31,7 @@ _SHARE_OF_THE_STATE = 0.002
 _LEAST_BYTES = 2**19
 
 _SHOWN_BY_THE_TRACE = ("keep_logits", "padded", "teacher", "task", "trainer")
-_MAY_HAVE_A_STAND_IN = ("strategy", "offload", "quant", "loss", "optimizer", "micro_batch", "compile")
+_MAY_HAVE_A_STAND_IN = ("strategy", "offload", "quant", "loss", "optimizer", "micro_batch", "compile", "vllm")
 
 
 class StandIn(NamedTuple):
@@ -49,6 +50,8 @@ def traceable(plan: Plan) -> Plan:
     """The nearest plan that runs without weights, a GPU or other ranks."""
     training, strategy = plan.spec.training, plan.spec.layout.strategy
     nearest: dict[str, Any] = {"strategy": strategy.rehearsal_stand_in or strategy.name, "offload": ()}
+    if training.vllm != "none":
+        nearest["vllm"] = "none"
     if training.compile:
         nearest["compile"] = False
     if training.quant not in (None, *FOUR_BIT_QUANTS):
@@ -91,7 +94,7 @@ def extras_of(ran: Spec, shape: ModelShape, trace: Trace) -> dict[str, int]:
     """What the script holds beyond the formula. The optimizer's step shows the part that no batch changes."""
     formula = _formula(ran, shape, kernel_scratch=False)
     more = {phase: trace["phases"].get(phase, 0) - formula.phases[phase] for phase in STEP_PHASES}
-    state = sum(formula.parts.get(part, 0) for part in ("weights", "optimizer", "teacher"))
+    state = sum(formula.parts.get(part, 0) for part in RESIDENT_PARTS)
     resident = _beyond_noise(more["optimizer"], _SHARE_OF_THE_STATE * state)
     in_a_pass = _beyond_noise(more["loss"] - resident, _SHARE_OF_A_PASS * (formula.phases["loss"] - state))
     return {"extra_memory": math.ceil(in_a_pass / ran.tokens_per_pass), "extra_resident": resident}
@@ -126,6 +129,7 @@ def compare(plan: Plan, rehearsed: Rehearsed, trace: Trace) -> Comparison:
     phases = {
         phase: traced + formula.phases[phase] - as_traced.phases[phase]
         for phase, traced in trace["phases"].items()
+        if _was_really_run(phase, spec) and phase in formula.phases and phase in as_traced.phases
     }
     stand_ins = _stand_ins(ran, spec)
     has_the_jobs_parts = stand_ins.keys() <= {"kernels"}  # which only make the activations smaller
@@ -145,9 +149,16 @@ def compare(plan: Plan, rehearsed: Rehearsed, trace: Trace) -> Comparison:
     return Comparison(traced_plan, formula.peak_allocated_bytes, extras, stand_ins)
 
 
+def _was_really_run(phase: str, spec: Spec) -> bool:
+    """vLLM needs a GPU, and a reward model got only the rows of a shortened step. The formula stands for both."""
+    return phase != "rewards" and not (phase == "generation" and spec.training.vllm != "none")
+
+
 def _shown_by_the_trace(planned: Spec, ran: Spec, rehearsed: Rehearsed) -> dict[str, Any]:
     traced = keys_of(ran)
     shown = {key: traced[key] for key in _SHOWN_BY_THE_TRACE}
+    if ran.training.reference != "none" and same_value("model", shown["teacher"], planned.training.model):
+        shown["teacher"] = planned.training.teacher  # the reference that the job has anyway
     shown["seq_len"] = max(planned.training.seq_len, ran.training.seq_len)
     if ran.training.images and not planned.training.images:
         shown |= {key: traced[key] for key in ("images", "image_pixels")}
@@ -161,7 +172,10 @@ def _with_traced_phases(
     """The job's memory with its step phases replaced. The trace's parts hold only if it was of the job itself."""
     memory = _formula(spec, shape, kernel_scratch=True)
     phases = {**memory.phases, **traced_phases}
-    peak_phase = max(STEP_PHASES, key=phases.__getitem__)
+    in_step = (*STEP_PHASES, *(phase for phase in GENERATING_PHASES if phase in phases))
+    peak_phase = max(in_step, key=phases.__getitem__)
+    if peak_phase not in traced_phases:
+        traced_parts = None
     parts = dict(traced_parts or memory.parts)
     unexplained = phases[peak_phase] - sum(parts.values())
     if spec.relies_on_hub_kernels and 0 < -unexplained <= parts.get("activations", 0):
@@ -171,7 +185,7 @@ def _with_traced_phases(
     else:
         part = "workspace" if traced_parts else "extra"
     parts[part] = parts.get(part, 0) + unexplained
-    required = margin.required(max(phases.values()), spec.machine)
+    required = required_for(phases, spec)
     host_phases = memory.host_phases
     if spec.machine.on_cpu:  # the ranks' tensors are in host memory
         more = spec.machine.gpus_per_node * (required - memory.required_bytes)

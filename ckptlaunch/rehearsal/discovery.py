@@ -27,6 +27,7 @@ _STEPS_OF_A_TRACE = 2
 _DESCRIPTIONS = (
     "model",
     "teacher",
+    "reward_models",
     "seq_len",
     "padded",
     "keep_logits",

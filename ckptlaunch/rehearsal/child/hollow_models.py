@@ -16,6 +16,7 @@ from ckptlaunch.common import patching
 from ckptlaunch.libraries.trainer_table import USE_KERNELS, readable_job_keys
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.models.config import with_its_real_head
+from ckptlaunch.rehearsal.child.generating import fill_cache
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.auto_classes import pass_dtype_on
 from ckptlaunch.weightless.cuda_paths import FLASH_STAND_IN
@@ -54,8 +55,10 @@ class Models:
     def __init__(self, say: Callable[[str], None], note: Callable[[str], None]) -> None:
         self.loaded: list[Loaded] = []
         self.generated_length = 0  # what generation returns at the least
+        self.generated_rows = 0  # those to trace generation at, or 0 to leave it untraced
         self._say = say
         self._note = note
+        self.generation_is_counted = False  # by the formula, as a trainer of TRL's does it
         # Of the model that is being loaded: its quantisation as job keys, and as its checkpoint states it.
         self._quantisation: dict[str, Any] = {}
         self._stored: dict[str, Any] | None = None
@@ -112,13 +115,16 @@ class Models:
 
     def _generate(self, _: Any, model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Returns the longest answer, since which token comes next depends on the weights."""
-        self._note("Generation is not traced: its key-value cache is not counted.")
         prompts = kwargs.get("input_ids", inputs)
         settings = vars(kwargs.get("generation_config") or model.generation_config) | kwargs
         prompts = prompts.repeat_interleave(settings.get("num_return_sequences") or 1, dim=0)
         added = max(
             settings.get("max_new_tokens") or _DEFAULT_NEW_TOKENS, self.generated_length - prompts.shape[1]
         )
+        if self.generated_rows:
+            fill_cache(model, kwargs | {"input_ids": prompts}, self.generated_rows, added)
+        elif not self.generation_is_counted:
+            self._note("Generation is not traced: its key-value cache is not counted.")
         sequences = torch.cat([prompts, prompts.max().expand(len(prompts), added)], dim=1)
         return GenerateDecoderOnlyOutput(sequences) if settings.get("return_dict_in_generate") else sequences
 

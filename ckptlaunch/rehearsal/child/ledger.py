@@ -1,9 +1,10 @@
 """The meter, with a name for every tensor: which module made it, what it is for, and in which phase."""
 
 import bisect
+import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ckptlaunch.estimate.phases import GENERATING_PHASES
 from ckptlaunch.runtime.blocks import find_blocks
 from ckptlaunch.weightless.hollow import HollowMode, is_hollow, is_view
 from ckptlaunch.weightless.meter import Allocation, Meter, in_backward
@@ -52,10 +54,17 @@ class Ledger(Meter):
         if not prefix:
             self._blocks = tuple(self._names[id(block)] for block in find_blocks(model))
 
+    @contextlib.contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        before, self.phase = self.phase, phase
+        yield
+        self.phase = before
+
     def enter(self, module: nn.Module) -> None:
         """Notes that a module has been called. The first block begins a forward pass."""
         name = self._names.get(id(module), type(module).__name__)
-        if self._blocks and name == self._blocks[0] and not in_backward():
+        is_first_block = self._blocks and name == self._blocks[0]
+        if is_first_block and not in_backward() and self.phase not in GENERATING_PHASES:
             self.phase = "forward"
         self.running_modules.append(name)
         self._note_running_module()
@@ -107,6 +116,11 @@ class Ledger(Meter):
             part = "buffers"  # FSDP's, for gathering and reducing
         elif self.phase == "loss":
             part = "logits"
+        elif self.phase in GENERATING_PHASES:
+            is_cache = (
+                operation is torch.ops.aten.cat.default and tensor.ndim == 4 and self.phase == "generation"
+            )
+            part = "kv_cache" if is_cache else "temporaries"
         self._entries.append(
             Entry(
                 part=part, module=module, operation=operation, shape=tuple(tensor.shape), dtype=tensor.dtype

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ckptlaunch.estimate.frozen_models import Role
 from ckptlaunch.job.tasks import (
     CLASSIFICATION,
     SUPERVISED,
@@ -14,14 +15,18 @@ from ckptlaunch.job.tasks import (
     is_classifier_class,
     task_named,
 )
+from ckptlaunch.libraries import versions
 from ckptlaunch.libraries.live_arguments import read_live_arguments, trainer_kind
+from ckptlaunch.libraries.task_arguments import task_keys
 from ckptlaunch.libraries.understanding import unknown_in_live_objects
 from ckptlaunch.models.vision import is_in_tower
 from ckptlaunch.rehearsal.child.batch_images import ImageLoad, heaviest
 from ckptlaunch.rehearsal.child.batches import Survey
+from ckptlaunch.rehearsal.child.generating import Prompts
 from ckptlaunch.rehearsal.child.hollow_models import Loaded
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.checkpointing import is_checkpointed
+from ckptlaunch.runtime.generating import generates
 
 
 @dataclass
@@ -33,6 +38,7 @@ class Reading:
     unknown: list[str] = field(default_factory=list)
     longest_sample: int = 0
     read_all_lengths: bool = True
+    arguments: dict[str, Any] = field(default_factory=dict)  # the Trainer's, before any stand-in
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -68,7 +74,21 @@ class Reading:
             self.stated["quant"] = own.keys["quant"]  # not the kind that stood in for it
         self.config = inner.config.to_dict() | {"quantization_config": own and own.stored_quantisation}
         others = [one for one in loaded if one.model() is not None and id(one.model()) not in members]
+        scorers = [one for one in others if self.role_of(one.model()) is Role.REWARD]
+        others = [one for one in others if one not in scorers]
         self.both(teacher=others[0].keys["model"] if others else None)
+        if "completion_len" in self.ran:
+            self.both(reward_models=tuple(one.keys["model"] for one in scorers))
+
+    def role_of(self, frozen: Any) -> Role:
+        """What a model that is not trained is for."""
+        if "completion_len" in self.ran and observe.is_classifier(type(frozen)):
+            return Role.REWARD
+        return Role.TEACHER if self.ran.get("reference", "none") == "none" else Role.REFERENCE
+
+    def part_of(self, frozen: Any) -> str:
+        role = self.role_of(frozen)
+        return task_named(self.ran["task"]).reference_part if role is Role.REFERENCE else role.value
 
     def checkpointing(self, model: nn.Module) -> None:
         modules = [module for path, module in model.named_modules() if not is_in_tower(path)]
@@ -105,6 +125,37 @@ class Reading:
         self.stated |= {key: live.values[key] for key in ("loss", "kernels", "seq_len") if key in live.values}
         if live.values.get("compile"):
             self.stated["compile"] = True
+        self._task_keys(trainer)
+
+    def _task_keys(self, trainer: Any) -> None:
+        """Reads the reference, generation and vLLM. What is left at TRL's default stays open."""
+        task = task_named(self.ran["task"])
+        if not (task.reference_pass or (task.can_generate and generates(trainer))):
+            return
+        in_use = versions.in_use({})
+        declared = type(trainer.args).__dataclass_fields__
+        given = {name: value for name, value in self.arguments.items() if name in declared}
+        explicit = {name: value for name, value in given.items() if value != declared[name].default}
+        keys = task_keys(given, task, in_use)
+        self.ran |= {key: keys[key] for key in ("reference", "completion_len") if key in keys}
+        self.stated |= task_keys(explicit, task, in_use)
+        if "completion_len" in keys:
+            self.stated["completion_len"] = keys["completion_len"]
+
+    def generation(self, trainer: Any, prompts: Prompts, rows: int) -> None:
+        """Reads the longest row that a trainer can generate, and the `rows` of each rank."""
+        self.stated["seq_len"] = prompts.longest + trainer.max_completion_length
+        self.ran |= {
+            "generation_batch": rows * trainer.accelerator.num_processes,
+            "iterations": 1,
+            "vllm": "none",
+        }
+        if not prompts.are_all_read:
+            self.read_all_lengths = False
+            self.note(
+                f"seq_len: the longest prompt that was read has {prompts.longest:,} tokens. If others are longer, "
+                "give --seq-len: the longest prompt plus the completion."
+            )
 
     def optimizer(self, optimizer: Any) -> str | None:
         """The name that it is estimated under. One that has none is not understood."""
@@ -141,7 +192,9 @@ class Reading:
                 "If later ones are longer, give --seq-len."
             )
         self.stated["seq_len"] = self.stated.get("seq_len", longest)
-        if masked and survey.always_pads:
+        if "completion_len" in self.ran:  # its batches are always padded, and are made from what it generates
+            self.longest_sample = self.stated["seq_len"]
+        elif masked and survey.always_pads:
             self.stated["padded"] = True
         elif not masked or (fixed and not survey.padding and longest >= self.stated["seq_len"]):
             self.stated["padded"] = False

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ckptlaunch.common import patching
 from ckptlaunch.job.tasks import SUPERVISED, task_named
+from ckptlaunch.rehearsal.child import generating
 from ckptlaunch.rehearsal.child.batch_images import images_in
 from ckptlaunch.rehearsal.child.batches import Batches, attention_mask, is_flattened, token_ids
 from ckptlaunch.rehearsal.child.hollow_models import Models
@@ -21,6 +22,7 @@ from ckptlaunch.rehearsal.child.ledger import Ledger
 from ckptlaunch.rehearsal.child.reading import Reading
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.accelerator import trained_model
+from ckptlaunch.runtime.generating import batch_of_call, follow_phases, generates
 from ckptlaunch.spec import Spec
 from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
 from ckptlaunch.weightless.hollow import HollowMode
@@ -74,6 +76,7 @@ class Session:
         self._context_ranks = spec.mesh.context if planned else 1  # each gets a piece of a sequence
         self._has_optimizer = False
         self._padded = False
+        self._padding = 0  # what TRL adds to each row on this card, which the formula adds by itself
         self._most_tokens = 0  # in one pass of this step
         self._logits: Callable[[], Any] = lambda: None  # a weak reference to the latest ones
         self._trace: dict[str, Any] | None = None
@@ -103,6 +106,9 @@ class Session:
 
     def _drop_own_distribution(self, post_init: Any, args: Any) -> None:
         args.fsdp = args.deepspeed = args.ddp_backend = None  # the plan's strategy replaces them
+        self.reading.arguments = dict(vars(args))
+        if getattr(args, "use_vllm", False):  # it needs a GPU, so transformers generates in its place
+            args.use_vllm = False
         post_init(args)
 
     def _train(self, train: Any, trainer: Any, *_: Any, **__: Any) -> NoReturn:
@@ -110,7 +116,10 @@ class Session:
         self.trainer = trainer
         self.reading.trainer(trainer)
         args = trainer.args
+        rows = generating.generated_per_rank(args)
         args.gradient_accumulation_steps = min(args.gradient_accumulation_steps, _MOST_PASSES)
+        if generates(trainer) and task_named(self.reading.ran["task"]).can_generate:
+            self._prepare_generation(trainer, rows)
         args.max_steps = self.steps + 1
         args.eval_on_start = False
         args.auto_find_batch_size = False
@@ -121,6 +130,23 @@ class Session:
             self.reading.ran["loss"] = "plain"
         train(trainer)
         self.finish()
+
+    def _prepare_generation(self, trainer: Any, rows: int) -> None:
+        """Gives every generation its longest prompt, its whole completion and all of its `rows`."""
+        prompts = generating.read_prompts(trainer)
+        completion = trainer.max_completion_length
+        self.reading.generation(trainer, prompts, rows)
+        prompt = prompts.longest
+        if self.planned and self.spec.training.generates:
+            padded_prompt, completion = self.spec.generated_lengths
+            self._padding = self.spec.longest_row - self.spec.training.seq_len
+            prompt = max(prompt, padded_prompt)
+            self.models.generated_rows = rows
+        self.models.generated_length = prompt + completion
+        self.models.generation_is_counted = True
+        generating.lengthen_prompts(trainer, prompt)
+        generating.generate_for_each_step(trainer)
+        follow_phases(self.ledger.during)
 
     def _prepare(self, prepare: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
         if self.model is None and (model := trained_model(objects)) is not None:
@@ -143,9 +169,10 @@ class Session:
 
     def _call(self, call: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Follows each call of a module, for the ledger, and notices those that begin a training pass."""
-        ids = self._ids_trained_on(module, args, kwargs)
+        inputs = kwargs if self.ledger.running_modules else batch_of_call(args, kwargs)
+        ids = self._ids_trained_on(module, args, inputs)
         if ids is not None:
-            self._training_pass(module, ids, kwargs)
+            self._training_pass(module, ids, inputs)
         self.ledger.enter(module)
         try:
             output = call(module, *args, **kwargs)
@@ -175,7 +202,7 @@ class Session:
             self._use_cuda_paths(padded=True)
         task = task_named(reading.ran.get("task", SUPERVISED.name))
         rows = max(len(ids) // task.sequences_per_sample, 1)
-        length = ids.shape[1] * self._context_ranks
+        length = ids.shape[1] * self._context_ranks - self._padding
         images = images_in(inputs, samples=len(ids))
         if is_flattened(inputs) and self.trainer is not None:
             rows = self.trainer.args.per_device_train_batch_size
@@ -211,7 +238,7 @@ class Session:
         if self.trainer is not None and self.steps == 0:
             self.finish()
         for model in self._loaded_models():  # the trained one is among them, and is renamed next
-            self.ledger.name_modules(model, "teacher.")
+            self.ledger.name_modules(model, f"{self.reading.role_of(model)}.")
         self.ledger.name_modules(self.model)
         self.say("tracing step 1" if self.steps else "reading the first step")
 
@@ -253,7 +280,7 @@ class Session:
             reading.stated["grad_accum"] = max(passes, declared)  # a short epoch cuts a step short
             reading.both(optimizer=reading.optimizer(optimizer), keep_logits=keeps_logits)
         for model in self._loaded_models():  # the trained one is among them, and is assigned again next
-            ledger.assign_weights(model, "teacher")
+            ledger.assign_weights(model, reading.part_of(model))
         ledger.assign_weights(self.model, "weights", optimizer)
         if self.steps_done > 1:  # the first step begins without the optimizer's state
             self._trace = ledger.summary()
