@@ -16,11 +16,13 @@ from ckptlaunch.estimate.profile import (
     of_each_block,
     total_work,
 )
+from ckptlaunch.estimate.recipe import Recipe
 from ckptlaunch.estimate.replay.ops import BOOL, INT64
 from ckptlaunch.estimate.replay.projections import rotary_table_width
-from ckptlaunch.estimate.strategies.footprint import sums_of_later_units
+from ckptlaunch.estimate.strategies.footprint import Inference, sums_of_later_units
+from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.estimate.workload import Workload
-from ckptlaunch.spec.widths import SINGLE
+from ckptlaunch.spec.widths import HALF, SINGLE
 
 CHECKPOINTS_IN_FLIGHT = 2  # the most that `runtime.offload` adds on the GPU to overlap its copies
 
@@ -150,9 +152,12 @@ def activations_of(
     # `hidden` stands for a unit's input in forward, and for the gradient that it gets or gives in backward.
     after_backward = [profile.left + hidden for profile in profiles]
     after_backward[0] = -tied_gradient  # the embeddings finish it, and from then on the strategy counts it
+    others_in_forward = list(accumulate(map(add, kept[:-1], cached), initial=always + masks))
+    if workload.loss == "tiled_divergence":  # the model's forward has ended by then, and autocast with it
+        others_in_forward[-1] -= sum(cached[:-1])
     return Activations(
         fold=fold,
-        others_in_forward=list(accumulate(map(add, kept[:-1], cached), initial=always + masks)),
+        others_in_forward=others_in_forward,
         others_in_backward=list(map(add, kept_by_earlier, sums_of_later_units(left))),
         before_forward=[kept_output] + [kept_output + hidden] * (len(profiles) - 1),
         forward=[kept_output + profile.forward_peak for profile in profiles],
@@ -166,11 +171,36 @@ def activations_of(
 
 
 @lru_cache(maxsize=256)
-def inference_peak(workload: Workload) -> int:
-    """The most that a pass without gradients holds."""
-    fullest_unit = max(profile.forward_peak for profile in profiles_of(workload, 0, training=False))
+def inference_of(workload: Workload) -> Inference:
+    *blocks, head = (profile.forward_peak for profile in profiles_of(workload, 0, training=False))
     embedded = workload.hidden_bytes  # the model holds it until its forward ends
-    return _batch_and_rotary_bytes(workload) + _mask_bytes(workload) + embedded + fullest_unit
+    shared = (
+        _batch_and_rotary_bytes(workload) + _mask_bytes(workload) + embedded + _cached_casts(workload.recipe)
+    )
+    return Inference(
+        between_blocks=shared + workload.hidden_bytes, in_blocks=shared + max(blocks), at_head=shared + head
+    )
+
+
+def inference_peak(workload: Workload) -> int:
+    return max(inference_of(workload))
+
+
+def _cached_casts(recipe: Recipe) -> int:
+    """Autocast's 16-bit copies of the blocks' weights. It keeps that of any weight that could be trained.
+
+    Nobody freezes a reference or a teacher, so that is all of theirs.
+    """
+    widths = recipe.widths
+    if not widths.autocast:
+        return 0
+    if recipe.adapters:
+        return weights_of(recipe).trained * HALF if widths.adapters == SINGLE else 0
+    runs_in_inference_mode = recipe.scores and not recipe.full  # a reward model, for which nothing is kept
+    if widths.weights == HALF or recipe.quant or runs_in_inference_mode:
+        return 0
+    kinds = recipe.shape.layers_of_kind.items()
+    return HALF * sum(layers * linear.parameters for block, layers in kinds for linear in block.linears)
 
 
 def _batch_and_rotary_bytes(workload: Workload) -> int:

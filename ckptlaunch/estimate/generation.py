@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from ckptlaunch.estimate.activations import inference_peak, work_of
+from ckptlaunch.estimate.activations import inference_of, work_of
 from ckptlaunch.estimate.kv_cache import cache_bytes, positions_kept
 from ckptlaunch.estimate.profile import Work
 from ckptlaunch.estimate.replay.ops import BOOL, INT64
+from ckptlaunch.estimate.strategies.footprint import Inference
 from ckptlaunch.estimate.workload import Workload
 from ckptlaunch.models.block_parts import SelfAttention
 from ckptlaunch.spec import Spec
@@ -37,10 +38,10 @@ class Generation(NamedTuple):
 
 
 class Held(NamedTuple):
-    """The tensors of generation at its fullest moment."""
+    """The tensors of generation in one of its passes."""
 
     cache: int
-    working: int
+    working: Inference
 
 
 def generation_of(spec: Spec, trained: Workload, rows: int) -> Generation:
@@ -60,18 +61,16 @@ def generation_of(spec: Spec, trained: Workload, rows: int) -> Generation:
     return Generation(prefill, trained.completion)
 
 
-def fullest(generation: Generation) -> Held:
+def fullest_passes(generation: Generation) -> tuple[Held, Held]:
+    """The prefill, and the pass for the last token."""
     prefill = generation.prefill
     length = prefill.length + generation.completion
     # Until the first new token, a layer with a window holds a view of the whole prompt's keys and values.
-    in_prefill = Held(generation.cache(prefill.length, slides=False), inference_peak(prefill))
-    tokens = generation.rows * length * _TABLES_OF_TOKENS * INT64
-    at_the_end = Held(generation.cache(length), tokens + _decoding(generation, length))
-    return max(in_prefill, at_the_end, key=sum)
+    in_prefill = Held(generation.cache(prefill.length, slides=False), inference_of(prefill))
+    return in_prefill, Held(generation.cache(length), _decoding(generation, length))
 
 
-def _decoding(generation: Generation, length: int) -> int:
-    """The most that making the last token holds beside the cache."""
+def _decoding(generation: Generation, length: int) -> Inference:
     workload = generation.prefill
     shape, widths = workload.recipe.shape, workload.recipe.widths
     in_attention = max((_reading_the_cache(workload, each, length) for each in shape.attentions), default=0)
@@ -80,11 +79,21 @@ def _decoding(generation: Generation, length: int) -> int:
     scratch = _NOISE + _TOP_P if workload.kernel_scratch else 0
     drawing = generation.rows * shape.vocab * (logits + SINGLE + scratch)
     cast_head = shape.vocab * shape.hidden * HALF if widths.autocast and widths.weights == SINGLE else 0
-    one_token_each = inference_peak(
-        workload._replace(batch=1, length=generation.rows, images=0, padded=False)
-    )
+
+    tokens = generation.rows * length * _TABLES_OF_TOKENS * INT64
     left_over = generation.rows * shape.vocab * _LEFT_BY_THE_LAST_DRAW
-    return left_over + max(in_attention, one_token_each, drawing, cast_head + drawing // 2)
+    one_token_each = inference_of(_one_token_each(generation))
+    own = Inference(
+        between_blocks=one_token_each.between_blocks,
+        in_blocks=max(one_token_each.in_blocks, one_token_each.between_blocks + in_attention),
+        at_head=max(drawing, one_token_each.at_head + cast_head + generation.rows * shape.vocab * logits),
+    )
+    return own.beside(Inference.throughout(tokens + left_over))
+
+
+def _one_token_each(generation: Generation) -> Workload:
+    """Outside attention, a token for each row is like one row of so many tokens."""
+    return generation.prefill._replace(batch=1, length=generation.rows, images=0, padded=False)
 
 
 def _reading_the_cache(workload: Workload, attention: SelfAttention, length: int) -> int:
@@ -108,8 +117,7 @@ def prefill_work(generation: Generation) -> Work:
 def decoding_work(generation: Generation) -> Work:
     """Making one token for every row, halfway through the completion. Reading the weights is not in it."""
     prefill = generation.prefill
-    one_token_each = prefill._replace(batch=1, length=generation.rows, images=0, padded=False, loss="none")
-    work = work_of(one_token_each, 0, training=False)
+    work = work_of(_one_token_each(generation)._replace(loss="none"), 0, training=False)
     length = prefill.length + generation.completion // 2
     shape = prefill.recipe.shape
     copies = sum(

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from ckptlaunch.estimate import margin
-from ckptlaunch.estimate.activations import Activations, activations_of, inference_peak, offloaded_checkpoints
+from ckptlaunch.estimate.activations import Activations, activations_of, inference_of, offloaded_checkpoints
 from ckptlaunch.estimate.frozen_models import FrozenModel, Role, Timing, frozen_models
 from ckptlaunch.estimate.strategies import footprint_of, frozen_footprint_of
-from ckptlaunch.estimate.strategies.footprint import Footprint, FrozenFootprint
+from ckptlaunch.estimate.strategies.footprint import Footprint, FrozenFootprint, Inference
 from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings, settings_for
 from ckptlaunch.estimate.workload import Workload, workload_for
 from ckptlaunch.models.resolve import Shapes
@@ -18,7 +18,12 @@ class FrozenHoldings(NamedTuple):
     model: FrozenModel
     footprint: FrozenFootprint
     resident: int  # its weights, unless they are gone before training starts
-    pass_peak: int  # the most that its pass holds, with its gathered weights and any logits that wait for it
+    tensors: Inference  # what its pass holds, with any logits that wait for it
+
+    @property
+    def pass_peak(self) -> int:
+        """The most that it holds, with the weights of its own that are gathered."""
+        return max(self.tensors.beside(self.footprint.gathered))
 
 
 class Holdings(NamedTuple):
@@ -96,7 +101,7 @@ def _frozen_holdings(
         footprint = frozen_footprint_of(own_settings, is_reference=model.is_reference)
     has_waiting_logits = model.role is Role.TEACHER and model.workload.loss == "none"
     waiting_logits = trained.tokens * trained.recipe.shape.vocab * SINGLE if has_waiting_logits else 0
-    pass_peak = inference_peak(model.workload) + footprint.gathered + waiting_logits
+    tensors = inference_of(model.workload).beside(Inference.throughout(waiting_logits))
     is_dropped = model.timing is Timing.BEFORE_TRAINING and spec.training.teacher is None
     resident = 0 if is_dropped else footprint.weights
-    return FrozenHoldings(model=model, footprint=footprint, resident=resident, pass_peak=pass_peak)
+    return FrozenHoldings(model=model, footprint=footprint, resident=resident, tensors=tensors)

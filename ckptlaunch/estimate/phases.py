@@ -13,8 +13,10 @@ from ckptlaunch.estimate.activations import inference_peak
 from ckptlaunch.estimate.folding import Gap
 from ckptlaunch.estimate.frozen_models import Timing
 from ckptlaunch.estimate.holdings import FrozenHoldings, Holdings
-from ckptlaunch.estimate.strategies.footprint import HeldPerUnit, PassFootprint
+from ckptlaunch.estimate.strategies import footprint_of
+from ckptlaunch.estimate.strategies.footprint import HeldPerUnit, Inference, PassFootprint
 from ckptlaunch.estimate.weights import weights_of
+from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import SINGLE
 
 _NO_UNIT = -1
@@ -101,7 +103,7 @@ def _load(rank: Holdings) -> Moment:
     loading = rank.footprint.load + rank.frozen_weights
     for frozen in _running(rank, Timing.BEFORE_TRAINING):
         weights = rank.footprint.weights + frozen.footprint.weights
-        loading = max(loading, weights + _gathered_for(rank, frozen) + frozen.pass_peak)
+        loading = max(loading, weights + sum(_fullest_without_gradients(rank, frozen)))
     return Moment(total=loading)
 
 
@@ -109,9 +111,27 @@ def _running(rank: Holdings, timing: Timing) -> list[FrozenHoldings]:
     return [frozen for frozen in rank.frozen if frozen.model.timing is timing]
 
 
-def _gathered_for(rank: Holdings, frozen: FrozenHoldings) -> int:
-    """The trained model's weights that are gathered for a pass. A frozen model's own are in its `pass_peak`."""
-    return 0 if frozen.model.has_own_weights else rank.footprint.inference_buffers
+def _fullest_without_gradients(rank: Holdings, frozen: FrozenHoldings) -> tuple[int, int]:
+    """The gathered weights, and the pass's own tensors, when the two together are most."""
+    spec = rank.spec
+    has_generated = frozen.model.timing is not Timing.BEFORE_TRAINING and spec.training.generates
+    if frozen.model.has_own_weights:
+        left = rank.footprint.left_gathered if has_generated else 0
+        gathered = frozen.footprint.gathered.beside(Inference.throughout(left))
+    elif has_generated and _gathers_whole_to_generate(spec):  # after which ZeRO-3 learns its order anew
+        gathered = footprint_of(rank.settings._replace(zero3_loses_its_trace=True)).inference_buffers
+    else:
+        gathered = rank.footprint.inference_buffers
+    return max(zip(gathered, frozen.tensors, strict=True), key=sum)
+
+
+def _gathers_whole_to_generate(spec: Spec) -> bool:
+    layout = spec.layout
+    return (
+        layout.strategy.partitions_on_load
+        and bool(layout.gather_for_generation)
+        and spec.training.vllm == "none"
+    )
 
 
 def _between_passes(rank: Holdings, *, buffers: int = 0, working: int = 0, cache: int = 0) -> Moment:
@@ -128,18 +148,22 @@ def _between_passes(rank: Holdings, *, buffers: int = 0, working: int = 0, cache
 
 def _generating(rank: Holdings, rows: int) -> Moment:
     spec, footprint = rank.spec, rank.footprint
-    is_zero3 = spec.layout.strategy.partitions_on_load
     if spec.training.vllm == "none":
-        held = generation.fullest(generation.generation_of(spec, rank.workload, rows))
-        is_whole = is_zero3 and spec.layout.gather_for_generation
-        gathered = footprint.whole_model if is_whole else footprint.inference_buffers
-        return _between_passes(rank, buffers=gathered, working=held.working, cache=held.cache)
+        gathered = footprint.inference_buffers
+        if _gathers_whole_to_generate(spec):
+            gathered = Inference.throughout(footprint.whole_model)
+        return max(
+            _between_passes(rank, buffers=buffers, working=working, cache=held.cache)
+            for held in generation.fullest_passes(generation.generation_of(spec, rank.workload, rows))
+            for buffers, working in zip(gathered, held.working, strict=True)
+        )
     # vLLM generates within its own share. The rank only sends it the weights, one at a time.
     if not spec.training.has_adapters:
         return _between_passes(rank, buffers=footprint.one_weight)
-    gathered = footprint.whole_model if is_zero3 or spec.layout.uses_fsdp1 else footprint.one_weight
+    is_whole = spec.layout.strategy.partitions_on_load or spec.layout.uses_fsdp1
+    being_sent = footprint.whole_model if is_whole else footprint.one_weight
     merging = _MERGING_COPIES * weights_of(rank.workload.recipe).largest_in_a_block * SINGLE
-    return _between_passes(rank, buffers=gathered, working=merging)
+    return _between_passes(rank, buffers=being_sent, working=merging)
 
 
 def _generation(rank: Holdings) -> Moment:
@@ -147,10 +171,8 @@ def _generation(rank: Holdings) -> Moment:
 
 
 def _passes_without_gradients(rank: Holdings, timing: Timing) -> list[Moment]:
-    return [
-        _between_passes(rank, buffers=_gathered_for(rank, frozen), working=frozen.pass_peak)
-        for frozen in _running(rank, timing)
-    ]
+    fullest = (_fullest_without_gradients(rank, frozen) for frozen in _running(rank, timing))
+    return [_between_passes(rank, buffers=gathered, working=working) for gathered, working in fullest]
 
 
 def _log_probabilities(rank: Holdings) -> Moment:
@@ -182,10 +204,13 @@ def _loss(rank: Holdings) -> Moment:
     for frozen in _running(rank, Timing.IN_THE_LOSS):
         waiting = 0 if frozen.model.workload.loss == "none" else activations.kept_by_head
         in_forward = max(in_forward, frozen.pass_peak + waiting)
+    # This loss multiplies by the teacher's head itself, in forward and again in backward.
+    teachers = rank.frozen if rank.workload.loss == "tiled_divergence" else []
+    teachers_head = sum(teacher.footprint.gathered.at_head for teacher in teachers)
 
     moments = []
     for one_pass in rank.footprint.passes:
-        in_backward = _own_in_backward(rank, one_pass)[-1]
+        in_backward = _own_in_backward(rank, one_pass)[-1] + teachers_head
         if rank.workload.loss_runs_inside_head:
             in_backward += one_pass.prefetched_by_head
         moments.append(_at_unit(rank, head, one_pass.forward, activations.others_in_forward[-1], in_forward))
@@ -238,10 +263,12 @@ def _evaluation(rank: Holdings) -> Moment:
     for frozen in rank.frozen:
         if frozen.model.timing is Timing.BEFORE_TRAINING:
             continue
-        gathered = frozen.footprint.gathered  # the rest of its pass is taken to grow with the batch
-        in_training = frozen.pass_peak - gathered
+        gathered = max(frozen.footprint.gathered)  # the rest of its pass is taken to grow with the batch
+        in_training = max(frozen.tensors)
         working = max(working, gathered + in_training * evaluated.batch // frozen.model.workload.batch)
-    scoring = _moment(rank, buffers=rank.footprint.idle + rank.footprint.inference_buffers, working=working)
+    scoring = _moment(
+        rank, buffers=rank.footprint.idle + max(rank.footprint.inference_buffers), working=working
+    )
     return max(scoring, _generating(rank, spec.eval_batch)) if spec.training.generates else scoring
 
 

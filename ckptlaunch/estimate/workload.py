@@ -77,8 +77,8 @@ class Workload(NamedTuple):
 
     @property
     def loss_runs_inside_head(self) -> bool:
-        """Whether the loss is taken within the call of the head's module, and so within a strategy's hooks."""
-        return self.loss in ("chunked", "recomputed")
+        """Whether the loss is taken before the head's module returns, and so within a strategy's hooks."""
+        return self.loss in ("chunked", "recomputed", "tiled", "tiled_divergence")
 
     def has_mask(self, window: int | None) -> bool:
         """Whether attention gets a real mask tensor, which rules out SDPA's flash kernel."""

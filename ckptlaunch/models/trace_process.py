@@ -31,7 +31,8 @@ class TraceProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+            # Some models make their masks in the order of a set, which would change their trace from run to run.
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONHASHSEED": "0"},
         )
 
     def ask(self, request: Request, still_waiting: Callable[[int], None]) -> Answer:

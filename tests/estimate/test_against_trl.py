@@ -35,7 +35,9 @@ def draw(task, rng, models):
     micro_batch = rng.choice([2, 4] if task == "kto" else [1, 2, 4])
     settings = {
         "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": rng.choice([8, 16]) // micro_batch if task not in ("kto", "dpo") else 2,
+        "gradient_accumulation_steps": rng.choice([8, 16]) // micro_batch
+        if task not in ("kto", "dpo")
+        else 2,
         "bf16": rng.random() < 0.5,
         "gradient_checkpointing": rng.random() < 0.5,
         "pad_to_multiple_of": 8,  # the prompts are a token short, so every batch has a mask
@@ -67,7 +69,9 @@ def measured_and_estimated(folder, models, task, strategy, seed):
     spec = spec_from_job(Job(**plan["job"]), {key: Origin(source) for key, source in plan["sources"].items()})
     names = {"model": models / "policy", "teacher": plan["job"]["teacher"] and models / "teacher"}
     names = {key: name and str(name) for key, name in names.items()}
-    spec = with_keys(spec, names | {"reward_models": (str(models / "scorer"),) * len(spec.training.reward_models)})
+    spec = with_keys(
+        spec, names | {"reward_models": (str(models / "scorer"),) * len(spec.training.reward_models)}
+    )
     formula = estimate_memory(spec, find_shapes(spec.training), kernel_scratch=False).phases
     formula["training"] = max(formula.pop(phase) for phase in STEP_PHASES)
     ranks = [json.loads(path.read_text()) for path in folder.glob("phases-*.json")]
@@ -83,5 +87,7 @@ def measured_and_estimated(folder, models, task, strategy, seed):
 def test_each_phase_is_within_three_percent(task, strategy, seed, models, tmp_path):
     measured, formula, settings = measured_and_estimated(tmp_path, models, task, strategy, seed)
     errors = {phase: formula[phase] / measured[phase] - 1 for phase in measured}
-    print(task, strategy, seed, {phase: f"{error:+.1%}" for phase, error in errors.items()}, measured, settings)
+    print(
+        task, strategy, seed, {phase: f"{error:+.1%}" for phase, error in errors.items()}, measured, settings
+    )
     assert formula == pytest.approx(measured, rel=TOLERANCE), settings

@@ -35,7 +35,7 @@ def test_each_model_has_a_trace_for_every_setting_and_no_file_is_left_over():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=() if kind in QUICK else pytest.mark.slow)
+        pytest.param(name, marks=() if kind in QUICK else (pytest.mark.slow, pytest.mark.cold))
         for kind, name in ONE_OF_EACH_TYPE.items()
     ],
 )

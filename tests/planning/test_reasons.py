@@ -199,7 +199,7 @@ def check_plan(job):
     plan = planned(job)
     for key, why in plan.reasons.items():
         subject, would, claim = why.partition(" would ")
-        if would and claim.startswith(("need", "take", "be")):
+        if would and claim.startswith(("need", "take", "be")) and key != "checkpoint_format":
             check_comparison(claim, spoken_of(key, subject, job, plan), plan)
         else:
             check_statement(key, why, job, plan)

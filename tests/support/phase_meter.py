@@ -14,14 +14,23 @@ from ckptlaunch.weightless.meter import Meter
 # On a GPU these are Triton's kernels and single products, which allocate nothing.
 _CPU_FALLBACKS = {
     "chunked_logprob": ("_forward_tile", "_backward_tile", "_addmm_fp32"),
-    "chunked_divergence": ("_stats_tile", "_ratio_tile", "_jsd_tile", "_backward_tile", "_addmm_fp32", "_project"),
+    "chunked_divergence": (
+        "_stats_tile",
+        "_ratio_tile",
+        "_jsd_tile",
+        "_backward_tile",
+        "_addmm_fp32",
+        "_project",
+    ),
 }
 _for_the_whole_process = contextlib.ExitStack()
 
 
 class _Phases:
     def __init__(self):
-        self.meter = Meter(label=lambda operation, tensor: f"{operation} {tuple(tensor.shape)} {tensor.dtype}")
+        self.meter = Meter(
+            label=lambda operation, tensor: f"{operation} {tuple(tensor.shape)} {tensor.dtype}"
+        )
         self.phase = "training"
         self.peaks = {}
         self.held = {}
@@ -52,6 +61,12 @@ class _Phases:
             self.peaks, self.held = {}, {}
         return original(trainer, *args, **kwargs)
 
+    def loaded(self, original, *args, **kwargs):
+        """The weights are read in other threads, which the meter does not follow."""
+        model = original(*args, **kwargs)
+        self.meter.track([*model.parameters(), *model.buffers()])
+        return model
+
     def uncounted(self, original, *args, **kwargs):
         with self.meter.paused():
             return original(*args, **kwargs)
@@ -61,6 +76,7 @@ def start():
     phases = _Phases()
     follow_phases(phases.during)
     patching.around("transformers:Trainer._maybe_log_save_evaluate")(phases.end_step)
+    patching.around("transformers:PreTrainedModel.from_pretrained")(phases.loaded)
     for module, names in _CPU_FALLBACKS.items() if installed_has("trl_fused_head_on_cpu") else ():
         patching.around(*(f"trl.kernels.{module}:{name}" for name in names))(phases.uncounted)
     _for_the_whole_process.enter_context(phases.meter.running())

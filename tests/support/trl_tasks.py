@@ -9,22 +9,31 @@ import pytest
 
 SCRIPT_OF_TASK = {"grpo": "grpo", "rloo": "rloo", "kto": "kto", "dpo": "dpo", "distill": "distillation"}
 _SPECIAL = ["<pad>", "<eos>", "<unk>"]
-_REWARDS = '''
+_REWARDS = """
 def variety(completion_ids, **_):
     return [sum(ids) % 7 / 7 for ids in completion_ids]
-'''
+"""
 
 
 def make_models(folder, vocab=256, hidden=64, layers=2):
     """A `policy`, a deeper `teacher` and a `scorer`, with a tokenizer that has a word for every id."""
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification, PreTrainedTokenizerFast
+    from transformers import (
+        LlamaConfig,
+        LlamaForCausalLM,
+        LlamaForSequenceClassification,
+        PreTrainedTokenizerFast,
+    )
 
     names = [*_SPECIAL, *(f"w{number}" for number in range(len(_SPECIAL), vocab))]
-    words = Tokenizer(models.WordLevel({name: number for number, name in enumerate(names)}, unk_token="<unk>"))
+    words = Tokenizer(
+        models.WordLevel({name: number for number, name in enumerate(names)}, unk_token="<unk>")
+    )
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>")
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>"
+    )
     torch.manual_seed(0)
     for name, kind, depth in (
         ("policy", LlamaForCausalLM, layers),
@@ -59,10 +68,14 @@ def write_data(folder, task, prompt_lengths, completion=8, rows=32):
         prompt = {"prompt": text(prompt_lengths[row % len(prompt_lengths)])}
         if task == "kto":
             return prompt | {"completion": text(completion - 1), "label": row % 3 == 0}
-        return prompt | ({"chosen": text(completion - 1), "rejected": text(completion - 2)} if task == "dpo" else {})
+        return prompt | (
+            {"chosen": text(completion - 1), "rejected": text(completion - 2)} if task == "dpo" else {}
+        )
 
     (folder / "data").mkdir(parents=True)
-    (folder / "data" / "train.jsonl").write_text("".join(json.dumps(sample(row)) + "\n" for row in range(rows)))
+    (folder / "data" / "train.jsonl").write_text(
+        "".join(json.dumps(sample(row)) + "\n" for row in range(rows))
+    )
     (folder / "rewards.py").write_text(_REWARDS)
 
 

@@ -92,7 +92,7 @@ def tiled_divergence(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
     """TRL's divergence from a teacher: an fp32 tile of each model's logits at a time, and again in backward."""
     shape = ops.recipe.shape
     tokens = x.numel // shape.hidden
-    width = HALF if ops.autocast else x.width
+    width = x.width  # it runs outside autocast
     both_heads = 2 * 2 * tokens * weight.numel
     rows = min(tokens, _TILE_TOKENS)
     columns = min(_TILE_VOCAB, shape.vocab)

@@ -41,6 +41,21 @@ class PassFootprint(NamedTuple):
     prefetched_by_head: int = 0
 
 
+class Inference(NamedTuple):
+    """The most that is held in each part of a pass without gradients."""
+
+    between_blocks: int = 0  # while the next one's weights are gathered
+    in_blocks: int = 0
+    at_head: int = 0
+
+    @classmethod
+    def throughout(cls, size: int) -> "Inference":
+        return cls(size, size, size)
+
+    def beside(self, other: "Inference") -> "Inference":
+        return Inference(*map(add, self, other))
+
+
 class HostFootprint(NamedTuple):
     """The tensors of the trained model that are in one node's host memory."""
 
@@ -64,7 +79,8 @@ class Footprint(NamedTuple):
     step_buffers: int
     step_temporaries: int
     idle: int  # gradients and buffers that stay between steps
-    inference_buffers: int
+    inference_buffers: Inference
+    left_gathered: int  # by a pass without gradients, until the next backward
     whole_model: int  # what gathering all of the weights at once adds
     one_weight: int  # and gathering the largest
     save_buffers: int
@@ -78,7 +94,7 @@ class FrozenFootprint(NamedTuple):
     """What one rank holds of a model that only runs forward."""
 
     weights: int = 0  # resident
-    gathered: int = 0  # beside that, while it runs
+    gathered: Inference = Inference()  # beside that, while it runs
     fetched: int = 0  # in all, from the other shards, by each of its passes
     # Host memory of one node.
     host_resident: int = 0

@@ -14,6 +14,7 @@ from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
     HeldPerUnit,
+    Inference,
     PassFootprint,
     Traffic,
     sums_of_later_units,
@@ -190,6 +191,7 @@ def footprint(
 
     gathering = passes[0].before_forward
     assert gathering is not None
+    left_head = wrapping.gathered[-1]  # accelerate never reshards it after forward
     return Footprint(
         weights=resident,
         optimizer=state.on_gpu,
@@ -198,7 +200,12 @@ def footprint(
         step_buffers=0,
         step_temporaries=temporaries,
         idle=0,
-        inference_buffers=max(gathering.buffers),
+        inference_buffers=Inference(
+            between_blocks=max(max(gathering.buffers[:-1]) + left_head, gathering.buffers[-1]),
+            in_blocks=max(passes[0].forward.buffers[:-1]) + left_head,
+            at_head=passes[0].forward.buffers[-1],
+        ),
+        left_gathered=wrapping.kept_gathered[-1] + left_head,
         whole_model=whole_bytes(settings, weights),
         one_weight=weights.largest * width_at_rest,
         save_buffers=whole_unit_twice,
@@ -211,11 +218,12 @@ def reference_footprint(settings: StrategySettings, weights: Weights, *, gathere
     """A reference, which TRL shards over the same ranks as the trained model. It gathers so much as it runs."""
     # Without resharding after forward it stays gathered, as no backward comes to release it.
     stays_gathered = whole_bytes(settings, weights) if settings.strategy.keeps_gathered_weights else 0
+    beside = max(gathered - stays_gathered, 0)
     shard = stored_bytes(settings.recipe, weights) // settings.shards
     on_host = settings.local_ranks * pinned_shards(settings, weights) if settings.weights_on_host else 0
     return FrozenFootprint(
         weights=(0 if settings.weights_on_host else shard) + weights.scales + stays_gathered,
-        gathered=max(gathered - stays_gathered, 0),
+        gathered=Inference.throughout(beside),
         fetched=whole_bytes(settings, weights) - stays_gathered,
         host_resident=on_host,
         host_load=on_host + host_loading.loading_peak(settings, weights),

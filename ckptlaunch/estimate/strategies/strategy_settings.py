@@ -10,9 +10,10 @@ from ckptlaunch.estimate.recipe import Recipe
 from ckptlaunch.estimate.weights import Weights, weights_of
 from ckptlaunch.job.choices import Dtype
 from ckptlaunch.job.strategies import Strategy
+from ckptlaunch.job.tasks import ReferencePass
 from ckptlaunch.libraries.optimizers import Optimizer, find_optimizer
 from ckptlaunch.libraries.zero_settings import ZeroSettings, zero_settings
-from ckptlaunch.spec import Spec
+from ckptlaunch.spec import Spec, Training
 from ckptlaunch.spec.widths import SINGLE, WIDTHS
 
 _UNLIKE_PASSES = 3  # a step's first, its last, and any between them
@@ -47,6 +48,7 @@ class StrategySettings(NamedTuple):
     fsdp_zeroes_other_ranks: bool  # transformers replaces what they loaded
     fsdp2_upcasts_on_one_rank: bool
     zero3_reads_on_one_rank: bool
+    zero3_loses_its_trace: bool  # the trained model runs passes without gradients between those with them
     saves_shards: bool  # each rank writes and reads its own part of a checkpoint
 
     ddp_bucket_view: bool
@@ -100,12 +102,21 @@ def settings_for(spec: Spec, recipe: Recipe, *, under_run: bool = True) -> Strat
         fsdp_zeroes_other_ranks=asks_one_rank_to_load and not training.has("fsdp_keeps_loaded_weights"),
         fsdp2_upcasts_on_one_rank=training.uses_accelerate and training.has("fsdp2_upcasts_on_one_rank"),
         zero3_reads_on_one_rank=training.has("zero3_reads_on_one_rank"),
+        zero3_loses_its_trace=layout.strategy.partitions_on_load and _runs_twice_in_a_pass(training),
         saves_shards=layout.checkpoint_format == "sharded",
         ddp_bucket_view=layout.ddp_bucket_view,
         fsdp_version=layout.fsdp_version,
         fsdp2_splits_root=training.uses_accelerate and training.has("fsdp2_splits_root"),
         zero=zero,
     )
+
+
+def _runs_twice_in_a_pass(training: Training) -> bool:
+    is_its_own_reference = (
+        training.has_adapters and training.teacher is None and training.reference == "computed"
+    )
+    in_the_loss = training.task.reference_pass is ReferencePass.IN_THE_LOSS
+    return training.task.scores_mismatched_pairs or (is_its_own_reference and in_the_loss)
 
 
 def _without_gradient(spec: Spec, recipe: Recipe) -> int:

@@ -12,6 +12,7 @@ from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
     HeldPerUnit,
+    Inference,
     PassFootprint,
     Traffic,
 )
@@ -46,7 +47,8 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         step_buffers=0,
         step_temporaries=fp32_gradient + max(optimizer_temporaries, narrow_gradients),
         idle=0,
-        inference_buffers=0,
+        inference_buffers=Inference(),
+        left_gathered=0,
         whole_model=0,
         one_weight=0,
         save_buffers=0,

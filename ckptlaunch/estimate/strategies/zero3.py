@@ -10,8 +10,10 @@ from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
     HeldPerUnit,
+    Inference,
     PassFootprint,
     Traffic,
+    sums_of_later_units,
 )
 from ckptlaunch.estimate.strategies.strategy_settings import (
     StrategySettings,
@@ -51,6 +53,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         load = whole_load_peak(recipe, weights, settings.loaded_width)
 
     one_pass = _pass(settings, weights, gradient_partition, bucket_buffer)
+    in_forward = [size - bucket_buffer for size in one_pass.forward.buffers]
     return Footprint(
         weights=resident,
         optimizer=state.on_gpu + master_weights,
@@ -59,7 +62,8 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         step_buffers=bucket_buffer,
         step_temporaries=step_temporaries,
         idle=gradient_partition + bucket_buffer,
-        inference_buffers=max(one_pass.forward.buffers) - bucket_buffer,
+        inference_buffers=Inference(in_blocks=max(in_forward[:-1]), at_head=in_forward[-1]),
+        left_gathered=0,
         whole_model=stored,
         one_weight=weights.largest * recipe.widths.weights,
         save_buffers=weights.largest * recipe.widths.weights,
@@ -109,10 +113,25 @@ def _gathered_weights(settings: StrategySettings, weights: Weights) -> tuple[lis
 
     width = recipe.widths.weights
     limits = [beside_running_module + unit.largest for unit in weights.units]
+    if settings.zero3_loses_its_trace:
+        return _without_a_trace(weights, limits, width, never_freed)
     backward_still_needs = accumulate(elements)  # a unit, and those before it
     in_forward = [held * width + never_freed for held in map(min, repeat(whole_model), limits)]
     in_backward = [held * width + never_freed for held in map(min, backward_still_needs, limits)]
     return in_forward, in_backward
+
+
+def _without_a_trace(
+    weights: Weights, limits: list[int], width: int, never_freed: int
+) -> tuple[list[int], list[int]]:
+    """Likewise where the order of modules that it has learnt is at best that of one forward pass.
+
+    It then knows of no later use, so it releases each weight at once, and in backward it prefetches nothing.
+    """
+    later = sums_of_later_units([unit.frozen + unit.trained for unit in weights.units])
+    running = [unit.largest for unit in weights.units]
+    in_forward = [held * width + never_freed for held in map(min, map(add, running, later), limits)]
+    return in_forward, [held * width + never_freed for held in running]
 
 
 @lru_cache(maxsize=16)
@@ -141,11 +160,11 @@ def frozen_footprint(settings: StrategySettings, weights: Weights, *, is_referen
     """TRL gives every frozen model an engine of its own, which shards and offloads as the trained one's does."""
     model = replicated.frozen_bytes(settings, weights)
     shard = model // settings.shards
-    running_and_prefetched = 2 * weights.largest * settings.recipe.widths.weights
+    running = weights.largest * settings.recipe.widths.weights
     on_host = settings.local_ranks * pinned_shards(settings, weights) if settings.weights_on_host else 0
     return FrozenFootprint(
         weights=0 if settings.weights_on_host else shard,
-        gathered=running_and_prefetched,
+        gathered=Inference(in_blocks=2 * running, at_head=running),  # as much again is prefetched
         fetched=model,
         host_resident=on_host,
         host_load=on_host + zero_host.partitioned_loading_peak(settings, weights),

@@ -37,6 +37,7 @@ _READ_ON_IMPORT = (
 _MAY_DIFFER = (
     "HF_HUB_DISABLE_TELEMETRY",
     "PYTHONDONTWRITEBYTECODE",
+    "PYTHONHASHSEED",  # a test that depends on it is marked `cold`
     "PYTHONPATH",
     "PYTHONUNBUFFERED",
     "PYTORCH_CUDA_ALLOC_CONF",
