@@ -109,6 +109,7 @@ def _show(
 ) -> None:
     from ckptlaunch.cli.report import show_plan
     from ckptlaunch.cli.screen import Screen
+    from ckptlaunch.render.vllm_server import server_commands
 
     screen = Screen()
     show_plan(screen, result)
@@ -124,8 +125,12 @@ def _show(
     if not has_a_next_step:
         return
     words = _next_command(result, options, script, out)
+    commands = server_commands(result.spec, result.shape) if result.fits and result.shape else None
+    if commands:
+        screen.line("Start vLLM's server first:")
+        screen.command(commands.server)
     screen.line("Next:")
-    screen.command(words)
+    screen.command([*commands.before_training, *words] if commands else words)
 
 
 def _next_command(
@@ -150,6 +155,8 @@ def _next_command(
         if wants_slurm(options):
             return ["sbatch", str(out / "job.sbatch"), *script_words]
         return ["ckptlaunch", "run", "--plan", str(out), *script_words]
+    if server_cards := result.spec.layout.vllm_gpus:
+        given |= {"gpus": result.spec.machine.gpus, "vllm_gpus": server_cards}
     if not script:  # `run` assumes nothing about a script, so it is told what this plan assumed
         assumed = (key for key in ("mode", "seq_len") if result.origins[key] is Origin.DEFAULT)
         given |= {key: getattr(result.spec.training, key) for key in assumed}

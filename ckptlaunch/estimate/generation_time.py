@@ -8,7 +8,7 @@ from ckptlaunch.estimate.profile import Work
 from ckptlaunch.estimate.strategies import traffic_of
 from ckptlaunch.estimate.strategies.strategy_settings import StrategySettings, stored_bytes
 from ckptlaunch.estimate.weights import weights_of
-from ckptlaunch.estimate.workload import workload_for
+from ckptlaunch.estimate.workload import Workload
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import HALF
@@ -17,16 +17,17 @@ _REDUCTIONS_PER_LAYER = 2  # of tensor parallelism: after attention, and after t
 _PASSES_OF_TRAINING = 2  # a strategy's traffic is that of forward and backward together
 
 
-def generation_seconds(spec: Spec, shape: ModelShape, settings: StrategySettings) -> float:
+def generation_seconds(spec: Spec, trained: Workload, settings: StrategySettings) -> float:
     """Every completion is taken to reach its full length."""
+    shape = trained.recipe.shape
     if spec.training.vllm == "none":
-        return _by_transformers(spec, shape, settings)
-    return _by_vllm(spec, shape) + _sending_weights(spec, shape, settings)
+        return _by_transformers(spec, trained, settings)
+    return _by_vllm(spec, trained) + _sending_weights(spec, shape, settings)
 
 
-def _by_transformers(spec: Spec, shape: ModelShape, settings: StrategySettings) -> float:
+def _by_transformers(spec: Spec, trained: Workload, settings: StrategySettings) -> float:
     gpu = rates.as_measured(spec.machine)
-    generation = generation_of(spec, workload_for(spec, shape), spec.generated_per_rank)
+    generation = generation_of(spec, trained, spec.generated_per_rank)
     efficiency = rates.efficiency_of(spec.training, generation.prefill, gpu)
     recipe = settings.recipe
     weights = weights_of(recipe).stored_bytes(recipe.widths.weights, recipe.gradient_width)
@@ -62,9 +63,10 @@ def _gathering_seconds(spec: Spec, settings: StrategySettings, size: int) -> flo
     return between_ranks + copying + from_the_host
 
 
-def _by_vllm(spec: Spec, shape: ModelShape) -> float:
+def _by_vllm(spec: Spec, trained: Workload) -> float:
     """It works through its rows in waves of as many as its cache holds, with no Python between kernels."""
     gpu = rates.as_measured(spec.machine)
+    shape = trained.recipe.shape
     engine = vllm.engine_of(spec, shape)
     cards = spec.layout.vllm_tensor_parallel or 1
     training = spec.training
@@ -76,7 +78,7 @@ def _by_vllm(spec: Spec, shape: ModelShape) -> float:
     cache_read = engine.rows * engine.per_sequence * mean_share_of_the_cache
     reading = completion * (waves * engine.weights + cache_read) / rates.memory_rate(gpu)
 
-    one_prompt = generation_of(spec, workload_for(spec, shape), rows=1)
+    one_prompt = generation_of(spec, trained, rows=1)
     work = prefill_work(one_prompt)
     flops_per_token = (
         work.half_flops + work.single_flops + work.half_grouped_flops

@@ -152,6 +152,8 @@ def _generating(rank: Holdings, rows: int) -> Moment:
         gathered = footprint.inference_buffers
         if _gathers_whole_to_generate(spec):
             gathered = Inference.throughout(footprint.whole_model)
+        elif spec.training.has_adapters:  # PEFT goes round FSDP2's root, which frees the head's staging buffer
+            gathered = gathered.beside(Inference(between_blocks=footprint.left_head))
         return max(
             _between_passes(rank, buffers=buffers, working=working, cache=held.cache)
             for held in generation.fullest_passes(generation.generation_of(spec, rank.workload, rows))
@@ -236,7 +238,16 @@ def _backward(rank: Holdings) -> Moment:
         moments.append(_fullest_unit(rank, one_pass.backward, others, own, with_head=False))
         reducing = one_pass.after_backward
         moments.append(_fullest_unit(rank, reducing, others, activations.after_backward, with_head=True))
-    return max(moments)
+    return _with_head_left_by_generation(rank, max(moments))
+
+
+def _with_head_left_by_generation(rank: Holdings, moment: Moment) -> Moment:
+    """Under adapters TRL's loss never calls the head's module, so FSDP2 reshards it only when backward ends."""
+    training = rank.spec.training
+    if not (training.generates and training.vllm == "none" and training.has_adapters):
+        return moment
+    head = rank.footprint.left_head
+    return moment._replace(total=moment.total + head, buffers=moment.buffers + head)
 
 
 def _optimizer(rank: Holdings) -> Moment:

@@ -64,7 +64,9 @@ def estimate_speed(spec: Spec, shapes: Shapes) -> Speed:
         "optimizer": _optimizer_seconds(settings, gpu),
     }
     if spec.training.generates:
-        parts["generation"] = spec.generations_per_step * generation_seconds(spec, shapes.trained, settings)
+        # A decoding step is bound by the width of the weights that it reads, so a full model keeps its own.
+        decoded = workload if spec.training.has_adapters else workload_for(spec, shapes.trained)
+        parts["generation"] = spec.generations_per_step * generation_seconds(spec, decoded, settings)
     seconds = sum(parts.values())
     tokens = passes * spec.tokens_per_pass / spec.mesh.context
     return Speed(tokens_per_second_per_gpu=tokens / seconds, step_seconds=seconds, parts=parts)

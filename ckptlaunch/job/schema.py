@@ -23,7 +23,7 @@ from ckptlaunch.job.choices import (
     Vllm,
 )
 from ckptlaunch.job.strategies import STRATEGIES, Backend
-from ckptlaunch.job.tasks import TASKS
+from ckptlaunch.job.tasks import DISTILLATION, TASKS
 from ckptlaunch.job.values import Parser, boolean, choice, count
 
 MAX_TOKENS = 2**24
@@ -41,7 +41,7 @@ _dtype = choice(*get_args(Dtype), float32="fp32", **_FLOATS)
 _precision = choice(*get_args(Precision), **_NO_PRECISION, **_FLOATS)
 _attention = choice(*get_args(Attention), **_FLASH)
 _loss = choice(*get_args(Loss), liger="fused", chunked="fused")
-_task = choice(*TASKS, distillation="distill")
+_task = choice(*TASKS, distillation=DISTILLATION.name)
 _strategy = choice(*STRATEGIES, **_STRATEGY_ALIASES)
 _backend = choice(*(backend.value for backend in Backend))
 

@@ -73,6 +73,7 @@ _SINCE = {
     "trl_fused_head": ("trl", "1.15"),
     "trl_fused_head_on_cpu": ("trl", "1.16"),  # before, it had only Triton's kernels
     "trl_grpo_needs_no_reference": ("trl", "0.19"),  # before, its default beta was 0.04
+    "trl_leaves_prompts_whole": ("trl", "0.26"),  # before, it cut them to max_prompt_length
     "trl_colocates_by_default": ("trl", "1.0"),
     "trl_longer_completions": ("trl", "1.10"),  # 512 tokens by default, not 256
     "trl_pads_for_cudnn": ("trl", "1.16"),  # to a multiple of 128, under SDPA on Hopper and later

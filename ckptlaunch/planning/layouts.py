@@ -122,7 +122,7 @@ def micro_batches(spec: Spec, pins: Pins) -> list[int]:
     )  # each pass takes its rows from one generation
     small = [size for size in range(1, isqrt(samples) + 1) if samples % size == 0]
     sizes = sorted({*small, *(samples // size for size in small)})
-    return [size for size in sizes if size >= spec.training.task.least_micro_batch] or sizes
+    return [size for size in sizes if size >= spec.training.least_micro_batch] or sizes
 
 
 def with_micro_batch(placed: Spec, pins: Pins, micro_batch: int) -> list[Spec]:

@@ -56,6 +56,7 @@ _WHAT_IS_TRAINED = {
     "lora_dora",
     "completion_len",
     "generation_batch",
+    "vllm",
 }
 _SHORTEST = 64
 _LENGTH_STEP = 64

@@ -85,8 +85,11 @@ def _with_largest_share(request: Request, engine: vllm.Engine, best: Best) -> _O
     options = []
     for share in _shares(engine):
         option = beside(share)
-        if option.best.memory.has_room and (largest := _largest_share(option.best)) > share:
-            option = beside(largest)
+        while option.best.memory.has_room and (larger := _largest_share(option.best)) > share:
+            raised = beside(share := larger)
+            if not raised.best.memory.has_room:
+                break
+            option = raised
         options.append(option)
         # The first with room may have bought it with slow training, so one more is tried.
         if len([each for each in options if each.best.memory.has_room]) == 2:

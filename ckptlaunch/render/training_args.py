@@ -42,7 +42,7 @@ def training_arguments(plan: Plan) -> list[RenderedArgument]:
     arguments = [*_step(plan), *_checkpointing(plan), *_trainer_options(plan)]
     if training.uses_trl:
         arguments += [*_trl_model(plan.spec), *_trl_adapters(plan.spec), *_trl_quantisation(plan)]
-        arguments += [*_trl_reference(plan.spec), *_trl_generation(plan)]
+        arguments += [*_trl_reference(plan), *_trl_generation(plan)]
     return arguments
 
 
@@ -127,11 +127,13 @@ def _trl_model(spec: Spec) -> Arguments:
         yield from _because("the kernel that the plan counts", as_arguments(attention=training.attention))
 
 
-def _trl_reference(spec: Spec) -> Arguments:
-    training = spec.training
+def _trl_reference(plan: Plan) -> Arguments:
+    training = plan.spec.training
     if training.reference == "precomputed":
         yield RenderedArgument(PRECOMPUTE, True, "the plan counts no reference during training")
-    elif training.reference == "none" and training.task.reference_pass:
+    elif (
+        training.reference == "none" and training.task.reference_pass and plan.origins["reference"].is_demand
+    ):
         yield RenderedArgument(
             "beta", 0.0, "any other value needs a reference, which the plan does not count"
         )

@@ -118,6 +118,10 @@ class Training:
         return self.seq_len - (self.completion_len or 0)
 
     @property
+    def least_micro_batch(self) -> int:
+        return self.task.least_micro_batch if self.uses_trl else 1
+
+    @property
     def colocates_vllm(self) -> bool:
         return self.generates and self.vllm == "colocate"
 

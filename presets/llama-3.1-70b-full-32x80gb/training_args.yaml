@@ -4,7 +4,7 @@ gradient_accumulation_steps: 1  # 32 × 4 × 1 makes the global batch of 128
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise
 optim: "adamw_torch_fused"  # the optimizer whose state the plan counts
-activation_checkpointing: true  # without it this would need 534.0 GiB
+activation_checkpointing: true  # without it this would need 535.7 GiB
 activation_checkpointing_kwargs: {"use_reentrant": false}  # left unsaid, use_reentrant turns true beside other options
 per_device_eval_batch_size: 4  # the default of 8 may not fit
 max_length: 4096  # the longest sample that the plan counts

@@ -87,21 +87,18 @@ def test_a_stored_plan_does_not_take_a_new_arguments_savings_away(here):
 
 
 @pytest.mark.parametrize(
-    ("module", "trainer", "more"),
+    ("module", "more"),
     [
-        ("distillation", "DistillationTrainer", ("--teacher_model_name_or_path", "meta-llama/Llama-3.1-8B")),
-        ("grpo", "GRPOTrainer", ()),
-        ("rloo", "RLOOTrainer", ()),
+        ("distillation", ("--teacher_model_name_or_path", "meta-llama/Llama-3.1-8B")),
+        ("grpo", ()),
+        ("rloo", ()),
     ],
 )
-def test_a_trainer_that_generates_is_planned_at_its_real_length(module, trainer, more):
+def test_a_trainer_that_generates_is_planned_at_its_real_length(module, more):
     words = ("-m", f"trl.scripts.{module}", *MODEL, *more, "--max_completion_length", 8192)
-    plan = plan_json(*CARD, "--understood", "reward_funcs,reward_model_name_or_path", *words)
-    assert (plan["verdict"], plan["not_understood"], plan["job"]["seq_len"]) == (
-        "unknown",
-        [trainer],
-        8192 + 512,
-    )
+    plan = plan_json(*CARD, *words, "--max_prompt_length", 700)
+    assert (plan["not_understood"], plan["job"]["completion_len"], plan["job"]["seq_len"]) == ([], 8192, 8892)
+    assert plan["memory"]["phases"]["generation"] > 0
 
 
 def test_constants_in_a_scripts_calls_are_counted(here):

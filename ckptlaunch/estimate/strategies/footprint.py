@@ -81,6 +81,7 @@ class Footprint(NamedTuple):
     idle: int  # gradients and buffers that stay between steps
     inference_buffers: Inference
     left_gathered: int  # by a pass without gradients, until the next backward
+    left_head: int  # the part of that which a pass that trains would not hold all along
     whole_model: int  # what gathering all of the weights at once adds
     one_weight: int  # and gathering the largest
     save_buffers: int

@@ -206,6 +206,7 @@ def footprint(
             at_head=passes[0].forward.buffers[-1],
         ),
         left_gathered=wrapping.kept_gathered[-1] + left_head,
+        left_head=left_head,
         whole_model=whole_bytes(settings, weights),
         one_weight=weights.largest * width_at_rest,
         save_buffers=whole_unit_twice,

@@ -52,6 +52,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         idle=buckets,
         inference_buffers=Inference(),
         left_gathered=0,
+        left_head=0,
         whole_model=0,
         one_weight=0,
         save_buffers=0,

@@ -49,6 +49,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         idle=0,
         inference_buffers=Inference(),
         left_gathered=0,
+        left_head=0,
         whole_model=0,
         one_weight=0,
         save_buffers=0,

@@ -64,6 +64,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         idle=gradient_partition + bucket_buffer,
         inference_buffers=Inference(in_blocks=max(in_forward[:-1]), at_head=in_forward[-1]),
         left_gathered=0,
+        left_head=0,
         whole_model=stored,
         one_weight=weights.largest * recipe.widths.weights,
         save_buffers=weights.largest * recipe.widths.weights,

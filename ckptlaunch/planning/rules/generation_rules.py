@@ -22,7 +22,7 @@ def generation_batch_splits_a_group(case: Case) -> Problems:
             flag_fix="Use --num-generations 2 or more.",
             is_refused=True,
         )
-    elif spec.generation_batch % group:
+    elif spec.generation_batch % group and spec.training.has("trl_groups_span_ranks"):
         one_pass = spec.mesh.data_parallel * spec.layout.micro_batch
         step = math.lcm(group, one_pass if "micro_batch" in case.origins else spec.mesh.data_parallel)
         next_size = -(-spec.generation_batch // step) * step
@@ -87,7 +87,7 @@ def vllm_share_too_small(case: Case) -> Problems:
 @job_rule("warning")
 def kto_needs_two_samples(case: Case) -> Problems:
     """KTO at a micro-batch of 1, which leaves its default loss no mismatched pair."""
-    if case.spec.layout.micro_batch < case.spec.training.task.least_micro_batch:
+    if case.spec.layout.micro_batch < case.spec.training.least_micro_batch:
         yield Problem(
             "KTO's default loss pairs each prompt with another's completion, and TRL refuses a micro-batch of 1",
             keys=("micro_batch",),

@@ -33,6 +33,7 @@ def become_rank_zero(machine: Machine) -> None:
         torch.distributed.init_process_group("fake", rank=0, world_size=machine.gpus, store=FakeStore())
         # A script may start a group of its own.
         patching.replace("torch.distributed:init_process_group", by=lambda *_, **__: None)
+        patching.replace("torch.distributed:all_gather_object", by=_as_if_every_rank_had_it)
         _reduce_nothing()
     use_cpu_ranks()
     if machine.on_cpu:
@@ -55,6 +56,10 @@ def become_rank_zero(machine: Machine) -> None:
             device_type = "cpu"
             dtype = dtype or torch.float16  # CUDA's default, where the CPU's is bf16
         init(context, device_type, dtype, *args, **kwargs)
+
+
+def _as_if_every_rank_had_it(gathered: list[Any], own: Any, *_: Any, **__: Any) -> None:
+    gathered[:] = [own] * len(gathered)
 
 
 def _reduce_nothing() -> None:

@@ -58,7 +58,7 @@ class Ledger(Meter):
     def during(self, phase: str) -> Iterator[None]:
         before, self.phase = self.phase, phase
         yield
-        self.phase = before
+        self.phase = "forward" if before == "optimizer" else before  # the next step has begun
 
     def enter(self, module: nn.Module) -> None:
         """Notes that a module has been called. The first block begins a forward pass."""
