@@ -152,7 +152,9 @@ def _generating(rank: Holdings, rows: int) -> Moment:
         gathered = footprint.inference_buffers
         if _gathers_whole_to_generate(spec):
             gathered = Inference.throughout(footprint.whole_model)
-        elif spec.training.has_adapters:  # PEFT goes round FSDP2's root, which frees the head's staging buffer
+        elif (
+            spec.training.has_adapters
+        ):  # PEFT goes round FSDP2's root, which frees the head's staging buffer
             gathered = gathered.beside(Inference(between_blocks=footprint.left_head))
         return max(
             _between_passes(rank, buffers=buffers, working=working, cache=held.cache)

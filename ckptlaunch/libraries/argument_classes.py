@@ -70,7 +70,8 @@ _OF_GENERATION = """temperature top_p top_k min_p repetition_penalty reward_func
     entropy_coef_max entropy_coef_delta entropy_target off_policy_mask_threshold use_bias_correction_kl
     normalize_advantages reward_clip_range transformers_continuous_batching_config vllm_model_impl
     vllm_structured_outputs_regex vllm_server_base_url vllm_server_timeout vllm_server_host
-    vllm_server_port vllm_group_port vllm_max_model_length
+    vllm_server_port vllm_group_port vllm_max_model_length vllm_max_model_len
+    vllm_device
     vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_importance_sampling_cap
     vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max"""
 _OF_PEFT = """task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode

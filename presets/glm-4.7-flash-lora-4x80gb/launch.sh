@@ -33,5 +33,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 87eaaa43
 #   launch.sh 71e84941
-#   plan.json 77818682
+#   plan.json c14eb481
 #   training_args.yaml fa17b0b7

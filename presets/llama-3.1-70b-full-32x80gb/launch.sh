@@ -29,5 +29,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 72f30a60
 #   launch.sh 67b25ca4
-#   plan.json cf75906f
-#   training_args.yaml 263a5c61
+#   plan.json fbf595fb
+#   training_args.yaml d5c63cd7

@@ -121,7 +121,9 @@ def test_the_search_leaves_the_scripts_generation_batch_and_groups_alone(here):
         "--steps_per_generation",
         3,
     )
-    job = plan_json("--gpus", 2, "--gpu-type", "h100", "--micro-batch", 6, *SCRIPT, *own, "--num_generations", 4)["job"]
+    job = plan_json(
+        "--gpus", 2, "--gpu-type", "h100", "--micro-batch", 6, *SCRIPT, *own, "--num_generations", 4
+    )["job"]
     assert (job["global_batch"], job["generation_batch"], job["num_generations"]) == (48, 12, 4)
     assert (job["micro_batch"], job["steps_per_generation"]) == (6, 1)
 

@@ -50,8 +50,9 @@ def test_the_traced_phases_are_the_formulas(script, task, strategy, more):
         128,
         "fits",
     )
-    assert report["memory"]["phases"]["generation"] != formula["generation"], "it was not traced"
-    assert report["memory"]["phases"] == pytest.approx(formula, rel=0.03)
+    traced = report["memory"]["phases"]
+    assert traced["generation"] != formula["generation"], "it was not traced"
+    assert traced == pytest.approx(formula, rel=0.03)
 
 
 @slow

@@ -10,7 +10,7 @@ from tests.support.render_presets import preset_plan
 def test_every_preset_is_current_and_fits():
     folders = sorted(path.name for path in (ROOT / "presets").iterdir() if path.is_dir())
     assert folders == preset_names()
-    assert len(folders) == 18
+    assert len(folders) == 20
     plans = {name: preset_plan(name) for name in folders}
     for name, plan in plans.items():
         stored = {
@@ -27,6 +27,7 @@ def test_every_preset_is_current_and_fits():
     assert any(job.offload == ("activations",) and job.seq_len > 65536 for job in jobs)
     assert any(job.context_parallel > 1 for job in jobs)
     assert any(job.images for job in jobs)
+    assert {job.vllm for job in jobs if job.task == "grpo"} == {"none", "colocate"}
     traced = [plan.shape for plan in plans.values() if plan.shape.is_traced]
     assert any(shape.kernel_packages for shape in traced), "a hybrid"
     assert any(shape.has_experts for shape in traced)
