@@ -8,7 +8,8 @@ from ckptlaunch.estimate import margin, vllm
 from ckptlaunch.estimate.frozen_models import Role
 from ckptlaunch.estimate.holdings import Holdings, holdings_of
 from ckptlaunch.estimate.host import host_phases
-from ckptlaunch.estimate.phases import PHASES, Moment, phases_of
+from ckptlaunch.estimate.moment import Moment
+from ckptlaunch.estimate.phases import PHASES, phases_of
 from ckptlaunch.estimate.verdict import Verdict
 from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.spec import Spec

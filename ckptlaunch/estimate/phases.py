@@ -8,53 +8,18 @@ from itertools import count
 from operator import add
 from typing import NamedTuple
 
-from ckptlaunch.estimate import generation
+from ckptlaunch.estimate import side_phases
 from ckptlaunch.estimate.activations import inference_peak
 from ckptlaunch.estimate.folding import Gap
 from ckptlaunch.estimate.frozen_models import Timing
-from ckptlaunch.estimate.holdings import FrozenHoldings, Holdings
-from ckptlaunch.estimate.strategies import footprint_of
-from ckptlaunch.estimate.strategies.footprint import HeldPerUnit, Inference, PassFootprint
-from ckptlaunch.estimate.weights import weights_of
-from ckptlaunch.spec import Spec
-from ckptlaunch.spec.widths import SINGLE
-
-_NO_UNIT = -1
-_MERGING_COPIES = 3  # of a weight that is sent to vLLM: it unpacked, its adapter's product, and their sum
-
-
-class Moment(NamedTuple):
-    """The bytes that are allocated at one moment. Moments compare by their totals."""
-
-    total: int
-    unit: int = _NO_UNIT  # the one that is running
-    # What makes up the total, beside the resident bytes.
-    gradients: int = 0
-    buffers: int = 0  # gathered weights, buckets and reduction buffers
-    activations: int = 0  # of the units that are not running
-    working: int = 0  # the running unit's own tensors, or the optimizer's
-    cache: int = 0  # of keys and values, in generation
-    extra: int = 0  # the job's `extra_memory`
-
-
-def _moment(
-    rank: Holdings,
-    *,
-    unit: int = _NO_UNIT,
-    gradients: int = 0,
-    buffers: int = 0,
-    activations: int = 0,
-    working: int = 0,
-    cache: int = 0,
-) -> Moment:
-    """The moment at which a rank holds these beside what is resident."""
-    total = rank.resident + gradients + buffers + activations + working + cache
-    return Moment(total, unit, gradients, buffers, activations, working, cache)
+from ckptlaunch.estimate.holdings import Holdings
+from ckptlaunch.estimate.moment import Moment, moment_of
+from ckptlaunch.estimate.strategies.footprint import HeldPerUnit, PassFootprint
 
 
 def _at_unit(rank: Holdings, unit: int, strategy: HeldPerUnit, others: int, own: int) -> Moment:
     """A moment in a pass: what the strategy holds, what the other units hold, and the unit's own tensors."""
-    return _moment(
+    return moment_of(
         rank,
         unit=unit,
         gradients=strategy.gradients[unit],
@@ -101,98 +66,17 @@ def _own_in_backward(rank: Holdings, one_pass: PassFootprint) -> list[int]:
 
 def _load(rank: Holdings) -> Moment:
     loading = rank.footprint.load + rank.frozen_weights
-    for frozen in _running(rank, Timing.BEFORE_TRAINING):
+    for frozen in side_phases.running(rank, Timing.BEFORE_TRAINING):
         weights = rank.footprint.weights + frozen.footprint.weights
-        loading = max(loading, weights + sum(_fullest_without_gradients(rank, frozen)))
+        loading = max(loading, weights + sum(side_phases.fullest_without_gradients(rank, frozen)))
     return Moment(total=loading)
-
-
-def _running(rank: Holdings, timing: Timing) -> list[FrozenHoldings]:
-    return [frozen for frozen in rank.frozen if frozen.model.timing is timing]
-
-
-def _fullest_without_gradients(rank: Holdings, frozen: FrozenHoldings) -> tuple[int, int]:
-    """The gathered weights, and the pass's own tensors, when the two together are most."""
-    spec = rank.spec
-    has_generated = frozen.model.timing is not Timing.BEFORE_TRAINING and spec.training.generates
-    if frozen.model.has_own_weights:
-        left = rank.footprint.left_gathered if has_generated else 0
-        gathered = frozen.footprint.gathered.beside(Inference.throughout(left))
-    elif has_generated and _gathers_whole_to_generate(spec):  # after which ZeRO-3 learns its order anew
-        gathered = footprint_of(rank.settings._replace(zero3_loses_its_trace=True)).inference_buffers
-    else:
-        gathered = rank.footprint.inference_buffers
-    return max(zip(gathered, frozen.tensors, strict=True), key=sum)
-
-
-def _gathers_whole_to_generate(spec: Spec) -> bool:
-    layout = spec.layout
-    return (
-        layout.strategy.partitions_on_load
-        and bool(layout.gather_for_generation)
-        and spec.training.vllm == "none"
-    )
-
-
-def _between_passes(rank: Holdings, *, buffers: int = 0, working: int = 0, cache: int = 0) -> Moment:
-    """A moment before a pass that trains. If that is not its step's first, the earlier ones' gradients wait."""
-    spec = rank.spec
-    starts_a_step = spec.training.generates and spec.trained_per_generation % spec.samples_per_rank == 0
-    are_among_idle = spec.layout.strategy.uses_deepspeed and spec.layout.strategy.shards_gradients
-    gradients = 0
-    if not (starts_a_step or are_among_idle):
-        gradients = max(one_pass.forward.gradients[0] for one_pass in rank.footprint.passes)
-    buffers += rank.footprint.idle
-    return _moment(rank, gradients=gradients, buffers=buffers, working=working, cache=cache)
-
-
-def _generating(rank: Holdings, rows: int) -> Moment:
-    spec, footprint = rank.spec, rank.footprint
-    if spec.training.vllm == "none":
-        gathered = footprint.inference_buffers
-        if _gathers_whole_to_generate(spec):
-            gathered = Inference.throughout(footprint.whole_model)
-        elif (
-            spec.training.has_adapters
-        ):  # PEFT goes round FSDP2's root, which frees the head's staging buffer
-            gathered = gathered.beside(Inference(between_blocks=footprint.left_head))
-        return max(
-            _between_passes(rank, buffers=buffers, working=working, cache=held.cache)
-            for held in generation.fullest_passes(generation.generation_of(spec, rank.workload, rows))
-            for buffers, working in zip(gathered, held.working, strict=True)
-        )
-    # vLLM generates within its own share. The rank only sends it the weights, one at a time.
-    if not spec.training.has_adapters:
-        return _between_passes(rank, buffers=footprint.one_weight)
-    is_whole = spec.layout.strategy.partitions_on_load or spec.layout.uses_fsdp1
-    being_sent = footprint.whole_model if is_whole else footprint.one_weight
-    merging = _MERGING_COPIES * weights_of(rank.workload.recipe).largest_in_a_block * SINGLE
-    return _between_passes(rank, buffers=being_sent, working=merging)
-
-
-def _generation(rank: Holdings) -> Moment:
-    return _generating(rank, rank.spec.generated_per_rank)
-
-
-def _passes_without_gradients(rank: Holdings, timing: Timing) -> list[Moment]:
-    fullest = (_fullest_without_gradients(rank, frozen) for frozen in _running(rank, timing))
-    return [_between_passes(rank, buffers=gathered, working=working) for gathered, working in fullest]
-
-
-def _log_probabilities(rank: Holdings) -> Moment:
-    """The old policy's and the reference's, of what has just been generated."""
-    return max(_passes_without_gradients(rank, Timing.AFTER_GENERATION))
-
-
-def _rewards(rank: Holdings) -> Moment:
-    return max(_passes_without_gradients(rank, Timing.FOR_REWARDS))
 
 
 def _forward(rank: Holdings) -> Moment:
     """Forward up to the head, whose own forward belongs to the loss."""
     activations = rank.activations
     others = activations.others_in_forward
-    moments = _passes_without_gradients(rank, Timing.BEFORE_FORWARD)
+    moments = side_phases.passes_without_gradients(rank, Timing.BEFORE_FORWARD)
     for one_pass in rank.footprint.passes:
         if gathering := one_pass.before_forward:
             moments.append(_fullest_unit(rank, gathering, others, activations.before_forward, with_head=True))
@@ -205,7 +89,7 @@ def _loss(rank: Holdings) -> Moment:
     activations = rank.activations
     head = activations.fold.units[-1]
     in_forward = activations.forward[-1]
-    for frozen in _running(rank, Timing.IN_THE_LOSS):
+    for frozen in side_phases.running(rank, Timing.IN_THE_LOSS):
         waiting = 0 if frozen.model.workload.loss == "none" else activations.kept_by_head
         in_forward = max(in_forward, frozen.pass_peak + waiting)
     # This loss multiplies by the teacher's head itself, in forward and again in backward.
@@ -248,12 +132,12 @@ def _with_head_left_by_generation(rank: Holdings, moment: Moment) -> Moment:
     training = rank.spec.training
     if not (training.generates and training.vllm == "none" and training.has_adapters):
         return moment
-    head = rank.footprint.left_head
+    head = rank.footprint.gathered.left_head
     return moment._replace(total=moment.total + head, buffers=moment.buffers + head)
 
 
 def _optimizer(rank: Holdings) -> Moment:
-    return _moment(
+    return moment_of(
         rank,
         gradients=rank.footprint.step_gradients,
         buffers=rank.footprint.step_buffers,
@@ -279,14 +163,14 @@ def _evaluation(rank: Holdings) -> Moment:
         gathered = max(frozen.footprint.gathered)  # the rest of its pass is taken to grow with the batch
         in_training = max(frozen.tensors)
         working = max(working, gathered + in_training * evaluated.batch // frozen.model.workload.batch)
-    scoring = _moment(
-        rank, buffers=rank.footprint.idle + max(rank.footprint.inference_buffers), working=working
+    scoring = moment_of(
+        rank, buffers=rank.footprint.idle + max(rank.footprint.gathered.first_pass), working=working
     )
-    return max(scoring, _generating(rank, spec.eval_batch)) if spec.training.generates else scoring
+    return max(scoring, side_phases.generating(rank, spec.eval_batch)) if spec.training.generates else scoring
 
 
 def _save(rank: Holdings) -> Moment:
-    return _moment(rank, buffers=rank.footprint.idle + rank.footprint.save_buffers)
+    return moment_of(rank, buffers=rank.footprint.idle + rank.footprint.save_buffers)
 
 
 class Phase(NamedTuple):
@@ -298,14 +182,24 @@ class Phase(NamedTuple):
 
 PHASES = (
     Phase("load", _load, in_step=False),
-    Phase("generation", _generation, in_step=True, only_for=lambda rank: rank.spec.training.generates),
+    Phase(
+        "generation",
+        side_phases.generation_phase,
+        in_step=True,
+        only_for=lambda rank: rank.spec.training.generates,
+    ),
     Phase(
         "log_probabilities",
-        _log_probabilities,
+        side_phases.log_probabilities,
         in_step=True,
-        only_for=lambda rank: _running(rank, Timing.AFTER_GENERATION),
+        only_for=lambda rank: side_phases.running(rank, Timing.AFTER_GENERATION),
     ),
-    Phase("rewards", _rewards, in_step=True, only_for=lambda rank: _running(rank, Timing.FOR_REWARDS)),
+    Phase(
+        "rewards",
+        side_phases.rewards,
+        in_step=True,
+        only_for=lambda rank: side_phases.running(rank, Timing.FOR_REWARDS),
+    ),
     Phase("forward", _forward, in_step=True),
     Phase("loss", _loss, in_step=True),
     Phase("backward", _backward, in_step=True),

@@ -18,6 +18,7 @@ from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.alternatives import alternatives
 from ckptlaunch.planning.doubts import not_understood
 from ckptlaunch.planning.gains import gains
+from ckptlaunch.planning.ideas import Fitting
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.layouts import placements, with_micro_batch
 from ckptlaunch.planning.loop_sharding import loop_warnings
@@ -40,7 +41,7 @@ from ckptlaunch.planning.rules.obstacles import obstacle
 from ckptlaunch.planning.sample_images import image_notes
 from ckptlaunch.planning.search import Candidate, Search
 from ckptlaunch.planning.stored_plans import has_its_precision, planners_choices
-from ckptlaunch.planning.suggestions import Fitting, Suggestion, suggestions
+from ckptlaunch.planning.suggestions import Suggestion, suggestions
 from ckptlaunch.planning.without_pins import with_note_on_pins
 from ckptlaunch.spec import Spec
 

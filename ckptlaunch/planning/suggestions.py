@@ -1,22 +1,20 @@
 """When no setup has room: the smallest changes that give one room. Each is planned, and kept only if it does."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ckptlaunch.common.units import GIB
-from ckptlaunch.estimate import vllm
-from ckptlaunch.estimate.memory import Memory, estimate_memory
+from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.hardware.gpus import GPUS
 from ckptlaunch.job.schema import MAX_GPUS
 from ckptlaunch.job.strategies import Backend, leanest_strategy
-from ckptlaunch.job.tasks import ReferencePass
-from ckptlaunch.models.resolve import Shapes
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.aiming import Try, first_place
 from ckptlaunch.planning.gains import faster_kernels
+from ckptlaunch.planning.generation_ideas import leaner_generation, shorter_completions
+from ckptlaunch.planning.ideas import LENGTH_STEP, SHORTEST, Attempt, Change, Fitting, Idea, first_that_fits
 from ckptlaunch.planning.layouts import micro_batches
 from ckptlaunch.planning.loop_sharding import why_loop_stays_whole
 from ckptlaunch.planning.machine_defaults import GPUS_PER_NODE
@@ -25,24 +23,9 @@ from ckptlaunch.planning.reformulations import AS_THE_FILES_STAND, NOT_UNDERSTOO
 from ckptlaunch.planning.resolution import Resolution
 from ckptlaunch.planning.sample_images import fewest_tokens
 from ckptlaunch.planning.standing import share_over
-from ckptlaunch.spec import Spec, Training
+from ckptlaunch.spec import Spec
 from ckptlaunch.spec.job_keys import with_keys
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH
-
-T = TypeVar("T")
-Change = dict[str, Any]
-Idea = tuple[Change, str]  # with why it helps
-
-
-class Fitting(NamedTuple):
-    """Some layout that leaves the headroom free."""
-
-    spec: Spec
-    memory: Memory
-    shapes: Shapes
-
-
-Attempt = Callable[[Change], Fitting | None]  # plans the job as it was asked for, with a change
 
 _WHAT_IS_TRAINED = {
     "seq_len",
@@ -58,8 +41,6 @@ _WHAT_IS_TRAINED = {
     "generation_batch",
     "vllm",
 }
-_SHORTEST = 64
-_LENGTH_STEP = 64
 _UNLIMITED = 2**60
 _SMALL_CLUSTERS = (2, 4, 8, 16, 24, 32, 48)
 _LARGE_CLUSTERS = tuple(2**power for power in range(6, MAX_GPUS.bit_length()))
@@ -83,7 +64,7 @@ def suggestions(
         *_loosened_pins(spec, pins),
         *_reformulations(spec, pins),
         *_leaner_kernels(spec, shape),
-        *_leaner_generation(spec, given, shape, attempt),
+        *leaner_generation(spec, given, shape, attempt),
         *_more_hardware(spec, pins, given, attempt),
         *_shorter(spec, shape, attempt),
         *_lighter_training(spec, pins, miss),
@@ -168,49 +149,14 @@ def _leaner_kernels(spec: Spec, shape: ModelShape) -> Iterator[Idea]:
         yield {"attention": "sdpa"}, "SDPA never holds the attention scores"
 
 
-def _leaner_generation(
-    spec: Spec, given: Collection[str], shape: ModelShape, attempt: Attempt
-) -> Iterator[Idea]:
-    training, layout = spec.training, spec.layout
-    if training.reference == "computed" and training.task.reference_pass is ReferencePass.IN_THE_LOSS:
-        yield {"reference": "precomputed"}, "score the data with the reference once, before training"
-    if not training.generates:
-        return
-    if training.colocates_vllm:
-        least = vllm.engine_of(spec, shape).share_for(1)
-        if "vllm_memory" in given and least <= vllm.LARGEST_SHARE:
-            yield {"vllm_memory": least}, "the least share with which vLLM starts"
-        if not layout.vllm_sleep:
-            yield {"vllm_sleep": True}, "vLLM frees its share during training"
-    if training.vllm != "none":
-        sizes = (2**power for power in range(1, GPUS_PER_NODE.bit_length()))
-        wider = [
-            {"vllm_tensor_parallel": size} for size in sizes if size > (layout.vllm_tensor_parallel or 1)
-        ]
-        if change := next(filter(attempt, wider), None):
-            yield change, "split vLLM's copy of the weights between cards"
-        return
-    if layout.gather_for_generation and layout.strategy.partitions_on_load:
-        yield {"gather_for_generation": False}, "generate with sharded weights, which is slow"
-    yield {"vllm": "colocate"}, "vLLM works through its rows in waves"
-    least_batch = math.lcm(
-        training.num_generations or 1,
-        spec.machine.gpus * (layout.micro_batch if "micro_batch" in given else 1),
-    )
-    smaller = range(least_batch, spec.generation_batch or 0, least_batch) if training.num_generations else ()
-    dividing = [{"generation_batch": size} for size in reversed(smaller) if training.global_batch % size == 0]
-    if change := _first_that_fits(dividing, attempt):
-        yield change, "generate fewer completions at once"
-
-
 def _more_hardware(spec: Spec, pins: Pins, given: Collection[str], attempt: Attempt) -> Iterator[Idea]:
     if not spec.machine.gpu.shares_host_memory and (roomy := attempt({"host_memory": _UNLIMITED})):
         needed = roomy.memory.host_bytes / (1 - spec.machine.headroom)
         if needed > (spec.machine.host_memory or 0):
             yield {"host_memory": math.ceil(needed / GIB) * GIB}, "more host memory"
-    if change := _first_that_fits(list(_more_gpus(spec, pins, given)), attempt):
+    if change := first_that_fits(list(_more_gpus(spec, pins, given)), attempt):
         yield change, "the first usual count that fits"
-    if not spec.machine.on_cpu and (change := _first_that_fits(list(_larger_cards(spec, given)), attempt)):
+    if not spec.machine.on_cpu and (change := first_that_fits(list(_larger_cards(spec, given)), attempt)):
         yield change, "the smallest card that fits"
 
 
@@ -242,27 +188,17 @@ def _larger_cards(spec: Spec, given: Collection[str]) -> Iterator[Change]:
 
 def _shorter(spec: Spec, shape: ModelShape, attempt: Attempt) -> Iterator[Idea]:
     if spec.training.generates:
-        yield from _shorter_completions(spec.training, attempt)
+        yield from shorter_completions(spec.training, attempt)
         return
-    next_shorter = (spec.training.seq_len - 1) // _LENGTH_STEP * _LENGTH_STEP
-    shortest = max(_SHORTEST, fewest_tokens(spec.training, shape))
-    lengths = range(next_shorter, shortest - 1, -_LENGTH_STEP)
+    next_shorter = (spec.training.seq_len - 1) // LENGTH_STEP * LENGTH_STEP
+    shortest = max(SHORTEST, fewest_tokens(spec.training, shape))
+    lengths = range(next_shorter, shortest - 1, -LENGTH_STEP)
     # One layout is stretched as far as it goes, and then any other gets a try at the next length.
     place = len(lengths)
     while place and (fitting := attempt({"seq_len": lengths[place - 1]})):
         place = _stretched(fitting, lengths[:place])
     if place < len(lengths):
         yield {"seq_len": lengths[place]}, "the longest sequence that fits"
-
-
-def _shorter_completions(training: Training, attempt: Attempt) -> Iterator[Idea]:
-    next_shorter = ((training.completion_len or 0) - 1) // _LENGTH_STEP * _LENGTH_STEP
-    changes = [
-        {"completion_len": length, "seq_len": training.prompt_len + length}
-        for length in range(next_shorter, _SHORTEST - 1, -_LENGTH_STEP)
-    ]
-    if change := _first_that_fits(changes, attempt):
-        yield change, "the longest completion that fits"
 
 
 def _stretched(fitting: Fitting, lengths: range) -> int:
@@ -293,14 +229,3 @@ def _lighter_training(spec: Spec, pins: Pins, miss: Spec) -> Iterator[Idea]:
         yield {"lora_dora": False}, "plain LoRA, without DoRA's norms"
     if not training.is_quantised:
         yield {"mode": "qlora"}, "adapters on 4-bit weights"
-
-
-def _first_that_fits(changes: list[Change], attempt: Attempt) -> Change | None:
-    return _first(changes, lambda change: attempt(change) is not None)
-
-
-def _first(options: Sequence[T], fits: Callable[[T], bool]) -> T | None:
-    """Bisects options that are ordered from the smallest change to the largest."""
-    if not options or not fits(options[-1]):
-        return None
-    return options[bisect_left(range(len(options) - 1), True, key=lambda index: fits(options[index]))]

@@ -196,6 +196,7 @@ def trl_kernels() -> contextlib.ExitStack:
     """Makes TRL's tiled loss allocate nothing, as with Triton. Its CPU fallback makes fp32 copies of each tile."""
     if installed_has("trl_fused_head_on_cpu"):
         return patching.replace(
+            "trl.kernels.chunked_divergence:_project",
             "trl.kernels.chunked_divergence:_stats_tile",
             "trl.kernels.chunked_divergence:_ratio_tile",
             "trl.kernels.chunked_divergence:_jsd_tile",

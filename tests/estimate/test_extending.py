@@ -8,6 +8,7 @@ import pytest
 from ckptlaunch import Job, make_plan
 from ckptlaunch.estimate import holdings, margin, phases
 from ckptlaunch.estimate.memory import estimate_memory
+from ckptlaunch.estimate.moment import Moment
 from ckptlaunch.estimate.replay import block
 from ckptlaunch.estimate.replay.linear import linear
 from ckptlaunch.estimate.speed import estimate_speed
@@ -25,20 +26,18 @@ def planned(**keys):
 
 
 def test_a_phase_is_one_function_and_an_entry(monkeypatch):
-    def generation(rank):
-        return phases.Moment(total=rank.resident + 50 * GIB, working=50 * GIB)
+    def sampling(rank):
+        return Moment(total=rank.resident + 50 * GIB, working=50 * GIB)
 
-    entry = phases.Phase(
-        "generation", generation, in_step=True, only_for=lambda task: task.usually_has_reference
-    )
+    entry = phases.Phase("sampling", sampling, in_step=True, only_for=lambda rank: rank.frozen)
     with_it, without = planned(task="dpo"), planned(task="sft")
     monkeypatch.setattr(phases, "PHASES", (*phases.PHASES, entry))
 
     memory = estimate_memory(*with_it)
-    assert memory.peak_phase == "generation"
+    assert memory.peak_phase == "sampling"
     assert sum(memory.parts.values()) == memory.peak_allocated_bytes
-    assert memory.required_bytes == margin.required(memory.phases["generation"], with_it[0].machine)
-    assert "generation" not in estimate_memory(*without).phases
+    assert memory.required_bytes == margin.required(memory.phases["sampling"], with_it[0].machine)
+    assert "sampling" not in estimate_memory(*without).phases
 
 
 @pytest.mark.parametrize(("strategy", "shards"), [("ddp", 1), ("fsdp", 4), ("zero2", 1), ("zero3", 4)])

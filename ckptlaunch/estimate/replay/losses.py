@@ -98,7 +98,8 @@ def tiled_divergence(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
     columns = min(_TILE_VOCAB, shape.vocab)
     tiles = 2 * rows * _TILE_VOCAB * SINGLE
     cast_weight = columns * shape.hidden * width if weight.width != width else 0
-    narrowed_gradient = rows * columns * width if width != SINGLE else 0
+    # A tile's gradient is narrowed for its products, and that copy lives until the next tile's is made.
+    narrowed_gradient = rows * min(2 * _TILE_VOCAB, shape.vocab) * width if width != SINGLE else 0
     teachers_states = ops.new(x.numel, x.width)
 
     def backward(grad: Tensor, node: Node) -> list[Tensor]:

@@ -56,6 +56,17 @@ class Inference(NamedTuple):
         return Inference(*map(add, self, other))
 
 
+class Gathered(NamedTuple):
+    """The trained model's weights that are whole on a rank outside the passes that train."""
+
+    first_pass: Inference = Inference()  # without gradients
+    later_passes: Inference = Inference()  # that follow it, as in generation
+    left: int = 0  # by such passes, until the next backward ends
+    left_head: int = 0  # the part of that which a pass that trains would not hold all along
+    whole_model: int = 0  # what gathering all of the weights at once adds
+    one_weight: int = 0  # and gathering the largest
+
+
 class HostFootprint(NamedTuple):
     """The tensors of the trained model that are in one node's host memory."""
 
@@ -79,11 +90,7 @@ class Footprint(NamedTuple):
     step_buffers: int
     step_temporaries: int
     idle: int  # gradients and buffers that stay between steps
-    inference_buffers: Inference
-    left_gathered: int  # by a pass without gradients, until the next backward
-    left_head: int  # the part of that which a pass that trains would not hold all along
-    whole_model: int  # what gathering all of the weights at once adds
-    one_weight: int  # and gathering the largest
+    gathered: Gathered
     save_buffers: int
 
     load: int  # the GPU's whole peak while the model loads

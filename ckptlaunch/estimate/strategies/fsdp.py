@@ -13,6 +13,7 @@ from ckptlaunch.estimate.strategies import fsdp_host, host_loading
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
+    Gathered,
     HeldPerUnit,
     Inference,
     PassFootprint,
@@ -189,9 +190,6 @@ def footprint(
     elif recipe.quant:  # it is quantised on the GPU, whole, and only then sharded
         load = max(load, whole_load_peak(recipe, weights, settings.loaded_width))
 
-    gathering = passes[0].before_forward
-    assert gathering is not None
-    left_head = wrapping.gathered[-1]  # accelerate never reshards it after forward
     return Footprint(
         weights=resident,
         optimizer=state.on_gpu,
@@ -200,18 +198,35 @@ def footprint(
         step_buffers=0,
         step_temporaries=temporaries,
         idle=0,
-        inference_buffers=Inference(
-            between_blocks=max(max(gathering.buffers[:-1]) + left_head, gathering.buffers[-1]),
-            in_blocks=max(passes[0].forward.buffers[:-1]) + left_head,
-            at_head=passes[0].forward.buffers[-1],
+        gathered=_gathered(wrapping, passes[0])._replace(
+            whole_model=whole_bytes(settings, weights), one_weight=weights.largest * width_at_rest
         ),
-        left_gathered=wrapping.kept_gathered[-1] + left_head,
-        left_head=left_head,
-        whole_model=whole_bytes(settings, weights),
-        one_weight=weights.largest * width_at_rest,
         save_buffers=whole_unit_twice,
         load=load,
         host=fsdp_host.footprint(settings, weights),
+    )
+
+
+def _gathered(wrapping: Wrapping, one_pass: PassFootprint) -> Gathered:
+    """Neither the root nor the head is resharded after forward, so a later pass finds them whole."""
+    assert one_pass.before_forward is not None
+    gathering, running = one_pass.before_forward.buffers, one_pass.forward.buffers
+    head = wrapping.gathered[-1]
+
+    def from_unit(first: int) -> Inference:
+        return Inference(
+            between_blocks=max(max(gathering[first:-1]) + head, gathering[-1]),
+            in_blocks=max(running[1:-1]) + head,
+            at_head=running[-1],
+        )
+
+    # A root that holds the embeddings has a staging buffer as large, until the first block has been gathered.
+    past_the_roots_buffer = 0 if wrapping.gathered[0] else min(2, len(gathering) - 2)
+    return Gathered(
+        first_pass=from_unit(0),
+        later_passes=from_unit(past_the_roots_buffer),
+        left=wrapping.kept_gathered[-1] + head,
+        left_head=head,
     )
 
 

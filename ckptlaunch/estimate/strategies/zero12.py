@@ -11,8 +11,8 @@ from ckptlaunch.estimate.strategies import replicated, zero, zero_host
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
+    Gathered,
     HeldPerUnit,
-    Inference,
     PassFootprint,
     Traffic,
 )
@@ -47,11 +47,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         step_buffers=0,
         step_temporaries=fp32_gradient + max(optimizer_temporaries, narrow_gradients),
         idle=0,
-        inference_buffers=Inference(),
-        left_gathered=0,
-        left_head=0,
-        whole_model=0,
-        one_weight=0,
+        gathered=Gathered(),
         save_buffers=0,
         load=max(whole_load_peak(recipe, weights, settings.loaded_width), making_master_weights),
         host=zero_host.whole_model_footprint(settings, weights),

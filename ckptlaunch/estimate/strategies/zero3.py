@@ -9,6 +9,7 @@ from ckptlaunch.estimate.strategies import replicated, zero, zero_host
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
+    Gathered,
     HeldPerUnit,
     Inference,
     PassFootprint,
@@ -54,6 +55,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
 
     one_pass = _pass(settings, weights, gradient_partition, bucket_buffer)
     in_forward = [size - bucket_buffer for size in one_pass.forward.buffers]
+    in_a_pass = Inference(in_blocks=max(in_forward[:-1]), at_head=in_forward[-1])
     return Footprint(
         weights=resident,
         optimizer=state.on_gpu + master_weights,
@@ -62,11 +64,12 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         step_buffers=bucket_buffer,
         step_temporaries=step_temporaries,
         idle=gradient_partition + bucket_buffer,
-        inference_buffers=Inference(in_blocks=max(in_forward[:-1]), at_head=in_forward[-1]),
-        left_gathered=0,
-        left_head=0,
-        whole_model=stored,
-        one_weight=weights.largest * recipe.widths.weights,
+        gathered=Gathered(
+            first_pass=in_a_pass,
+            later_passes=in_a_pass,
+            whole_model=stored,
+            one_weight=weights.largest * recipe.widths.weights,
+        ),
         save_buffers=weights.largest * recipe.widths.weights,
         load=load,
         host=zero_host.sharded_model_footprint(settings, weights),

@@ -1,0 +1,102 @@
+"""What runs between the passes that train: generation, and passes without gradients."""
+
+
+from ckptlaunch.estimate import generation
+from ckptlaunch.estimate.frozen_models import Timing
+from ckptlaunch.estimate.holdings import FrozenHoldings, Holdings
+from ckptlaunch.estimate.moment import Moment, moment_of
+from ckptlaunch.estimate.strategies import footprint_of
+from ckptlaunch.estimate.strategies.footprint import Inference
+from ckptlaunch.estimate.weights import weights_of
+from ckptlaunch.spec import Spec
+from ckptlaunch.spec.widths import SINGLE
+
+_MERGING_COPIES = 3  # of a weight that is sent to vLLM: it unpacked, its adapter's product, and their sum
+
+
+def running(rank: Holdings, timing: Timing) -> list[FrozenHoldings]:
+    return [frozen for frozen in rank.frozen if frozen.model.timing is timing]
+
+
+def fullest_without_gradients(rank: Holdings, frozen: FrozenHoldings) -> tuple[int, int]:
+    """The gathered weights, and the pass's own tensors, when the two together are most."""
+    spec = rank.spec
+    has_generated = spec.training.generates and spec.training.vllm == "none"
+    if frozen.model.has_own_weights:
+        left = rank.footprint.gathered.left if has_generated else 0
+        gathered = frozen.footprint.gathered.beside(Inference.throughout(left))
+    elif has_generated and _gathers_whole_to_generate(spec):  # after which ZeRO-3 learns its order anew
+        gathered = footprint_of(rank.settings._replace(zero3_loses_its_trace=True)).gathered.first_pass
+    else:
+        gathered = (
+            rank.footprint.gathered.later_passes if has_generated else rank.footprint.gathered.first_pass
+        )
+    return max(zip(gathered, frozen.tensors, strict=True), key=sum)
+
+
+def _gathers_whole_to_generate(spec: Spec) -> bool:
+    layout = spec.layout
+    return (
+        layout.strategy.partitions_on_load
+        and bool(layout.gather_for_generation)
+        and spec.training.vllm == "none"
+    )
+
+
+def _between_passes(rank: Holdings, *, buffers: int = 0, working: int = 0, cache: int = 0) -> Moment:
+    """A moment before a pass that trains. If that is not its step's first, the earlier ones' gradients wait."""
+    spec = rank.spec
+    starts_a_step = spec.training.generates and spec.trained_per_generation % spec.samples_per_rank == 0
+    are_among_idle = spec.layout.strategy.uses_deepspeed and spec.layout.strategy.shards_gradients
+    gradients = 0
+    if not (starts_a_step or are_among_idle):
+        gradients = max(one_pass.forward.gradients[0] for one_pass in rank.footprint.passes)
+    buffers += rank.footprint.idle
+    return moment_of(rank, gradients=gradients, buffers=buffers, working=working, cache=cache)
+
+
+def generating(rank: Holdings, rows: int) -> Moment:
+    spec, gathered = rank.spec, rank.footprint.gathered
+    if spec.training.vllm != "none":
+        return _sending_weights(rank)
+    in_passes = [gathered.first_pass, gathered.later_passes]
+    if _gathers_whole_to_generate(spec):
+        in_passes = [Inference.throughout(gathered.whole_model)] * 2
+    elif spec.training.has_adapters:  # PEFT goes round FSDP2's root, which frees the head's staging buffer
+        in_passes[1] = in_passes[1].beside(Inference(between_blocks=gathered.left_head))
+    passes = generation.fullest_passes(generation.generation_of(spec, rank.workload, rows))
+    return max(
+        _between_passes(rank, buffers=buffers, working=working, cache=held.cache)
+        for weights, held in zip(in_passes, passes, strict=True)
+        for buffers, working in zip(weights, held.working, strict=True)
+    )
+
+
+def _sending_weights(rank: Holdings) -> Moment:
+    """vLLM generates within its own share. The rank only sends it the weights, one at a time."""
+    layout, gathered = rank.spec.layout, rank.footprint.gathered
+    if not rank.spec.training.has_adapters:
+        return _between_passes(rank, buffers=gathered.one_weight)
+    is_whole = layout.strategy.partitions_on_load or layout.uses_fsdp1
+    merging = _MERGING_COPIES * weights_of(rank.workload.recipe).largest_in_a_block * SINGLE
+    return _between_passes(
+        rank, buffers=gathered.whole_model if is_whole else gathered.one_weight, working=merging
+    )
+
+
+def generation_phase(rank: Holdings) -> Moment:
+    return generating(rank, rank.spec.generated_per_rank)
+
+
+def passes_without_gradients(rank: Holdings, timing: Timing) -> list[Moment]:
+    fullest = (fullest_without_gradients(rank, frozen) for frozen in running(rank, timing))
+    return [_between_passes(rank, buffers=gathered, working=working) for gathered, working in fullest]
+
+
+def log_probabilities(rank: Holdings) -> Moment:
+    """The old policy's and the reference's, of what has just been generated."""
+    return max(passes_without_gradients(rank, Timing.AFTER_GENERATION))
+
+
+def rewards(rank: Holdings) -> Moment:
+    return max(passes_without_gradients(rank, Timing.FOR_REWARDS))
