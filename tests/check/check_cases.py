@@ -395,6 +395,8 @@ CASES = [
     Case("trl-argument-missing", "warning", (GRPO + "max_prompt_length: 512\n", "--versions trl=0.28"), "0.28", "0.27"),
     Case("trl-argument-missing", "warning", (GRPO + "vllm_mode: server\n", "--versions trl=0.17"), "0.17", "0.18"),
     Case("trl-argument-missing", "warning", (GRPO + "max_length: 512\n", ""), "max_length", "max_completion_length"),
+    Case("vllm-share-too-small", "error",
+         (GRPO + "use_vllm: true\nvllm_gpu_memory_utilization: 0.1\n", f"{LLAMA} --gpus 2 --mode lora"), "0.1", "0.3"),
     Case("trl-groups-do-not-divide", "error", (GRPO, "--gpus 3"), "gpus 3", "gpus 2"),
     Case("trl-groups-do-not-divide", "error", (GRPO, "--gpus 2 --versions trl=0.16.1"), "0.16.1", "0.17"),
     Case("trl-groups-do-not-divide", "note", (GRPO, ""), "steps: 4", "steps: 8"),

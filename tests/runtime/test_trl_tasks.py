@@ -77,6 +77,8 @@ def assert_trained_alike(ours, plain, task, models):
 def test_the_rewards_losses_and_weights_are_those_of_plain_accelerate(task, strategy, models, tmp_path):
     ours, plain = tmp_path / "ours", tmp_path / "plain"
     job = ("--gpus", 2, "--strategy", strategy, "--seq-len", 32, *LEANER)
+    if task != "kto":  # whose loss depends on the split
+        job += ("--micro-batch", 4)
     run = Run(ours, *job, *script(task, models, ours))
     with_plain_accelerate(ours / "run", script(task, models, plain), plain)
 
@@ -84,8 +86,7 @@ def test_the_rewards_losses_and_weights_are_those_of_plain_accelerate(task, stra
     assert run.each_rank("strategy") == [strategy] * 2
     assert run.each_rank("global_batch") == [16] * 2
     assert "differs from the plan" not in run.said
-    # KTO's loss depends on the split. The others get the largest passes that one generation can feed.
-    assert run.each_rank("micro_batch") == [{"kto": 2, "grpo": 4}.get(task, 8)] * 2
+    assert run.each_rank("micro_batch") == [2 if task == "kto" else 4] * 2
 
 
 def test_checkpointing_and_offload_survive_generation(models, tmp_path):

@@ -1,4 +1,7 @@
-"""What TRL or vLLM would refuse about a job that generates, and what its estimate cannot promise."""
+"""What TRL or vLLM would refuse about a job that generates, and what its estimate cannot promise.
+
+`check` finds the same faults in a recipe by rules that know each TRL release, so most of these report no finding.
+"""
 
 import math
 
@@ -7,7 +10,7 @@ from ckptlaunch.estimate import vllm
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule
 
 
-@job_rule("error")
+@caveat
 def generation_batch_splits_a_group(case: Case) -> Problems:
     """A generation batch that is no whole number of groups, or groups of one completion."""
     spec = case.spec
@@ -37,7 +40,7 @@ def generation_batch_splits_a_group(case: Case) -> Problems:
         )
 
 
-@job_rule("error")
+@caveat
 def vllm_cannot_start(case: Case) -> Problems:
     """A tensor-parallel size that does not divide the GPUs or the heads, or vLLM beside 8-bit weights."""
     spec = case.spec
@@ -84,7 +87,7 @@ def vllm_share_too_small(case: Case) -> Problems:
     )
 
 
-@job_rule("warning")
+@caveat
 def kto_needs_two_samples(case: Case) -> Problems:
     """KTO at a micro-batch of 1, which leaves its default loss no mismatched pair."""
     if case.spec.layout.micro_batch < case.spec.training.least_micro_batch:
