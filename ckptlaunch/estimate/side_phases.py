@@ -1,6 +1,5 @@
 """What runs between the passes that train: generation, and passes without gradients."""
 
-
 from ckptlaunch.estimate import generation
 from ckptlaunch.estimate.frozen_models import Timing
 from ckptlaunch.estimate.holdings import FrozenHoldings, Holdings
