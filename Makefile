@@ -8,7 +8,7 @@ WORKERS ?= 2
 # A file's tests share their launches, so each file stays with one worker.
 IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-oldest lint presets traces
+.PHONY: demo test test-all test-oldest lint presets traces docs
 
 $(READY): constraints.txt
 $(READY): CONSTRAINTS := constraints.txt
@@ -45,6 +45,10 @@ test-oldest: $(OLDEST_READY)
 # Renders each preset's files again, after a change to the planner or the templates.
 presets: $(READY)
 	$(BIN)/python -m tests.support.render_presets
+
+# Writes what the docs' commands print today back into the pages.
+docs: $(READY)
+	$(BIN)/python -m tests.support.doc_commands
 
 # Traces the catalogue's models again, after a change to the tracer, the catalogue or the tested transformers.
 traces: $(READY)

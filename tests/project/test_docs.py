@@ -1,21 +1,67 @@
 """The docs keep up with the product."""
 
+import json
 import re
-import shlex
+import shutil
+import subprocess
+import sys
 
+import click
 import pytest
 
+from ckptlaunch.cli import main
 from ckptlaunch.job.schema import KEYS
 from tests.support.commands import cli
+from tests.support.doc_commands import PAGES, shown_in
+from tests.support.launching import launch_environment
 from tests.support.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = [shown for page in PAGES for shown in shown_in(page)]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
-def test_the_readme_shows_what_plan_really_prints(here):
-    readme = (ROOT / "README.md").read_text()
-    command = re.search(r"(?m)^ckptlaunch (plan .*)$", readme)[1]
-    assert cli(*shlex.split(command)).stdout == re.search(r"(?s)```text\n(.*?)```", readme)[1]
+def name_of(shown):
+    return f"{shown.page.stem}: {' '.join(shown.words)[:60]}"
+
+
+@pytest.mark.parametrize("shown", [shown for shown in COMMANDS if shown.runs_anywhere], ids=name_of)
+def test_a_command_that_only_asks_prints_what_the_page_shows(shown, here):
+    result = cli(*shown.words)
+    assert result.exit_code in (0, 1) and result.stdout, result.stderr
+    assert not shown.output or shown.matches(result.stdout), f"Run `make docs`. It prints:\n{result.stdout}"
+
+
+@pytest.mark.parametrize("shown", [shown for shown in COMMANDS if not shown.runs_anywhere], ids=name_of)
+def test_any_other_command_has_only_options_that_exist(shown):
+    name, *words = shown.words
+    command = main.get_command(click.Context(main), name)
+    assert command.make_context(name, list(words)).params  # which refuses an option that it does not know
+    with pytest.raises(click.NoSuchOption):
+        command.make_context(name, ["--no-such-option", *words])
+
+
+def test_the_readme_and_the_tutorial_show_real_output():
+    pages = {shown.page.name for shown in COMMANDS if shown.runs_anywhere and shown.output}
+    assert pages >= {"README.md", TUTORIAL.name}
+
+
+@pytest.mark.slow
+def test_the_tutorials_run_finishes_and_its_adapter_loads(tiny, here):
+    (shown,) = [shown for shown in shown_in(TUTORIAL) if shown.words[0] == "run"]
+    shutil.copytree(ROOT / "examples", here / "examples")
+    words = [str(tiny / "model") if word.startswith("HuggingFaceTB/") else word for word in shown.words]
+    command = [sys.executable, "-m", "ckptlaunch", *words]
+    done = subprocess.run(command, env=launch_environment(), capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.splitlines()[-1].startswith("Finished"), done.stderr[-3000:]
+
+    page = TUTORIAL.read_text()
+    assert all((here / path).exists() for path in re.findall(r"`(my-[\w./-]+)`", page))
+    assert [rank["strategy"] for rank in json.loads((here / "my-run/record.json").read_text())["ranks"]] == [
+        "fsdp"
+    ] * 2
+    variables = {}
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], variables)
+    assert any(weight.any() for name, weight in variables["model"].named_parameters() if "lora_B" in name)
 
 
 def test_every_job_key_is_documented():
