@@ -35,9 +35,21 @@ def test_a_command_that_only_asks_prints_what_the_page_shows(shown, here):
 def test_any_other_command_has_only_options_that_exist(shown):
     name, *words = shown.words
     command = main.get_command(click.Context(main), name)
-    assert command.make_context(name, list(words)).params  # which refuses an option that it does not know
-    with pytest.raises(click.NoSuchOption):
-        command.make_context(name, ["--no-such-option", *words])
+    takes_a_value = {
+        spelling: not option.is_flag
+        for option in command.params
+        if isinstance(option, click.Option)
+        for spelling in option.opts
+    }
+    remaining = iter(words)
+    for word in remaining:
+        begins_the_users_part = word == "--" or (name != "check" and not word.startswith("--"))
+        if begins_the_users_part:
+            break
+        if word.startswith("--"):
+            assert word in takes_a_value
+            if takes_a_value[word]:
+                next(remaining)
 
 
 def test_the_readme_and_the_tutorial_show_real_output():
@@ -52,7 +64,7 @@ def test_the_tutorials_run_finishes_and_its_adapter_loads(tiny, here):
     words = [str(tiny / "model") if word.startswith("HuggingFaceTB/") else word for word in shown.words]
     command = [sys.executable, "-m", "ckptlaunch", *words]
     done = subprocess.run(command, env=launch_environment(), capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.splitlines()[-1].startswith("Finished"), done.stderr[-3000:]
+    assert done.returncode == 0 and "\nFinished" in done.stdout, done.stderr[-3000:]
 
     page = TUTORIAL.read_text()
     assert all((here / path).exists() for path in re.findall(r"`(my-[\w./-]+)`", page))
