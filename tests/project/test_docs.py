@@ -64,7 +64,7 @@ def test_the_tutorials_run_finishes_and_its_adapter_loads(tiny, here):
     words = [str(tiny / "model") if word.startswith("HuggingFaceTB/") else word for word in shown.words]
     command = [sys.executable, "-m", "ckptlaunch", *words]
     done = subprocess.run(command, env=launch_environment(), capture_output=True, text=True)
-    assert done.returncode == 0 and "\nFinished" in done.stdout, done.stderr[-3000:]
+    assert done.returncode == 0 and "\nFinished" in done.stderr, done.stderr[-3000:]
 
     page = TUTORIAL.read_text()
     assert all((here / path).exists() for path in re.findall(r"`(my-[\w./-]+)`", page))
