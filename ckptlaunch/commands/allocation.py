@@ -118,18 +118,10 @@ class Allocation:
             "SUBMIT_DIR": folder,
         }
         known = {f"SLURM_{name}": str(value) for name, value in counts.items() if value}
-        at_the_start = (
-            "JOB_ID",
-            "JOB_NODELIST",
-            "NODEID",
-            "PROCID",
-            *(["ARRAY_TASK_ID"] if self._is_array else []),
-        )
+        at_the_start = ["JOB_ID", "JOB_NODELIST", "NODEID", "PROCID"]
+        if "array" in self.options:
+            at_the_start.append("ARRAY_TASK_ID")
         return known | {f"SLURM_{name}": mark(f"$SLURM_{name}") for name in at_the_start}
-
-    @property
-    def _is_array(self) -> bool:
-        return "array" in self.options
 
     def within_srun(self, words: Sequence[str]) -> "Allocation":
         """The part of it that an srun with these options uses."""

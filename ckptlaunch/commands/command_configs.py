@@ -63,9 +63,8 @@ def _argument_layers(
     layers = [Config(str(script.file), script.literals)] if script else []
     pointer = flags.at("config").holding(arguments[0]) if is_one_file(arguments) else flags.at("config")
     names_a_document = str(pointer.value).lower().endswith((".yaml", ".yml", ".json"))
-    is_the_librarys = (
-        script is None or script.uses_library_parser
-    )  # any other script's file is its own business
+    # Any other script's file is its own business.
+    is_the_librarys = script is None or script.uses_library_parser
     if names_a_document and is_the_librarys and (file := files.arguments_file(pointer)):
         layers.append(file)
     layers.append(replace(flags, data={**flags.data, "env": files.command.variables}))

@@ -49,9 +49,8 @@ class Ranks:
             self.command.notes.append(
                 "The command gives no number of GPUs. --gpus plans for another machine's."
             )
-        if (
-            nodes > 1 or (gpus or 0) > GPUS_PER_NODE
-        ):  # else it follows from the GPUs, also if a flag changes those
+        # Otherwise the nodes follow from the GPUs, also if a flag changes those.
+        if nodes > 1 or (gpus or 0) > GPUS_PER_NODE:
             keys["nodes"] = parse_value("nodes", nodes)
         return keys
 

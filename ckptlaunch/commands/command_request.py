@@ -91,9 +91,8 @@ def with_command(request: Request, command: Command) -> Commanded:
         found_unknown=(*request.found_unknown, *command.gaps),
         for_cluster=request.for_cluster or bool(command.allocation.options),
     )
-    for key in (
-        flags.keys() & pins.keys() & {"accelerate", "deepspeed"}
-    ):  # a flag adds to the command's config
+    # A flag adds to the command's config.
+    for key in flags.keys() & pins.keys() & {"accelerate", "deepspeed"}:
         request = request.with_values({key: merged(pins[key], flags[key])}, Origin.FLAG)
     if command.launcher_keys:
         understood = (*request.values.get("understood", ()), *command.launcher_keys)
@@ -196,8 +195,11 @@ def _variables(command: Command, script: Script | None, flags: Mapping[str, Any]
 
 
 def _matters(name: str, script: Script | None, flags: Mapping[str, Any]) -> bool:
-    if name == VISIBLE:
-        return "gpus" not in flags
+    return "gpus" not in flags if name == VISIBLE else may_move_memory(name, script)
+
+
+def may_move_memory(name: str, script: Script | None) -> bool:
+    """Whether a variable is one of the libraries' that do, or one that the script reads."""
     is_read_by_the_script = script is not None and any(
         f"{quote}{name}{quote}" in read_text(script.file) for quote in "'\""
     )

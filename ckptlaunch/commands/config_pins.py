@@ -51,9 +51,8 @@ class ConfigPins:
     def job_keys(self, gpus: int | None) -> dict[str, Any]:
         strategy = self._strategy(self.flags.get("gpus", gpus))
         script = self.launch.script
-        if (
-            script and script.own_parallelism
-        ):  # it reads its own config, and no launcher can change its layout
+        # Such a script reads its own config, and no launcher can change its layout.
+        if script and script.own_parallelism:
             is_possible = strategy in script.own_parallelism.strategies
             return {"strategy": strategy.name} if strategy and is_possible else {}
         keys = self._precision() | self._compiling()
@@ -93,7 +92,7 @@ class ConfigPins:
         return bool(backend != strategy.backend)
 
     def _precision(self) -> dict[str, Any]:
-        """A script's own switch wins over its launcher's, as it does without ckptlaunch."""
+        """A script's own switch, and TRL's default, win over the launcher's, as they do without ckptlaunch."""
         launch, setting = self.launch, replace(self.configs, script_precision=None).precision
         is_loop, own = launch.trainer == "custom", self.stated.get("mixed_precision")
         if own and (is_loop or own != "no"):  # with both its switches off, a Trainer takes the launcher's
@@ -105,6 +104,13 @@ class ConfigPins:
         if setting.value == "fp8":
             self.command.gaps[setting.key] = "`ckptlaunch run` cannot train in fp8, and the plan is for bf16."
             return {"mixed_precision": "bf16"}
+        if setting.value == "fp16" and launch.script_precision == "bf16":
+            if "mixed_precision" not in self.flags:
+                self.command.notes.append(
+                    "The command asks for fp16, but TRL's default of bf16 wins over a launcher's precision. "
+                    "To train in fp16, give the script --fp16."
+                )
+            return {}
         script = launch.script
         computes_it = script is not None and not script.computed.isdisjoint(
             ("mixed_precision", "bf16", "fp16")
@@ -172,11 +178,10 @@ class ConfigPins:
         for setting in taken:
             _remove(data, setting.path)
         overrides = merged(data, as_overrides(config.data, strategy))
-        for name in list(
-            overrides["zero_optimization"]
-        ):  # DeepSpeed takes these with or without their prefix
-            if f"stage3_{name}" in overrides["zero_optimization"]:
-                del overrides["zero_optimization"][name]
+        zero = overrides["zero_optimization"]
+        # DeepSpeed takes these with or without their prefix.
+        for name in [name for name in zero if f"stage3_{name}" in zero]:
+            del zero[name]
         for name, path in self._given(tuple(_NVME_PATHS)).items():
             overrides = merged(overrides, {"zero_optimization": {_NVME_PATHS[name]: {"nvme_path": path}}})
         keys: dict[str, Any] = {"deepspeed": overrides}
@@ -199,9 +204,8 @@ class ConfigPins:
                 )
         own = {**trainer_defaults(self.launch.trainer), **self.stated}
         if "global_batch" not in keys and any(value != own.get(key) for key, value in keys.items()):
-            return {
-                key: own[key] for key in _SPLIT if key in own
-            } | keys  # together they make the global batch
+            # Together they make the global batch.
+            return {key: own[key] for key in _SPLIT if key in own} | keys
         return keys
 
     # FSDP

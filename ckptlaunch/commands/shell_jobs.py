@@ -12,12 +12,13 @@ from typing import Any
 
 from ckptlaunch.commands import launchers
 from ckptlaunch.commands.allocation import Allocation, directives, slurm_options
-from ckptlaunch.commands.command_request import on_python_path
+from ckptlaunch.commands.command_ranks import VISIBLE
+from ckptlaunch.commands.command_request import may_move_memory, on_python_path
 from ckptlaunch.commands.training_command import Command, ShellJob, is_program, parse_command
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.hardware.visible_gpus import visible_devices
 from ckptlaunch.libraries.argument_classes import COUNTED, HARMLESS
-from ckptlaunch.libraries.script import read_script
+from ckptlaunch.libraries.script import Script, read_script
 from ckptlaunch.libraries.script_arguments import long_flags
 from ckptlaunch.shell.script_reader import Invocation, Reading, read_shell_script, script_text
 from ckptlaunch.shell.shell_state import State, items_of
@@ -135,9 +136,8 @@ def _ranked(
             with contextlib.chdir(candidate):
                 try:
                     command = _command(invocation, allocation)
-                except (
-                    InputError
-                ) as error:  # such as `python -c` or `accelerate env`, beside the real command
+                except InputError as error:
+                    # Such as `python -c` or `accelerate env`, beside the real command.
                     if any(word.text.startswith("--") for word in invocation.words):
                         failures.append(InputError(f"{invocation.place}: {error}"))
                     break
@@ -179,14 +179,16 @@ def _command(invocation: Invocation, allocation: Allocation) -> Command:
     return command
 
 
+def _script_of(command: Command) -> Script | None:
+    with contextlib.suppress(InputError), on_python_path(command):
+        return read_script(command.script_words)
+    return None
+
+
 def _how_surely_it_trains(command: Command) -> int:
     if command.framework:
         return _BY_ITS_CODE if _TRAINING_VERB.search(" ".join(command.script_words[:2])) else _NO
-    try:
-        with on_python_path(command):
-            script = read_script(command.script_words)
-    except InputError:
-        script = None
+    script = _script_of(command)
     if script and script.trainer and (script.trainer != "custom" or "backward" in script.names):
         return _BY_ITS_CODE
     if command.launcher is not launchers.PYTHON:
@@ -202,7 +204,8 @@ def _distinct(ranked: Sequence[tuple[int, ShellJob]], reading: Reading) -> list[
     jobs: dict[tuple[str, ...], ShellJob] = {}
     for kind, job in ranked:
         if kind and kind >= min(highest, _BY_ITS_LAUNCHER):
-            jobs.setdefault(_what_moves_memory(job.command), job)
+            with contextlib.chdir(job.folder):
+                jobs.setdefault((str(job.folder), *_what_moves_memory(job.command)), job)
     for job in jobs.values():
         job.command.gaps |= dict(reading.gaps)
     # One that is seen to train comes before one that only has a launcher, which may be an evaluation.
@@ -213,8 +216,15 @@ def _distinct(ranked: Sequence[tuple[int, ShellJob]], reading: Reading) -> list[
 def _what_moves_memory(command: Command) -> tuple[str, ...]:
     idle = (*HARMLESS, *command.launcher.meeting, *command.launcher.replaced)
     skipped = {at for flag in long_flags(command.words) if flag.name in idle for at in flag.positions[:2]}
-    cards = command.variables.get("CUDA_VISIBLE_DEVICES", "").count(",")
-    return (str(cards), *(word for at, word in enumerate(command.words) if at not in skipped))
+    words = [word for at, word in enumerate(command.words) if at not in skipped]
+    paths = (os.path.abspath(word.rpartition("=")[2]) for word in words)  # noqa: PTH100
+    written = [command.written[path] for path in paths if path in command.written]
+
+    variables = dict(command.variables)
+    cards = len(variables.pop(VISIBLE, "").split(","))
+    script = _script_of(command) if variables else None
+    settings = [f"{name}={value}" for name, value in variables.items() if may_move_memory(name, script)]
+    return (str(cards), *sorted(settings), *words, *written)
 
 
 def _nothing_found(path: Path, reading: Reading) -> InputError:

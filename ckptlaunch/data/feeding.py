@@ -60,8 +60,8 @@ class OwnData:
             arguments={**script.flag_defaults, **script.settings},
             data_arguments=tuple(sorted(_DATA_ARGUMENTS, key=lambda name: name not in script.settings)),
             has_trainers_epochs=has_trainer and "num_train_epochs" not in script.computed,
-            joins_all_text="block_size"
-            in script.flags,  # as transformers' run_clm.py, where the name is from
+            # As in transformers' run_clm.py, where the name is from.
+            joins_all_text="block_size" in script.flags,
             may_reshape_rows=script.trainer != "trl" or has_own_code or is_formatted,
         )
 

@@ -16,13 +16,10 @@ JOIN_SECONDS = 900
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script or an interactive shell from here
 # Its groups, joined, are the first name in a list of nodes: gpu07-ib in `gpu[07-09]-ib,cpu3`.
 _FIRST_NODE = re.compile(r"([^,\[]+)(?:\[(\d+)[^\]]*\]([^,\[]*))?")
-_OWN_TO_A_NODE = ("model", "teacher", "gpu_memory", "host_memory", "env", "required_env", "slurm", "versions")
-_ONLY_REPORTED = (
-    "dataset",
-    "epochs",
-    "tokens",
-    "price",
-)  # and a node may lack the data that gives the tokens
+_MODEL_NAMES = ("model", "teacher", "reward_models")
+_OWN_TO_A_NODE = (*_MODEL_NAMES, "gpu_memory", "host_memory", "env", "required_env", "slurm", "versions")
+# These change no training, and a node may lack the data that gives the tokens.
+_ONLY_REPORTED = ("dataset", "epochs", "tokens", "price")
 # Script arguments that set how many collectives a rank joins, or what it computes.
 _SHARED_ARGUMENTS = (
     "max_steps",

@@ -65,9 +65,7 @@ Trace = Mapping[str, Any]  # what the child's ledger sums up
 class Rehearsed:
     stated: dict[str, Any] | None = None  # the job keys that the script sets; None if it never trained
     ran: dict[str, Any] = field(default_factory=dict)  # those in force in the trace
-    in_force: dict[str, Any] = field(
-        default_factory=dict
-    )  # those that the rank found to differ from the plan
+    in_force: dict[str, Any] = field(default_factory=dict)  # those that the rank found to differ
     config: dict[str, Any] | None = None
     notes: Sequence[str] = ()
     unknown: Sequence[str] = ()  # what is not understood in the script's real objects

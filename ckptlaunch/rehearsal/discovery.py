@@ -94,9 +94,9 @@ def discovered(
     seen = replace(
         request,
         observed=keys,
-        found_unknown=tuple(found.unknown),
+        found_unknown=(*request.found_unknown, *found.unknown),
         shape=shape if "model" in keys else None,
-        notes=tuple(notes),
+        notes=(*request.notes, *notes),
     )
     if "seq_len" in keys and not found.read_all_lengths:
         seen = replace(seen, found_unknown=(*seen.found_unknown, "seq_len"))

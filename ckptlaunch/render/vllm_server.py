@@ -30,7 +30,7 @@ def server_commands(spec: Spec, shape: ModelShape) -> Commands | None:
     if not layout.vllm_gpus:
         return Commands(server, [])
     trainers, total = spec.machine.gpus, spec.machine.gpus + layout.vllm_gpus
-    cards = os.environ.get(_VISIBLE, "").split(",")
+    cards = {**os.environ, **spec.overrides.env}.get(_VISIBLE, "").split(",")
     if len(cards) < total:
         cards = list(map(str, range(total)))
     # Unless it is told otherwise, the server takes orders from anyone who can reach this machine.

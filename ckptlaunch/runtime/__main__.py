@@ -17,7 +17,7 @@ from ckptlaunch.runtime import accelerator, last_word
 from ckptlaunch.runtime.cpu import use_cpu_ranks
 from ckptlaunch.runtime.own_training import OwnTraining, stop_if_the_plan_is_bypassed
 from ckptlaunch.runtime.preemption import release_sigterm
-from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.recorder import Recorder
 from ckptlaunch.runtime.secret_settings import restore_secret_settings
 from ckptlaunch.runtime.user_script import is_users_code, run_script
@@ -79,7 +79,7 @@ def _run_under_plan(words: tuple[str, ...], rank: Rank, recorder: Recorder, surv
         with _looking_after_the_script(rank, recorder):
             run_script(words)
     except MissingNameError as error:
-        rank.stop(str(error), 2)
+        rank.stop(str(error), BAD_INPUT)
 
 
 def _ending(error: BaseException) -> dict[str, Any]:

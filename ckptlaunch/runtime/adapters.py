@@ -81,37 +81,16 @@ def _give_way_to_own_adapters(rank: Rank, adapted: Any) -> None:
 
 
 def lora_config_for(training: Training, model: Any) -> Any:
-    return lora_config(
-        model,
-        rank=training.lora_rank,
-        alpha=training.lora_alpha,
-        dropout=training.lora_dropout,
-        targets=training.lora_targets,
-        modules_to_save=training.lora_modules_to_save,
-        dora=training.lora_dora,
-    )
-
-
-def lora_config(
-    model: Any,
-    *,
-    rank: int,
-    alpha: float,
-    dropout: float,
-    targets: tuple[str, ...],
-    modules_to_save: tuple[str, ...],
-    dora: bool = False,
-) -> Any:
     from peft import LoraConfig
 
     return LoraConfig(
         task_type=_peft_task(model),
-        r=rank,
-        lora_alpha=alpha,
-        lora_dropout=dropout,
-        use_dora=dora,
-        target_modules=_as_peft_takes(targets),
-        modules_to_save=_as_peft_takes(modules_to_save),
+        r=training.lora_rank,
+        lora_alpha=training.lora_alpha,
+        lora_dropout=training.lora_dropout,
+        use_dora=training.lora_dora,
+        target_modules=_as_peft_takes(training.lora_targets),
+        modules_to_save=_as_peft_takes(training.lora_modules_to_save),
     )
 
 

@@ -236,9 +236,8 @@ class _Training:
     def loader(self, get_loader: Any) -> Any:
         """Builds the training loader, and makes sure that its batches are of the size that was chosen."""
         trainer = self.trainer
-        if (
-            not trainer.args.auto_find_batch_size
-        ):  # older releases take it from the checkpoint that is resumed
+        # Older releases take it from the checkpoint that is resumed.
+        if not trainer.args.auto_find_batch_size:
             trainer._train_batch_size = self.applied.loader_batch
         if self.regroups and (has_peers() or trainer.args.dataloader_drop_last):
             return self._regrouped(get_loader)

@@ -24,9 +24,8 @@ def checkpoints_itself(model: nn.Module) -> bool:
     return any(vars(module).get("gradient_checkpointing") is True for module in model.modules())
 
 
-def stop_own_checkpointing(model: nn.Module) -> bool:
-    """Switches transformers' checkpointing off. Returns whether it was on."""
-    switched = [module for module in model.modules() if vars(module).get("gradient_checkpointing") is True]
-    for module in switched:
-        vars(module)["gradient_checkpointing"] = False
-    return bool(switched)
+def stop_own_checkpointing(model: nn.Module) -> None:
+    """Switches transformers' checkpointing off."""
+    for module in model.modules():
+        if vars(module).get("gradient_checkpointing") is True:
+            vars(module)["gradient_checkpointing"] = False

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptlaunch.common import patching
-from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.ranks_together import from_first_rank
 
 _WRAPPER = "_fsdp_wrapped_module."
@@ -32,7 +32,7 @@ def install(rank: Rank) -> None:
             rank.stop(
                 f"FSDP1 did not load the saved adapters: {result.unexpected_keys[0]} matches no weight. "
                 "Start a new run from the saved adapter, with --fsdp-version 2.",
-                2,
+                BAD_INPUT,
             )
         return result
 

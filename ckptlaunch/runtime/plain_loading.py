@@ -23,9 +23,8 @@ def install(rank: Rank) -> None:
                 BAD_INPUT,
             )
         rank.say(f"dequantising the {method} checkpoint, as training needs plain weights")
-        vars(decoder).pop(
-            "quantization_config", None
-        )  # transformers would save this copy with the new weights
+        # transformers would save this copy with the new weights.
+        vars(decoder).pop("quantization_config", None)
         config.quantization_config = _as_mapping(stored) | DEQUANTISED_ON_LOAD[method]
         return original(config, None, *args, **kwargs)
 

@@ -9,7 +9,7 @@ from ckptlaunch.common import patching
 from ckptlaunch.runtime import fsdp1_adapters, optimizer_state, sharded_checkpoints
 from ckptlaunch.runtime.checkpoint_files import damage, own_checkpoints, stamp, step_of
 from ckptlaunch.runtime.preemption import surviving_sigterm
-from ckptlaunch.runtime.rank import Rank
+from ckptlaunch.runtime.rank import BAD_INPUT, Rank
 from ckptlaunch.runtime.ranks_together import from_first_rank, true_on_any_rank, wait_for_all_ranks
 from ckptlaunch.runtime.recorder import Recorder
 
@@ -79,7 +79,7 @@ class Checkpoints:
             self.rank.stop(
                 f"cannot resume, as {self.last['path']} is gone, damaged or saved over, and this run has no other "
                 "complete checkpoint. Put it back, or drop --resume and name another in the script.",
-                2,
+                BAD_INPUT,
             )
         self.rank.say("this stage starts again, as a later one has taken the place of its checkpoints")
         return None

@@ -137,13 +137,15 @@ def _liger(rank: Rank, own: LiveArguments) -> dict[str, Any]:
 
 
 def _precision(rank: Rank, own: LiveArguments) -> dict[str, bool]:
-    # The plan replaces TRL's default of bf16 on a card without it.
-    was_replaced = (
-        rank.origins["mixed_precision"] is Origin.PLANNER and own.values["mixed_precision"] == "bf16"
-    )
-    precision = rank.spec.training.mixed_precision if was_replaced else _settled(rank, own, "mixed_precision")
-    rank.confirm_precision()
+    origin, in_script = rank.origins["mixed_precision"], own.values["mixed_precision"]
+    card_lacks_trls_default = origin is Origin.PLANNER and in_script == "bf16"
     # With both switches off, the Trainer takes the launcher's precision.
+    is_left_to_the_command = origin is Origin.COMMAND and in_script == "no"
+    if card_lacks_trls_default or is_left_to_the_command:
+        precision = rank.spec.training.mixed_precision
+    else:
+        precision = _settled(rank, own, "mixed_precision")
+    rank.confirm_precision()
     os.environ["ACCELERATE_MIXED_PRECISION"] = precision
     return precision_switches(precision)
 

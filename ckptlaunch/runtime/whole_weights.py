@@ -167,7 +167,7 @@ class WholeWeights:
     def _do(self, errand: Errand, askers: list[int], write: Callable[..., None]) -> Any:
         """Does this rank's share of an errand."""
         is_first_asker = self.rank.number == askers[0]
-        with self.recorder.pause("saving"):
+        with self.recorder.pause("save"):
             match errand:
                 case Errand("gather for each"):
                     return self.model.gather(askers)

@@ -20,9 +20,8 @@ MEMORY = "memory"
 
 _STEPS = 4
 _SHARE_FOR_ONE_JOB = 0.2  # of the time
-_SMALL_CHANGE = (
-    32 * MIB
-)  # on top of the slack: a library's own workspace, which only the tiny model would show
+# On top of the slack: a library's own workspace, which only the tiny model would show.
+_SMALL_CHANGE = 32 * MIB
 _COMMON = {
     "strategy": unsharded_strategy(one_process=True).name,
     "micro_batch": 2,

@@ -21,9 +21,8 @@ _LAYERS = 3
 _HEADS = 4
 _KV_HEADS = 2
 _SPREAD = 0.02  # transformers' own
-_GRID = (
-    2**-10
-)  # small multiples of this are exact in bf16 and in fp16, so every run starts from the same weights
+# Small multiples of this are exact in bf16 and in fp16, so every run starts from the same weights.
+_GRID = 2**-10
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],

@@ -22,9 +22,8 @@ class Trial(NamedTuple):
     mode: Mode
     offload: Offload
     uses_trl: bool = False
-    for_long_sequences: bool = (
-        False  # a chunked loss, tiles, sharded checkpoints, and a ring if ranks pair up
-    )
+    # A chunked loss, tiles, sharded checkpoints, and a ring if the ranks pair up.
+    for_long_sequences: bool = False
     resumes_in_new_launch: bool = False  # the others resume in the same ranks, which saves the imports
 
     @property

@@ -29,7 +29,10 @@ _HOUSEKEEPING = name_list(": true mkdir touch cp mv rm ln chmod ulimit umask tra
 _PREPARE_PYTHON = name_list("module ml conda pip")  # likewise, but these may print
 _WRITE_FILES = name_list("cp mv sed tee ln")
 # Files that set up Python and the shell. They are not read, as they hold nothing of the job.
-_SETS_UP_A_SHELL = re.compile(r"activate\b|conda|mamba|bashrc|zshrc|profile|lmod|modules", re.IGNORECASE)
+_SETS_UP_A_SHELL = re.compile(
+    r"(^|/)(activate|\.?(bashrc|zshrc|(bash_|z)?profile))$|/(profile\.d|init)/[^/]+$", re.IGNORECASE
+)
+_PRINTS_A_SET_UP = re.compile(r"activate\b|conda|mamba|lmod|modules", re.IGNORECASE)  # for `eval`
 _KEYED_ITEM = re.compile(r"\[([^\]]*)\]=(.*)", re.DOTALL)
 
 
@@ -302,14 +305,21 @@ class _Reader(ControlFlow):
 
     def _call(self, name: str, arguments: Sequence[str]) -> Truth:
         source, body = self._functions[name]
-        outer = self.state.arguments
-        self.state.arguments = (outer[0], *arguments)
         self._hidden_by_locals.append(replace(self.state, variables={}))
         try:
-            return self.until("return", partial(self._follow, source, [body]))
+            with self._given_arguments(arguments):
+                return self.until("return", partial(self._follow, source, [body]))
+        finally:
+            self.state.variables |= self._hidden_by_locals.pop().variables
+
+    @contextlib.contextmanager
+    def _given_arguments(self, arguments: Sequence[str]) -> Iterator[None]:
+        outer = self.state.arguments
+        self.state.arguments = (outer[0], *arguments)
+        try:
+            yield
         finally:
             self.state.arguments = outer
-            self.state.variables |= self._hidden_by_locals.pop().variables
 
     def _unwrap(self, words: Sequence[Word], start: int) -> Truth:
         options = tuple(word.text for word in words[1:start])
@@ -324,7 +334,7 @@ class _Reader(ControlFlow):
             self._wrappers = outer
 
     def _evaluate(self, text: str, line: int) -> Truth:
-        if is_one_mark(text) and _SETS_UP_A_SHELL.search(as_written(text)):
+        if is_one_mark(text) and _PRINTS_A_SET_UP.search(as_written(text)):
             self.reading.setup.append(("eval", text))
         elif is_one_mark(text):
             self._gap(
@@ -338,7 +348,12 @@ class _Reader(ControlFlow):
             self.reading.setup.append(tuple(words))
             return True
         source = self._script_at(words[1], line)
-        return self.follow_file(source, words[1]) if source else True
+        if source is None:
+            return True
+        if not words[2:]:
+            return self.follow_file(source, words[1])
+        with self._given_arguments(words[2:]):
+            return self.follow_file(source, words[1])
 
     def _start_shell(self, words: Sequence[str], line: int) -> Truth:
         """A new shell, which sees only the variables that are exported."""

@@ -1,10 +1,12 @@
 """Each form of command trains a tiny model on CPU ranks, as its launcher would have."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
-from tests.support.launching import TRAINING, Run, assert_trained_undisturbed
+from tests.support.launching import TRAINING, Run, assert_trained_undisturbed, logged_losses
 from tests.support.paths import EXAMPLE, SUPPORT
 
 pytestmark = pytest.mark.slow
@@ -51,12 +53,24 @@ def test_a_command_trains_what_one_plain_process_does(launcher, more, ranks, str
     assert_trained_undisturbed(tmp_path, tiny)
 
 
-def test_trl_sft_trains(tiny, tmp_path):
+def test_trl_sft_trains_what_its_script_does_in_one_plain_process(tiny, tmp_path):
     model = ("--model_name_or_path", tiny / "model", "--dataset_name", tiny / "data", "--max_length", 64)
-    saving = ("--save_steps", 6, "--per_device_train_batch_size", 2, "--bf16", "false")
-    run = Run(tmp_path, "trl", "sft", *model, "--nproc_per_node", 2, *saving, *TRAINING)
+    arguments = (*model, "--save_steps", 6, "--bf16", "false", *TRAINING)
+    run = Run(tmp_path, "trl", "sft", *arguments, "--nproc_per_node", 2, "--per_device_train_batch_size", 2)
     assert (len(run.record["ranks"]), run.record["job"]["global_batch"]) == (2, 4)
-    assert run.losses[-1] < run.losses[0]
+
+    plain = tmp_path / "plain"
+    plain.mkdir()
+    alone = (*arguments, "--per_device_train_batch_size", 4, "--use_cpu")
+    subprocess.run([sys.executable, "-m", "trl.scripts.sft", *map(str, alone)], cwd=plain, check=True)
+    assert run.losses == pytest.approx(logged_losses(plain / "out"), rel=1e-4)
+
+
+def test_trl_with_bf16_off_takes_the_launchers_precision(tiny, tmp_path):
+    model = ("--model_name_or_path", tiny / "model", "--dataset_name", tiny / "data", "--max_length", 64)
+    launcher = ("--num_processes", 1, "--mixed_precision", "bf16")
+    run = Run(tmp_path, "trl", "sft", *model, *launcher, "--bf16", "false", *TRAINING)
+    assert run.each_rank("mixed_precision") == ["bf16"]
 
 
 def test_deepspeeds_command_tells_each_rank_its_number_and_the_variables(tmp_path):

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from ckptlaunch.commands.shell_jobs import shell_jobs
 from tests.support.commands import cli, plan_json, refusal
 from tests.support.paths import SUPPORT
 
@@ -160,6 +161,20 @@ def test_a_script_is_found_from_another_folder(project, monkeypatch):
     plan = plan_json("../scripts/deepspeed_include.sh")
     assert plan["job"]["strategy"] == "zero3"
     assert plan["run_command"].startswith("cd .. && ckptlaunch run ")
+
+
+@pytest.mark.parametrize(
+    ("line", "jobs"),
+    [
+        (f"WANDB_NAME=run$N python {TRAIN}", 1),
+        (f"OWN_BATCH=$N python {TRAIN}", 2),
+        (f'echo "{{zero_optimization: {{stage: $N}}}}" > ds.json; python {TRAIN} --deepspeed ds.json', 2),
+    ],
+)
+def test_a_sweep_is_one_job_only_if_nothing_that_the_script_reads_differs(line, jobs, project):
+    with (project / "train.py").open("a") as file:
+        file.write("batch = os.environ['OWN_BATCH']\n")
+    assert len(shell_jobs([str(script(f"for N in 1 2; do {line}; done"))], {})) == jobs
 
 
 def test_sbatchs_own_options_win_over_the_scripts(project):

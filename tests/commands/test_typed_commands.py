@@ -119,13 +119,22 @@ def test_gpus_that_share_a_sequence_share_its_samples(project):
 
 def test_precision_is_the_scripts_and_else_the_launchers(project):
     (project / "loop.py").write_text(LOOP)
-    assert planned(f"{FSDP} --mixed_precision fp16 {TRAIN}")["job"]["mixed_precision"] == "fp16"
+    in_fp16 = f"{FSDP} --mixed_precision fp16 {TRAIN}"
+    assert planned(f"{in_fp16} --bf16 false")["job"]["mixed_precision"] == "fp16"
     assert planned(f"{FSDP} {TRAIN} --fp16")["job"]["mixed_precision"] == "fp16"
     assert (
         planned(f"{LOOP_JOB} accelerate launch --mixed_precision fp16 loop.py")["job"]["mixed_precision"]
         == "fp16"
     )
     assert pins(planned(f"{LOOP_JOB} python loop.py")) == {"gpus": 1, "mixed_precision": "no"}
+
+
+def test_trls_default_of_bf16_wins_over_the_launchers_fp16(project):
+    line = f"{FSDP} --mixed_precision fp16 {TRAIN}"
+    plan = planned(line)
+    assert plan["job"]["mixed_precision"] == "bf16"
+    assert any("TRL's default of bf16 wins" in reason for reason in plan["reasons"])
+    assert planned(f"--gpu-type t4 {line}")["job"]["mixed_precision"] == "fp16"
 
 
 def test_accelerates_default_config_applies(project, monkeypatch):

@@ -39,6 +39,12 @@ def text_of(result):
     return " ".join(result.stdout.split())
 
 
+def test_the_cost_counts_the_cards_of_a_vllm_server(here):
+    job = ("--model", "Qwen/Qwen2.5-1.5B", "--task", "grpo", "--vllm", "server", "--gpu-type", "h100")
+    speed = plan_json(*job, "--gpus", 2, "--vllm-gpus", 1, "--tokens", "1M", "--price", 2)["speed"]
+    assert speed["cost"] == pytest.approx(speed["training_seconds"] / 3600 * 3 * 2)
+
+
 def test_the_data_gives_the_tokens_the_time_and_the_cost(job, data):
     flags = (*job, "--dataset", data, "--micro-batch", 2, "--global-batch", 8)
     plan = plan_json(*flags, "--epochs", 2, "--price", 3)

@@ -41,6 +41,14 @@ def test_a_script_with_flags_of_its_own_trains_and_keeps_its_global_batch(tiny, 
 
 
 @pytest.mark.slow
+def test_what_is_not_understood_in_a_command_outlasts_discovery(tiny, here):
+    with_the_tiny_model(tiny, here)
+    plan = plan_json("torchrun", "--shiny=3", "--max_restarts=2", LORA)
+    assert (plan["job"]["seq_len"], plan["verdict"], plan["not_understood"]) == (96, "unknown", ["shiny"])
+    assert any("does not use --max_restarts" in reason for reason in plan["reasons"])
+
+
+@pytest.mark.slow
 def test_the_longest_sample_is_found_in_more_data_than_is_collated(tiny, here):
     with_the_tiny_model(tiny, here)
     (here / "train.py").write_text(MUCH_DATA)

@@ -140,6 +140,28 @@ def test_a_new_shell_sees_only_what_is_exported():
     assert call.variables == {"B": "2", "C": "3", "D": "4"}
 
 
+def test_a_sourced_file_gets_its_own_arguments(tmp_path):
+    (tmp_path / "size.sh").write_text("SIZE=$1")
+    (call,) = read("source size.sh 8b; show $SIZE $1", tmp_path).invocations
+    assert [word.text for word in call.words[1:]] == ["8b", "first"]
+
+
+@pytest.mark.parametrize("name", ["mamba_370m.sh", "profile_large.sh", "target_modules.sh"])
+def test_a_file_that_is_only_named_like_a_set_up_is_read(name, tmp_path):
+    (tmp_path / name).write_text("BATCH=64")
+    (call,) = read(f"source {name}; show ${{BATCH:-1}}", tmp_path).invocations
+    assert call.words[1].text == "64"
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["activate", ".venv/bin/activate", "~/.bashrc", "$CONDA/etc/profile.d/conda.sh", "$LMOD/init/bash"],
+)
+def test_a_file_that_sets_up_the_shell_is_only_noted(path):
+    reading = read(f"source {path}")
+    assert (len(reading.setup), reading.gaps) == (1, [])
+
+
 def test_a_here_document_is_remembered_and_not_written(tmp_path):
     text = """N=3\ncat > a.json <<EOF\n  {"n": $N, "m": "${N}x"}\nEOF\ncat <<'EOF' > b.txt\n$N\nEOF\nshow"""
     (call,) = read(text, tmp_path).invocations

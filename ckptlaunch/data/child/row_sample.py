@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from ckptlaunch.common.units import MIB
 from ckptlaunch.data.child.row_formats import is_known_column
 
-MOST_BYTES = (
-    24 * MIB
-)  # of text, which takes some seconds to tokenise. A set within both limits is measured whole
+# A set within both limits is measured whole.
+MOST_BYTES = 24 * MIB  # of text, which takes some seconds to tokenise
 MOST_ROWS = 100_000
 _FEWEST_ROWS = 32  # however large they are
 _ENOUGH_ROWS = 4000  # to tokenise, of a sample

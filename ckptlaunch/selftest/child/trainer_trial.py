@@ -18,9 +18,8 @@ class ModelLoader:
         self.mode = mode
         self.options: dict[str, Any] = {}
         if mode == "qlora":
-            torch.compiler.set_stance(
-                "force_eager"
-            )  # bitsandbytes would compile its CPU code, for each shape
+            # bitsandbytes would compile its CPU code, for each shape.
+            torch.compiler.set_stance("force_eager")
             dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "no": torch.float32}[task["precision"]]
             self.options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True,
