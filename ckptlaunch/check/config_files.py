@@ -18,6 +18,7 @@ from ckptlaunch.libraries.script_arguments import parse_flags
 
 LAUNCH_ARGUMENTS = "accelerate_launch_args"
 MAIN_JOB_KEYS = ("model", "mode", "gpus", "gpu_type", "strategy", "seq_len")
+OUR_MARK = "Written by ckptlaunch"  # in each script that it renders
 _LAUNCH_COMMAND = "\nexec accelerate launch "
 
 # For telling a file's kind from its keys.
@@ -53,7 +54,7 @@ def read_config_file(path: Path, kind: Kind | None = None) -> ConfigFile:
     """Reads a file. Its kind is told from its content, unless `kind` comes from the file that names it."""
     text = read_text(path)
     if text.startswith("#!"):
-        if "Written by ckptlaunch" not in text:
+        if OUR_MARK not in text:
             raise NotAConfigError(
                 f"{path} is a script. Name its config files, and put its arguments after --."
             )

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ckptlaunch.check.config_files import LAUNCH_ARGUMENTS, ConfigFile, Kind
-from ckptlaunch.common.mappings import json_mapping, section
+from ckptlaunch.common.mappings import section
 from ckptlaunch.hardware.gpu_names import find_gpu
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.job.origin import Origin
@@ -63,6 +63,7 @@ class Launch:
     script: Script | None = None
     own_arguments: frozenset[str] = frozenset()  # those that the script declares itself
     recipe: Reading | None = None  # another framework's, from which the arguments were worked out
+    from_shell_script: bool = False  # of the user's own
     sharding_is_open: bool = False  # no launcher's config is given, and ckptlaunch is to choose one
 
     flags: Mapping[str, Any] = field(default_factory=dict)  # job keys that overrule the files
@@ -120,7 +121,9 @@ class Launch:
 
     @property
     def assumes_the_card(self) -> bool:
-        return self.is_recipe and self.gpu is None and not self.told("gpu_memory")
+        """Whether the files come from a user who has named no card, so that no fault is found with ours."""
+        names_no_card = self.gpu is None and not self.told("gpu_memory")
+        return names_no_card and (self.is_recipe or self.from_shell_script)
 
     def sets_variable(self, name: str) -> bool:
         in_files = any(name in section(layer.data, "env") for layer in self.argument_layers)
@@ -165,9 +168,11 @@ class Launch:
         layer = next((layer for layer in self.argument_layers if layer.at(setting.key) == setting), None)
         if layer and isinstance(setting.value, dict):
             return layer.within(setting.key)
-        return Config(
-            setting.file, json_mapping(setting.value) or {}, {(): setting.line} if setting.line else {}
-        )
+        return Config.inside(setting)
+
+    @property
+    def sync_each_batch(self) -> Setting:
+        return self.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch")
 
     def number(self, name: str) -> float | None:
         """An argument's value, or the Trainer's default where the arguments are known and leave it out."""

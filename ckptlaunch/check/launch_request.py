@@ -14,6 +14,7 @@ from ckptlaunch.libraries.configs.fsdp_settings import REPLICAS_OPTION
 from ckptlaunch.libraries.configs.key_classes import unknown_settings
 from ckptlaunch.libraries.configs.reader import DEEPSPEEDS_ADAM, EXCHANGE_OPTION
 from ckptlaunch.libraries.configs.uncovered import uncovered
+from ckptlaunch.libraries.recipes.recipe_reading import OwnAttention
 from ckptlaunch.libraries.task_arguments import TRL_COLOCATE_DEFAULTS, default_completion
 from ckptlaunch.libraries.trainer_table import model_config_defaults
 from ckptlaunch.libraries.understanding import unknown_arguments
@@ -35,6 +36,8 @@ def launch_request(launch: Launch, shape: ModelShape | None) -> Request:
     in_files |= _of_a_framework(launch, shape, in_files)
     if launch.configs.compile.value:
         in_files["compile"] = True
+    if own_attention := _own_attention(launch, shape):
+        in_files["attention"] = own_attention.attention
     in_files["trust_remote_code"] = False  # a file under inspection cannot vouch for a model's code
     defaults = _library_defaults(launch, shape)
 
@@ -59,6 +62,7 @@ def launch_request(launch: Launch, shape: ModelShape | None) -> Request:
         layers=layers,
         last_words=(Layer(Origin.DEFAULT, {**_fewest_gpus_for_groups(launch), **launch.assumed}),),
         shape=shape,
+        notes=(own_attention.note,) if own_attention and "attention" not in flags else (),
         for_cluster="slurm" in flags,
         found_unknown=tuple(_not_understood(launch)),
         ruled_out={} if _is_a_job_alone(launch) else dict.fromkeys(SWITCHED_OFF, AS_THE_FILES_STAND),
@@ -77,6 +81,13 @@ def _of_a_framework(launch: Launch, shape: ModelShape | None, in_files: dict[str
     elif "dtype" not in in_files:
         keys["dtype"] = "fp16" if launch.script_precision == "fp16" else "bf16"
     return keys
+
+
+def _own_attention(launch: Launch, shape: ModelShape | None) -> OwnAttention | None:
+    recipe = launch.recipe
+    if not (recipe and shape and recipe.framework.own_attention):
+        return None
+    return recipe.framework.own_attention(recipe, shape.model_type)
 
 
 def _fewest_gpus_for_groups(launch: Launch) -> dict[str, Any]:
@@ -254,7 +265,7 @@ def _stepping(launch: Launch) -> dict[str, Any]:
         keys["mixed_precision"] = "bf16" if precision == "fp8" else precision
     if launch.configs.optimizer or (launch.deepspeed and uses_cpu_adam(launch.deepspeed)):
         keys["optimizer"] = DEEPSPEEDS_ADAM
-    syncs = launch.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch").switch
+    syncs = launch.sync_each_batch.switch
     if syncs or (launch.knows_arguments and not launch.sharding_is_open):
         keys["sync_each_batch"] = bool(syncs)
     return keys

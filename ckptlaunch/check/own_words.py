@@ -10,7 +10,12 @@ from ckptlaunch.job.schema import change_flags
 from ckptlaunch.job.strategies import strategy_named
 from ckptlaunch.libraries import trainer_table as table
 from ckptlaunch.libraries.recipes.recipe_reading import Edits, Reading, StockDeepSpeed
-from ckptlaunch.libraries.task_arguments import COLOCATE_ARGUMENTS, GENERATION_ARGUMENTS, vllm_switches
+from ckptlaunch.libraries.task_arguments import (
+    COLOCATE_ARGUMENTS,
+    GENERATION_ARGUMENTS,
+    PRECOMPUTE,
+    vllm_switches,
+)
 
 _OF_THE_HARDWARE = ("gpus", "nodes", "gpu_type", "gpu_memory", "host_memory")
 PLACEMENT = ("strategy", "offload")
@@ -52,9 +57,9 @@ def _edits(launch: Launch, key: str, value: Any) -> Edits | None:
     edits = _in_every_recipe(launch, key, value)
     if recipe is None:
         return edits or _only_in_trls(launch, key, value)
-    if edits is None:
-        return recipe.framework.edits(recipe, key, value)
-    return {recipe.own_names.get(name, name): value for name, value in edits.items()}
+    if (in_its_own_way := recipe.framework.edits(recipe, key, value)) is not None:
+        return in_its_own_way
+    return edits and {recipe.own_names.get(name, name): value for name, value in edits.items()}
 
 
 def _in_every_recipe(launch: Launch, key: str, value: Any) -> Edits | None:
@@ -100,6 +105,8 @@ def _only_in_trls(launch: Launch, key: str, value: Any) -> Edits | None:
             return {"dtype" if launch.has("trl_dtype_only") else "torch_dtype": table.TORCH_DTYPES[value]}
         case "attention", _:
             return table.as_arguments(attention=value)
+        case "reference", "precomputed":
+            return {PRECOMPUTE: True}
     name = (GENERATION_ARGUMENTS | COLOCATE_ARGUMENTS).get(key, key)
     edits = vllm_switches(value) if key == "vllm" else {name: value}
     return edits if all(config.has(name, version) for name in edits) else None

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from ckptlaunch.check.launch import Launch
-from ckptlaunch.common.mappings import json_mapping
 from ckptlaunch.libraries.configs.settings import Config, Setting
 from ckptlaunch.libraries.objections import JOINING_DOCUMENTS, tokenizer_pads_left
 
@@ -30,20 +29,16 @@ def uses_name(launch: Launch, *names: str) -> Setting | None:
     return in_script(launch, used[0]) if used else None
 
 
-def _sizes(setting: Setting) -> Config:
-    return Config(setting.file, json_mapping(setting.value) or {}, {(): setting.line} if setting.line else {})
-
-
 def mesh_size(launch: Launch, dimension: str) -> Setting:
     """Holds the size of one dimension of accelerate's mesh. The Trainer's own `parallelism_config` wins."""
-    own = _sizes(stated(launch, "parallelism_config")).at(f"{dimension}_size")
+    own = Config.inside(stated(launch, "parallelism_config")).at(f"{dimension}_size")
     size = own if own.given else launch.option(f"parallelism_config_{dimension}_size")
     return size.holding(size.positive or 1)
 
 
 def model_split(launch: Launch, dimension: str) -> Setting:
     """Holds one size of the `distributed_config` with which transformers itself splits the model."""
-    size = _sizes(stated(launch, "distributed_config")).at(f"{dimension}_size")
+    size = Config.inside(stated(launch, "distributed_config")).at(f"{dimension}_size")
     return size.holding(size.positive or 1)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.launch_request import launch_request
@@ -11,18 +11,19 @@ from ckptlaunch.check.own_words import PLACEMENT, change_text, edits_for
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.units import gib
 from ckptlaunch.estimate.memory import Memory, estimate_memory
-from ckptlaunch.hardware.gpus import GPUS
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.strategies import Backend, leanest_strategy, zero_strategy
 from ckptlaunch.libraries.zero_settings import as_overrides
+from ckptlaunch.planning.ideas import Change
 from ckptlaunch.planning.machine_defaults import GPUS_PER_NODE
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import plan_request
 from ckptlaunch.planning.request import Request
+from ckptlaunch.planning.rules.obstacles import obstacle
 from ckptlaunch.planning.search import TIE_MARGIN
+from ckptlaunch.planning.suggestions import cards_to_suggest
 from ckptlaunch.spec.job_keys import keys_of, with_keys
 
-Change = dict[str, Any]
 _BATCH_AND_CHECKPOINTING = ("micro_batch", "grad_accum", "activation_checkpointing")
 _USUAL_COUNTS = tuple(2**power for power in range(1, 11))
 
@@ -80,6 +81,8 @@ def _advice(launch: Launch, pinned: Plan, placement: Change, checkpointing: str)
         plan = plan_request(_with_open_split(launch, pinned).with_values(asked, Origin.CONFIG_FILES))
     except InputError:
         return None
+    if obstacle(plan.spec, plan.shape) not in (None, obstacle(pinned.spec, pinned.shape)):
+        return None  # it would bring a fault that the recipe does not have
     before, after = keys_of(pinned.spec), keys_of(plan.spec)
     advised = _BATCH_AND_CHECKPOINTING if launch.sharding_is_open else (*_BATCH_AND_CHECKPOINTING, *PLACEMENT)
     change = {key: after[key] for key in advised if after[key] != before[key]}
@@ -103,6 +106,11 @@ def way_to_fit(launch: Launch) -> str | None:
     """A sentence in the recipe's own words: the advice, else the first suggestion that the recipe can say."""
     if advice := recipe_advice(launch):
         return f"To make it fit, {change_text(launch, advice.change)}."
+    if launch.is_ddp and not (launch.recipe or launch.accelerate):
+        return (
+            "No launcher's config was given, so each GPU is taken to hold the whole model. If you shard it, "
+            "give that config to check as well."
+        )
     for suggestion in launch.plan.suggestions if launch.plan else ():
         if text := change_text(launch, suggestion.change):
             cost = " That changes what is trained." if suggestion.changes_training else ""
@@ -111,7 +119,7 @@ def way_to_fit(launch: Launch) -> str | None:
 
 
 class Hardware(NamedTuple):
-    """The least that a recipe needs."""
+    """The least that a recipe or a shell script needs."""
 
     change: Change  # of the job keys that were assumed
     summary: str
@@ -119,14 +127,17 @@ class Hardware(NamedTuple):
 
 @lru_cache(maxsize=1)
 def least_hardware(launch: Launch) -> Hardware | None:
-    """For a recipe whose card was assumed: the smallest card that holds it, else the fewest of the assumed card."""
+    """Where the card was assumed: the smallest card that holds the job, else the fewest of the assumed card."""
     plan = launch.plan
     if plan is None or plan.memory is None or not launch.assumes_the_card:
         return None
     machine, strategy = plan.spec.machine, plan.spec.layout.strategy
-    where = "one GPU" if machine.gpus == 1 else f"each of {machine.gpus} GPUs"
     part = "The part that is understood" if plan.not_understood else "As it is written, it"
-    sentences = [f"{part} needs {gib(plan.memory.required_bytes)} on {where}."]
+    sentences = [f"{part} needs {need_on_each_gpu(plan)}."]
+    if plan.job.vllm == "colocate":
+        sentences.append(
+            f"That includes vLLM's share of the {machine.gpu.name}, which is less on a smaller card."
+        )
     change: Change = {}
     if card := _smallest_card(plan):
         sentences.append(
@@ -146,14 +157,19 @@ def least_hardware(launch: Launch) -> Hardware | None:
     return Hardware(change, " ".join(sentences))
 
 
+def need_on_each_gpu(plan: Plan) -> str:
+    gpus = plan.spec.machine.gpus
+    where = "one GPU" if gpus == 1 else f"each of {gpus} GPUs"
+    return f"{gib(plan.estimated().memory.required_bytes)} on {where}"
+
+
 def _memory_with(plan: Plan, change: Change) -> Memory:
     return estimate_memory(with_keys(plan.spec, change), plan.estimated().shapes)
 
 
 def _smallest_card(plan: Plan) -> Change | None:
     need = plan.estimated().memory.peak_allocated_bytes
-    usual = (gpu for gpu in GPUS.values() if gpu.has_bf16 and not gpu.shares_host_memory)
-    for gpu in sorted(usual, key=lambda gpu: gpu.memory):
+    for gpu in cards_to_suggest(plan.spec.training):
         card = {"gpu_type": gpu.name, "gpu_memory": gpu.memory}
         may_hold_it = gpu.memory > need or plan.job.vllm == "colocate"  # vLLM's share shrinks with the card
         if may_hold_it and _memory_with(plan, card).has_room_on_gpu:

@@ -13,7 +13,7 @@ from ckptlaunch.check.config_files import ConfigFile, real_paths, saving_faults
 from ckptlaunch.check.findings import SEVERITIES, Finding
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.launch_plans import assumed_flags, better_plan
-from ckptlaunch.check.recipe_advice import recipe_advice
+from ckptlaunch.check.recipe_advice import need_on_each_gpu, recipe_advice
 from ckptlaunch.cli.job_request import read_request
 from ckptlaunch.cli.options import JobCommand
 from ckptlaunch.cli.recipe_files import recipe_in_place_of_a_job
@@ -29,7 +29,6 @@ from ckptlaunch.cli.screen import NO_BREAK, Screen
 from ckptlaunch.cli.shell_script_check import check_with_shell_scripts
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.common.secrets.hiding_streams import print_json
-from ckptlaunch.common.units import gib
 from ckptlaunch.job.schema import change_flags, spelled
 from ckptlaunch.launch.folder import write_folder
 from ckptlaunch.planning.plan import Plan
@@ -233,8 +232,7 @@ def _show_estimate(screen: Screen, launch: Launch, plan: Plan, named: bool) -> N
         screen.line((launch.files[0].document.name, "bold"))
     memory = plan.estimated().memory
     if launch.assumes_the_card and not plan.fits:
-        where = "one GPU" if job.gpus == 1 else f"each of {job.gpus} GPUs"
-        screen.line(("Needs", "bold"), f" {gib(memory.required_bytes)} on {where}. No card was named.")
+        screen.line(("Needs", "bold"), f" {need_on_each_gpu(plan)}. No card was named.")
         if plan.not_understood:
             screen.line(f"That is a rough figure, as {not_understood_text(plan)}.", hang=2)
     else:

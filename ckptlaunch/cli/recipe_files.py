@@ -13,6 +13,7 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.job_files import read_job_file
 
 if TYPE_CHECKING:
+    from ckptlaunch.check.config_files import ConfigFile
     from ckptlaunch.libraries.recipes.recipe_reading import Framework
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -26,8 +27,22 @@ def recipe_in_place_of_a_job(options: Mapping[str, Any]) -> Path | None:
     try:
         read_job_file(path)
     except InputError:
+        _refuse_a_launchers_config(path)
         return path if _is_recipe(path) else None
     return None
+
+
+def _refuse_a_launchers_config(path: Path) -> None:
+    from ckptlaunch.check.config_files import MAIN_JOB_KEYS, Kind
+
+    file = _config_at(path)
+    if file is None or not file.document.data.keys().isdisjoint(MAIN_JOB_KEYS):
+        return  # it is a job file with a key in the wrong place
+    if what := {Kind.ACCELERATE: "an accelerate", Kind.DEEPSPEED: "a DeepSpeed"}.get(file.kind):
+        raise InputError(
+            f"{path} is {what} config, which does not say what to train. Give it to `ckptlaunch check`, "
+            "together with the recipe or with --model."
+        )
 
 
 def recipe_to_plan(options: Mapping[str, Any], words: Sequence[str]) -> Path | None:
@@ -83,14 +98,20 @@ def _framework_started_by(words: Sequence[str]) -> "Framework | None":
     return framework_started_by(words)
 
 
-def _is_recipe(path: Path) -> bool:
-    from ckptlaunch.check.config_files import MAIN_JOB_KEYS, Kind, read_config_file
-    from ckptlaunch.libraries.recipes.frameworks import framework_of
+def _config_at(path: Path) -> "ConfigFile | None":
+    from ckptlaunch.check.config_files import read_config_file
 
     try:
-        file = read_config_file(path) if os.path.isfile(path) else None  # noqa: PTH113
+        return read_config_file(path) if os.path.isfile(path) else None  # noqa: PTH113
     except InputError:
-        return False
+        return None
+
+
+def _is_recipe(path: Path) -> bool:
+    from ckptlaunch.check.config_files import MAIN_JOB_KEYS, Kind
+    from ckptlaunch.libraries.recipes.frameworks import framework_of
+
+    file = _config_at(path)
     if file is None or file.kind is not Kind.ARGUMENTS:
         return False
     keys = file.document.data.keys()

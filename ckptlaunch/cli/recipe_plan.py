@@ -69,10 +69,14 @@ def _planned(path: Path, options: Mapping[str, Any]) -> tuple[Launch, Plan]:
     if launch.plan is None:
         raise InputError(f"{path}: {launch.why_no_plan or 'It names no model. Give --model.'}")
     errors = [found for found in in_order(launch_findings(launch)) if found.severity == "error"]
-    warnings = [f"{found.message} {found.fix}" for found in errors if found.rule != "does-not-fit"]
+    errors = [found for found in errors if found.rule != "does-not-fit"]
+    # A plan gives some of these faults too, with a fix in flags. The finding's fix is in the recipe's keys.
+    messages = tuple(found.message for found in errors)
+    warnings = [warning for warning in launch.plan.warnings if not warning.startswith(messages)]
+    warnings += [f"{found.message} {found.fix}" for found in errors]
+    plan = replace(launch.plan, notes=(*launch.plan.notes, *notes), warnings=tuple(warnings))
     own = OwnData.of_recipe(read_config_file(path).document.data, is_of_a_framework=launch.recipe is not None)
-    plan = with_lengths(launch.plan, asked, own) if launch.plan.estimate else launch.plan
-    return launch, replace(plan, notes=(*plan.notes, *notes), warnings=(*plan.warnings, *warnings))
+    return launch, with_lengths(plan, asked, own) if plan.estimate else plan
 
 
 def _show(screen: Screen, launch: Launch, plan: Plan, path: Path, out: Path | None) -> None:

@@ -40,7 +40,7 @@ def recipe_summary(launch: Launch) -> str:
     if launch.plan:
         parts.append(f"global batch {launch.plan.job.global_batch}")
     else:
-        parts.append(f"micro-batch {job['micro_batch']} × {job['grad_accum']} passes")
+        parts.append(f"micro-batch {job['micro_batch']} · accumulation {job['grad_accum']}")
     return f"{_framework_name(launch)} recipe: {' · '.join(filter(None, parts))}"
 
 
@@ -67,8 +67,10 @@ def show_advice(screen: Screen, launch: Launch) -> None:
 
 
 def show_suggestions(screen: Screen, launch: Launch, plan: Plan) -> None:
-    """Shows those of a plan's suggestions that the recipe can say, each once."""
+    """Shows those of a plan's suggestions that the recipe can say, each once and apart from the advice."""
     by_text = {change_text(launch, suggestion.change): suggestion for suggestion in plan.suggestions}
+    if advice := recipe_advice(launch):
+        by_text.pop(change_text(launch, advice.change), None)
     for text, suggestion in by_text.items():
         if text:
             cost = ", which changes what is trained" if suggestion.changes_training else ""

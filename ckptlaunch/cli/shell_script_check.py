@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptlaunch.check.apply import in_order
 from ckptlaunch.check.checker import Report, bare_launch, check_files, launch_findings, planned
-from ckptlaunch.check.config_files import ConfigFile, Kind
+from ckptlaunch.check.config_files import OUR_MARK, ConfigFile, Kind
 from ckptlaunch.check.findings import Finding
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.cli.job_request import with_paths_from
@@ -45,7 +45,7 @@ def check_with_shell_scripts(
 def _is_the_users_script(path: Path) -> bool:
     """Our own launch.sh is read with the files that were rendered beside it."""
     with contextlib.suppress(InputError):
-        return is_shell_file(path) and "Written by ckptlaunch" not in read_text(path)
+        return is_shell_file(path) and OUR_MARK not in read_text(path)
     return False
 
 
@@ -76,7 +76,9 @@ def estimated_launch(job: ShellJob, asked: Request) -> tuple[Launch, list[Findin
         if "gpus" in told.flags:
             machine.pop("nodes", None)
         files = (script_file, *(file._replace(path=file.path.absolute()) for file in launch.files))
-        launch = planned(replace(launch, files=files, flags={**machine, **told.flags}))
+        launch = planned(
+            replace(launch, files=files, flags={**machine, **told.flags}, from_shell_script=True)
+        )
         findings = list(launch_findings(launch))
     if launch.plan:
         names = dict.fromkeys((*launch.plan.not_understood, *command.gaps, *of_the_script))

@@ -30,6 +30,7 @@ _FSDP = name_list(
     transformer_layer_cls_to_wrap backward_prefetch state_dict_type forward_prefetch use_orig_params
     cpu_ram_efficient_loading sync_module_states activation_checkpointing activation_checkpointing_offload"""
 )
+MESH_DIMENSIONS = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 _PARALLELISM = name_list(
     """dp_replicate_size dp_shard_size tp_size cp_size cp_backend cp_comm_strategy sp_size sp_backend
     sp_seq_length sp_seq_length_is_variable sp_attn_implementation"""

@@ -29,6 +29,11 @@ DEPRECATED = {
     "cpu_offload_use_pin_memory": "pin_memory",
     "stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
 }
+# The switch of zero_optimization that gathers the weights for saving, in each of its spellings.
+GATHER_ON_SAVE = name_list(
+    """stage3_gather_16bit_weights_on_model_save gather_16bit_weights_on_model_save
+    stage3_gather_fp16_weights_on_model_save"""
+)
 # What accelerate or the Trainer puts a value in place of, where the file says "auto".
 FILLED_BY_ACCELERATE = BATCH_KEYS + name_list(
     """gradient_clipping fp16.enabled bf16.enabled optimizer.params.lr optimizer.params.weight_decay

@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-_TRL_NAMES = {
-    "r": "lora_r",
-    "target_modules": "lora_target_modules",
-    "modules_to_save": "lora_modules_to_save",
-}
+from ckptlaunch.libraries.trainer_table import LORA_CONFIG_IN_TRL_NAMES
 
 
 def in_trl_names(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    found = {trl_name: arguments[name] for name, trl_name in _TRL_NAMES.items() if name in arguments}
+    found = {
+        trl_name: arguments[name] for name, trl_name in LORA_CONFIG_IN_TRL_NAMES.items() if name in arguments
+    }
     found["use_peft"] = str(arguments.get("peft_method")).lower() == "lora"
     if arguments.get("bnb_qlora"):
         found["load_in_4bit"] = True

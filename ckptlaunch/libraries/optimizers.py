@@ -59,6 +59,7 @@ OPTIMIZERS = {
     "schedule_free_sgd": Optimizer(moments=1, library="schedulefree"),
 }
 
+TORCH_ADAMW = ("adamw_torch", "adamw_torch_fused")  # DeepSpeed's own Adam can stand in for these
 SGD_WITH_MOMENTUM = "sgd_momentum"  # for a hand-written loop: the Trainer has no name for it
 
 # Names that the Trainer takes and whose state depends on settings that a job does not hold.

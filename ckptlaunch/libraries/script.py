@@ -17,7 +17,12 @@ from ckptlaunch.libraries.own_parallelism import OwnParallelism, read_own_parall
 from ckptlaunch.libraries.script_arguments import ArgumentsFile, is_one_file, parse_flags, read_arguments_file
 from ckptlaunch.libraries.script_outline import Outline
 from ckptlaunch.libraries.script_syntax import COMPUTED, Call, Syntax, read_syntax
-from ckptlaunch.libraries.trainer_table import ARGUMENTS, MODEL_CONFIG_ARGUMENTS, precision_switches
+from ckptlaunch.libraries.trainer_table import (
+    ARGUMENTS,
+    LORA_CONFIG_IN_TRL_NAMES,
+    MODEL_CONFIG_ARGUMENTS,
+    precision_switches,
+)
 
 _LIBRARY_PARSERS = ("TrlParser", "HfArgumentParser")
 _PEFT_NAMES = {
@@ -27,11 +32,6 @@ _PEFT_NAMES = {
     "get_peft_config",
     "add_adapter",
     "AutoPeftModelForCausalLM",
-}
-_LORA_CONFIG_IN_TRL_NAMES = {
-    "r": "lora_r",
-    "target_modules": "lora_target_modules",
-    "modules_to_save": "lora_modules_to_save",
 }
 
 
@@ -45,9 +45,7 @@ class Script:
     flag_defaults: Mapping[str, Any]
     switches: frozenset[str]  # flags that take no value
     literals: Mapping[str, Any]  # constant keywords of its TrainingArguments or Accelerator, and its clipping
-    model_keywords: Mapping[
-        str, Any
-    ]  # likewise of the calls that load, quantise and adapt its model, in TRL's names
+    model_keywords: Mapping[str, Any]  # likewise of the calls that make its model, in TRL's names
     computed: frozenset[str]  # the keywords of all those whose values only a run shows
     computes_batch: bool  # its batch size or accumulation is among them
     trainer_keywords: frozenset[str]  # those that it passes to a trainer
@@ -162,7 +160,7 @@ def read_script(words: Sequence[str]) -> Script:
     syntax = read_syntax(file)
     settings = _agreed(syntax.settings_calls)
     adapters = {
-        _LORA_CONFIG_IN_TRL_NAMES.get(name, name): value
+        LORA_CONFIG_IN_TRL_NAMES.get(name, name): value
         for name, value in _agreed(syntax.adapter_calls).items()
     }
     of_the_model = _agreed(syntax.loading_calls) | _agreed(syntax.quantising_calls) | adapters

@@ -64,6 +64,11 @@ ARGUMENTS = {
 }
 KEY_OF_ARGUMENT = {name: key for key, argument in ARGUMENTS.items() for name in argument.names}
 TAKES_ONE_VALUE = {name for name, key in KEY_OF_ARGUMENT.items() if not ARGUMENTS[key].takes_a_list}
+LORA_CONFIG_IN_TRL_NAMES = {
+    "r": "lora_r",
+    "target_modules": "lora_target_modules",
+    "modules_to_save": "lora_modules_to_save",
+}
 
 # These keys are set by switches, or take effect only beside another argument. `job_keys` reads them.
 EVAL_BATCH = "per_device_eval_batch_size"
@@ -77,12 +82,8 @@ MODE_SWITCHES = ("use_peft", "load_in_4bit", "load_in_8bit")
 CHECKPOINTING_SWITCHES = ("activation_checkpointing", "gradient_checkpointing")  # the newer name first
 
 _SWITCHES = (*MODE_SWITCHES, *CHECKPOINTING_SWITCHES, LIGER, USE_KERNELS, "bf16", "fp16")
-_PARSED = {
-    *KEY_OF_ARGUMENT,
-    *_SWITCHES,
-    EVAL_BATCH,
-    "model_init_kwargs",
-}  # every argument that `job_keys` can refuse
+# Every argument that `job_keys` can refuse.
+_PARSED = {*KEY_OF_ARGUMENT, *_SWITCHES, EVAL_BATCH, "model_init_kwargs"}
 
 MODEL_CONFIG_ARGUMENTS = (*(row.name for row in ARGUMENTS.values() if row.in_model_config), *MODE_SWITCHES)
 

@@ -267,16 +267,8 @@ GKD = TrlConfig(
     ),
     markers=("teacher_model_name_or_path",),
 )
-CONFIGS = (
-    SFT,
-    DPO,
-    GRPO,
-    KTO,
-    RLOO,
-    REWARD,
-    DISTILLATION,
-    GKD,
-)  # of two that suit as well, the first is meant
+# Of two that suit some arguments equally, the first is meant.
+CONFIGS = (SFT, DPO, GRPO, KTO, RLOO, REWARD, DISTILLATION, GKD)
 EVER_KNOWN = frozenset(name for config in CONFIGS for name in (*config.arguments, *config.removed))
 
 

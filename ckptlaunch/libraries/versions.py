@@ -33,10 +33,7 @@ _SINCE = {
     "shared_loss_function": ("transformers", "4.46"),  # 16-bit logits outlive their fp32 copy
     "loss_shifts_labels": ("transformers", "4.49"),  # before, it shifted a copy of the logits
     "sdpa_groups_queries": ("transformers", "4.54"),  # before, K and V were always expanded
-    "liger_fuses_mlps": (
-        "transformers",
-        "4.51",
-    ),  # published runs with older ones fused norms and rotary only
+    "liger_fuses_mlps": ("transformers", "4.51"),  # older published runs fused norms and rotary only
     "bigcode_drops_cache": ("transformers", "4.56"),  # before, it kept its KV cache while training
     "fused_experts": ("transformers", "5.0"),  # one 3-D tensor, which bitsandbytes leaves alone
     "non_reentrant_by_default": ("transformers", "5.0"),

@@ -52,9 +52,8 @@ def as_overrides(config: Mapping[str, Any], strategy: Strategy) -> dict[str, Any
         else:
             with contextlib.suppress(InputError):  # a rule reports it
                 settings[key] = _parsed(key, value)
-    settings["sub_group_size"] = max(
-        settings["sub_group_size"], 1
-    )  # 0 and 1 both make a group of each tensor
+    # 0 and 1 both make a group of each tensor.
+    settings["sub_group_size"] = max(settings["sub_group_size"], 1)
     return {"zero_optimization": settings}
 
 

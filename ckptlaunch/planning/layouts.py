@@ -117,9 +117,8 @@ def micro_batches(spec: Spec, pins: Pins) -> list[int]:
     """The micro-batches that divide a rank's samples, from the smallest."""
     if pins.pins_the_split:
         return [spec.layout.micro_batch]
-    samples = gcd(
-        spec.samples_per_rank, spec.generated_per_rank
-    )  # each pass takes its rows from one generation
+    # Each pass takes its rows from one generation.
+    samples = gcd(spec.samples_per_rank, spec.generated_per_rank)
     small = [size for size in range(1, isqrt(samples) + 1) if samples % size == 0]
     sizes = sorted({*small, *(samples // size for size in small)})
     return [size for size in sizes if size >= spec.training.least_micro_batch] or sizes

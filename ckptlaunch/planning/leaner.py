@@ -12,7 +12,7 @@ from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import json_values, parse_values
 from ckptlaunch.models.resolve import Shapes, find_shapes
 from ckptlaunch.planning.layouts import can_sync_each_pass, micro_batches
-from ckptlaunch.planning.pins import Pins
+from ckptlaunch.planning.pins import SPLIT_KEYS, Pins
 from ckptlaunch.planning.plan import Estimate, Plan
 from ckptlaunch.planning.reformulations import tile_counts
 from ckptlaunch.planning.search import Candidate, best_of, estimated
@@ -23,7 +23,6 @@ from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, REFORMULATION_KEYS, SEAR
 # The estimate has just proved too low, so a retry that only shaves it would fail again.
 _WORTHWHILE_SHARE = 0.8
 _PASS_PHASES = ("forward", "loss", "backward")
-_SPLIT_KEYS = ("micro_batch", "grad_accum")
 
 
 def with_values(plan: Plan, values: Mapping[str, Any]) -> Plan:
@@ -71,8 +70,8 @@ def is_pinned_whole(plan: Plan) -> bool:
 
 
 def _is_pinned(plan: Plan, key: str) -> bool:
-    if key in _SPLIT_KEYS:  # each follows from the other
-        return not all(plan.origins[each].is_ours for each in _SPLIT_KEYS)
+    if key in SPLIT_KEYS:
+        return not all(plan.origins[each].is_ours for each in SPLIT_KEYS)
     return not (plan.origins[key].is_ours or key in plan.kept_for_care)
 
 
@@ -85,9 +84,8 @@ def leaner_evaluation(plan: Plan, *, keeps_pins: bool = False) -> dict[str, Any]
     """The change that halves the evaluation batch. Empty if it cannot be halved."""
     origin = plan.origins["eval_batch"]
     is_stated = not (origin.is_ours or origin.is_assumed)
-    draws_from_the_seed = (
-        plan.spec.training.generates
-    )  # so another batch would change what is trained on next
+    # Generation draws from the seed, so another batch would change what is trained on next.
+    draws_from_the_seed = plan.spec.training.generates
     if plan.spec.eval_batch <= 1 or (keeps_pins and is_stated) or draws_from_the_seed:
         return {}
     return {"eval_batch": plan.spec.eval_batch // 2}

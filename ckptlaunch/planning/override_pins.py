@@ -6,15 +6,15 @@ from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import spelled
 from ckptlaunch.job.strategies import Backend, fsdp2_strategy, strategy_named
+from ckptlaunch.libraries.accelerate_keys import MESH_DIMENSIONS
 from ckptlaunch.libraries.configs.launcher import Launcher
 from ckptlaunch.libraries.configs.overrides import pinned_keys, precisions_turned_off, read_overrides
 from ckptlaunch.libraries.configs.reader import Configs
+from ckptlaunch.libraries.optimizers import TORCH_ADAMW
 from ckptlaunch.planning.draft import Draft
 from ckptlaunch.planning.training_defaults import usual_fsdp_version
 
-_ADAMS = ("adamw_torch", "adamw_torch_fused")  # DeepSpeed's own stands in for these
 _ONCE_ONLY_IN_OVERRIDES = ("compile", "context_parallel", "checkpoint_format")
-_MESH_DIMENSIONS = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 
 
 def pin_overrides(draft: Draft) -> None:
@@ -26,7 +26,7 @@ def pin_overrides(draft: Draft) -> None:
             value = ("activations", *value)
         if key == "strategy" and given and _agrees_on_resharding(given, value, configs):
             continue
-        if key == "optimizer" and given in _ADAMS:
+        if key == "optimizer" and given in TORCH_ADAMW:
             continue
         if key == "checkpoint_format" and value == "sharded" and not _must_use_fsdp(draft):
             continue  # FSDP's options do not ask for FSDP, and a whole checkpoint is the larger
@@ -62,7 +62,7 @@ def refuse_unworkable_overrides(draft: Draft) -> None:
 
 
 def _refuse_unworkable_mesh(draft: Draft, launcher: Launcher) -> None:
-    sizes = {name: launcher.option(f"parallelism_config_{name}_size").positive for name in _MESH_DIMENSIONS}
+    sizes = {name: launcher.option(f"parallelism_config_{name}_size").positive for name in MESH_DIMENSIONS}
     sizes["cp"] = draft["context_parallel"]
     ranks = math.prod(size or 1 for size in sizes.values())
     if ranks > 1 and draft["fsdp_version"] == 1 and "parallelism_config" in draft["accelerate"]:

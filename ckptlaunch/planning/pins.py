@@ -16,6 +16,8 @@ from ckptlaunch.spec import Spec, Training
 if TYPE_CHECKING:
     from ckptlaunch.libraries.loop_hazards import Hazard
 
+SPLIT_KEYS = ("micro_batch", "grad_accum")  # at a given global batch, each follows from the other
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pins:

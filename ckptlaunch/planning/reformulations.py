@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import flag
 from ckptlaunch.job.strategies import Backend, leanest_strategy
 from ckptlaunch.models.shape import ModelShape
@@ -13,6 +12,7 @@ from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.rules.job_rule import Case
 from ckptlaunch.planning.rules.reformulation_obstacles import REFORMULATION_OBSTACLES
+from ckptlaunch.planning.stored_plans import BY_THE_SEARCH
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.layout import REFORMULATION_KEYS
 
@@ -27,7 +27,6 @@ FOUND_BY_THE_RANKS = "the ranks could not apply it to this script"
 # A shorter piece of a sequence saves next to nothing, and leaves a GPU idle between its kernels.
 _SHORTEST_PIECE = 512
 _MOST_TILES = 64
-_CHOSEN_BY_US = (Origin.PLANNER, Origin.STORED_PLAN)
 
 
 def ruled_out(
@@ -66,9 +65,8 @@ def _by_the_script(request: Request, spec: Spec, shape: ModelShape | None) -> It
     if script:
         yield from ((each.key, each.what) for each in script.objections)
     model = spec.training.model
-    if (
-        script and model and not (spec.training.uses_trl or script.padding_sides)
-    ):  # TRL's collator pads by itself
+    # TRL's collator pads by itself.
+    if script and model and not (spec.training.uses_trl or script.padding_sides):
         from ckptlaunch.libraries.objections import tokenizer_pads_left
 
         if tokenizer_pads_left(Path(model)):
@@ -104,7 +102,7 @@ def objects_to_stored_choices(request: Request) -> bool:
     chosen = {
         key
         for key, plain in REFORMULATION_KEYS.items()
-        if stored.origins.get(key) in _CHOSEN_BY_US and stored.values[key] != plain
+        if stored.origins.get(key) in BY_THE_SEARCH and stored.values[key] != plain
     }
     is_not_understood = request.found_unknown or (request.doubts and request.doubts.names)
     return bool(

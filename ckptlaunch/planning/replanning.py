@@ -11,16 +11,15 @@ from ckptlaunch.models.resolve import as_stored, shape_from_config
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.kernel_choice import UNUSABLE_HERE
 from ckptlaunch.planning.leaner import with_values
+from ckptlaunch.planning.pins import SPLIT_KEYS
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import plan_request
 from ckptlaunch.planning.reformulations import FOUND_BY_THE_RANKS
 from ckptlaunch.planning.request import Request
-from ckptlaunch.planning.stored_plans import planners_choices
+from ckptlaunch.planning.stored_plans import BY_THE_SEARCH, planners_choices
 from ckptlaunch.spec.layout import REFORMULATION_KEYS, SEARCHED_KEYS
 
-_SPLIT = ("micro_batch", "grad_accum")
 _USERS_OWN = (Origin.FLAG, Origin.COMMAND, Origin.JOB_FILE)
-_CHOSEN_AGAIN = (Origin.PLANNER, Origin.STORED_PLAN)
 
 
 class Findings(NamedTuple):
@@ -36,7 +35,7 @@ def as_found(plan: Plan, findings: Findings) -> Plan:
     """The plan as it really ran. A split that stood is the script's own from here on."""
     origins = dict(plan.origins)
     if findings.own_split_stood:
-        origins |= {key: Origin.SCRIPT for key in _SPLIT if origins[key] not in _USERS_OWN}
+        origins |= {key: Origin.SCRIPT for key in SPLIT_KEYS if origins[key] not in _USERS_OWN}
     not_understood = tuple(dict.fromkeys([*plan.not_understood, *findings.not_understood]))
     refused = dict.fromkeys(findings.in_force.keys() & REFORMULATION_KEYS, FOUND_BY_THE_RANKS)
     found = replace(
@@ -52,7 +51,7 @@ def plan_again(plan: Plan, findings: Findings, asked: Request, kept: Collection[
     """
     found = as_found(plan, findings)
     origins = dict(found.origins)
-    for key in findings.in_force.keys() - {*_SPLIT}:
+    for key in findings.in_force.keys() - {*SPLIT_KEYS}:
         if origins[key] is not Origin.FLAG:
             origins[key] = Origin.SCRIPT
     if found.spec.training.global_batch != plan.spec.training.global_batch:
@@ -60,7 +59,7 @@ def plan_again(plan: Plan, findings: Findings, asked: Request, kept: Collection[
     if found.estimate is None or not found.spec.training.uses_accelerate:  # nothing is ours to choose
         return replace(found, origins=origins)
 
-    reopened = {key for key in SEARCHED_KEYS if origins[key] in _CHOSEN_AGAIN}
+    reopened = {key for key in SEARCHED_KEYS if origins[key] in BY_THE_SEARCH}
     values = found.job.given()
     if found.not_understood:
         # The script's own setup has proved too large, and what is not understood should get the most room.
@@ -102,7 +101,7 @@ def _searched_again(plan: Plan, asked: Request, also_reopened: Collection[str] =
         return plan
     reopened = set(also_reopened)
     if plan.spec.training.uses_accelerate and not plan.not_understood:  # else the script's own setup stands
-        reopened |= {key for key in SEARCHED_KEYS if plan.origins[key] in _CHOSEN_AGAIN}
+        reopened |= {key for key in SEARCHED_KEYS if plan.origins[key] in BY_THE_SEARCH}
     values = {key: value for key, value in plan.job.given().items() if key not in reopened}
     again = _searched(StoredJob(values, dict(plan.origins)), plan.shape, asked, plan.not_understood)
     return replace(again, reading=plan.reading, notes=tuple(dict.fromkeys((*plan.notes, *again.notes))))

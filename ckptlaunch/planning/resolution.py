@@ -56,9 +56,8 @@ def resolve(
     fill_constants(draft)
     has_overrides = bool(draft["accelerate"] or draft["deepspeed"])
     if has_overrides:
-        from ckptlaunch.planning import (
-            override_pins,  # most plans have none, and start faster without the reader
-        )
+        # Most plans have none, and start faster without the reader.
+        from ckptlaunch.planning import override_pins
 
         override_pins.pin_overrides(draft)
     if not draft["uses_accelerate"]:

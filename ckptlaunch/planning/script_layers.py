@@ -18,8 +18,8 @@ from ckptlaunch.libraries.trainer_table import (
     trainer_defaults,
 )
 from ckptlaunch.planning.layers import Layer
+from ckptlaunch.planning.pins import SPLIT_KEYS
 
-_SPLIT = ("micro_batch", "grad_accum")
 _TURN_CHECKPOINTING_ON = (
     "gradient_checkpointing_enable",
     "activation_checkpointing_enable",
@@ -67,7 +67,7 @@ def script_layers(
     batch = None
     if has_trainer:
         own = defaults | stated
-        origin = Origin.SCRIPT_DEFAULT if stated.keys().isdisjoint(_SPLIT) else Origin.SCRIPT
+        origin = Origin.SCRIPT_DEFAULT if stated.keys().isdisjoint(SPLIT_KEYS) else Origin.SCRIPT
         passes = stated.pop("steps_per_generation", None)
         batch = ScriptBatch(
             own["micro_batch"] * own["grad_accum"], origin, passes and passes * own["micro_batch"]
@@ -85,7 +85,7 @@ def script_layers(
     if not keep_settings:
         opened.add("activation_checkpointing")
         if has_trainer and (task.split_is_free or script.distils_on_policy):
-            opened.update(_SPLIT)
+            opened.update(SPLIT_KEYS)
     if "global_batch" in asked_for or (has_trainer and "context_parallel" in asked_for):
         opened.add("grad_accum")
     return ScriptLayers(

@@ -11,8 +11,9 @@ from ckptlaunch.spec.job_keys import without_derived
 from ckptlaunch.spec.layout import SEARCHED_KEYS
 
 WHICH_CARDS = ("gpu_type", "gpus", "nodes")
+OVERRIDE_KEYS = ("accelerate", "deepspeed")
+BY_THE_SEARCH = (Origin.PLANNER, Origin.STORED_PLAN)  # this one, or the one that made a stored plan
 
-_OVERRIDES = ("accelerate", "deepspeed")
 # A value on the left that was ours is worked out again when a key on the right changes.
 _WORKED_OUT_FROM = {
     "task": ("teacher", "model"),
@@ -35,7 +36,7 @@ _WORKED_OUT_FROM = {
     "headroom": ("gpu_type", "env", "vllm", "vllm_sleep"),
     **dict.fromkeys(("vllm_gpus", "vllm_tensor_parallel"), ("vllm", "model", *WHICH_CARDS)),
     **dict.fromkeys(("vllm_memory", "vllm_sleep"), ("vllm", "vllm_tensor_parallel")),
-    "mixed_precision": ("gpu_type", "dtype", *_OVERRIDES),
+    "mixed_precision": ("gpu_type", "dtype", *OVERRIDE_KEYS),
     "dtype": (
         "model",
         "mode",
@@ -45,7 +46,7 @@ _WORKED_OUT_FROM = {
         "master_weights",
         "strategy",
         "backend",
-        *_OVERRIDES,
+        *OVERRIDE_KEYS,
     ),
     "host_memory": ("gpu_type",),
     "tokens": (

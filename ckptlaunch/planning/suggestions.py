@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckptlaunch.common.units import GIB
 from ckptlaunch.estimate.memory import estimate_memory
-from ckptlaunch.hardware.gpus import GPUS
+from ckptlaunch.hardware.gpus import GPUS, Gpu
 from ckptlaunch.job.schema import MAX_GPUS
 from ckptlaunch.job.strategies import Backend, leanest_strategy
 from ckptlaunch.models.shape import ModelShape
@@ -21,9 +21,10 @@ from ckptlaunch.planning.machine_defaults import GPUS_PER_NODE
 from ckptlaunch.planning.pins import Pins
 from ckptlaunch.planning.reformulations import AS_THE_FILES_STAND, NOT_UNDERSTOOD, tile_counts, wider_contexts
 from ckptlaunch.planning.resolution import Resolution
+from ckptlaunch.planning.rules.cautions import runs_flash_attention_3
 from ckptlaunch.planning.sample_images import fewest_tokens
 from ckptlaunch.planning.standing import share_over
-from ckptlaunch.spec import Spec
+from ckptlaunch.spec import Spec, Training
 from ckptlaunch.spec.job_keys import with_keys
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH
 
@@ -145,7 +146,11 @@ def _leaner_kernels(spec: Spec, shape: ModelShape) -> Iterator[Idea]:
     training = spec.training
     for change, cost in faster_kernels(spec, shape):
         yield change, f"fused kernels hold less; it {cost}"
-    if training.attention == "eager":
+    caps_scores = any(attention.softcap for attention in shape.attentions)  # which SDPA cannot do
+    if training.attention == "eager" and caps_scores:
+        if spec.machine.gpu.has_flash_attention:
+            yield {"attention": "flash"}, "FlashAttention never holds the attention scores"
+    elif training.attention == "eager":
         yield {"attention": "sdpa"}, "SDPA never holds the attention scores"
 
 
@@ -177,9 +182,17 @@ def _more_gpus(spec: Spec, pins: Pins, given: Collection[str]) -> Iterator[Chang
         yield change
 
 
+def cards_to_suggest(training: Training) -> list[Gpu]:
+    """The usual cards for training on which the job's attention runs, from the smallest."""
+    cards = [gpu for gpu in GPUS.values() if gpu.has_bf16 and not gpu.shares_host_memory]
+    if training.attention == "flash3":
+        cards = list(filter(runs_flash_attention_3, cards))
+    return sorted(cards, key=lambda gpu: gpu.memory)
+
+
 def _larger_cards(spec: Spec, given: Collection[str]) -> Iterator[Change]:
-    for gpu in sorted(GPUS.values(), key=lambda gpu: gpu.memory):
-        if gpu.memory > spec.machine.gpu_memory and gpu.has_bf16 and not gpu.shares_host_memory:
+    for gpu in cards_to_suggest(spec.training):
+        if gpu.memory > spec.machine.gpu_memory:
             change: Change = {"gpu_type": gpu.name}
             if "gpu_memory" in given:
                 change["gpu_memory"] = gpu.memory

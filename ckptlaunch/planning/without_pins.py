@@ -10,11 +10,11 @@ from ckptlaunch.job.schema import spelled
 from ckptlaunch.planning.layers import Layer
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.request import Request
+from ckptlaunch.planning.stored_plans import OVERRIDE_KEYS
 from ckptlaunch.spec.job_keys import keys_of
 from ckptlaunch.spec.layout import SEARCHED_KEYS, SWITCHED_OFF
 
-_OVERRIDES = ("accelerate", "deepspeed")
-_HOW = (*SEARCHED_KEYS, "fsdp_version", *_OVERRIDES)
+_HOW = (*SEARCHED_KEYS, "fsdp_version", *OVERRIDE_KEYS)
 _ALWAYS_SHOWN = ("strategy", "micro_batch")
 
 
@@ -22,7 +22,9 @@ def with_note_on_pins(plan: Plan, request: Request, plan_for: Callable[[Request]
     """Adds the note, if a command pins anything. The GPUs, the precision and the global batch stay as they are."""
     pinned = [key for key, origin in request.origins.items() if origin is Origin.COMMAND]
     values = request.values
-    listed = [key for key in pinned if key not in (*_OVERRIDES, "env", "slurm", "understood", "host_memory")]
+    listed = [
+        key for key in pinned if key not in (*OVERRIDE_KEYS, "env", "slurm", "understood", "host_memory")
+    ]
     if not listed:
         return plan
     note = f"The command pins {', '.join(f'{key} {spelled(values[key])}' for key in listed)}."

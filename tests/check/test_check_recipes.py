@@ -39,6 +39,11 @@ READINGS = [
     (FACTORY, {"stage": "kto", "per_device_train_batch_size": 1}, {"task": "kto", "micro_batch": 1}),
     (FACTORY, {"deepspeed": "examples/deepspeed/ds_z3_offload_config.json"},
      {"strategy": "zero3", "offload": ["optimizer", "params"]}),
+    (FACTORY, {"model_name_or_path": "gemma-2-2b"}, {"attention": "eager"}),
+    (FACTORY, {"model_name_or_path": "gemma-2-2b", "flash_attn": "fa2"}, {"attention": "flash"}),
+    (FACTORY, {"model_name_or_path": "gemma-2-2b", "flash_attn": "sdpa"}, {"attention": "sdpa"}),
+    (AXOLOTL, {"rl": "grpo", "micro_batch_size": 8, "trl": {"use_vllm": True, "vllm_mode": "colocate"},
+               "vllm": {"gpu_memory_utilization": 0.6}}, {"vllm": "colocate", "vllm_memory": 0.6}),
     (AXOLOTL, {}, {"mode": "full", "seq_len": 512, "micro_batch": 1, "activation_checkpointing": "none",
                    "dtype": "bf16", "master_weights": False, "attention": "flash", "eval_batch": 0}),
     (AXOLOTL, {"micro_batch_size": 2, "batch_size": 16, "val_set_size": 0.1}, {"grad_accum": 8, "eval_batch": 2}),
@@ -99,6 +104,7 @@ def test_what_is_switched_off_is_no_doubt():
     ("base", "keys", "hardware", "changed"),
     [
         (AXOLOTL, {"sequence_len": 8192, "micro_batch_size": 8}, H100, "micro_batch_size"),
+        (AXOLOTL, {"sequence_len": 8192, "micro_batch_size": 8, "batch_size": 8}, H100, "micro_batch_size"),
         (TRL, {"max_length": 16384, "gradient_checkpointing": False}, H100, "per_device_train_batch_size"),
         (
             FACTORY,
@@ -117,6 +123,42 @@ def test_the_advice_is_in_the_recipes_keys_and_makes_it_fit(base, keys, hardware
     after = plan_json("--job", write(base, keys, changes), *hardware)
     assert (before["plan"]["fits"], after["fits"]) == (False, True)
     assert after["job"]["global_batch"] == before["plan"]["job"]["global_batch"]
+    assert not [warning for warning in after["warnings"] if "refuses" in warning]
+
+
+def test_the_advice_brings_no_fault_of_its_own():
+    """ZeRO-3 would have room on paper, but it cannot shard 8-bit weights."""
+    keys = {"rl": "dpo", "adapter": "lora", "load_in_8bit": True, "lora_target_linear": True, "lora_r": 32}
+    name = write(AXOLOTL, keys, sequence_len=4096, micro_batch_size=2, gradient_checkpointing=True)
+    answer = report(name, "--gpu-type", "rtx-4090")
+    assert answer["plan"]["fits"] is False
+    assert "zero3" not in answer["recipe"]["changes"].get("deepspeed", "")
+
+
+def test_axolotl_does_not_have_ddp_search_for_unused_weights():
+    keys = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    for searches in (None, True):
+        name = write(AXOLOTL, keys, adapter="lora", ddp_find_unused_parameters=searches)
+        rules = [found["rule"] for found in findings(name, "--gpus", 8)]
+        assert ("reentrant-checkpoint-ddp" in rules) == bool(searches)
+
+
+@pytest.mark.parametrize(
+    ("base", "keys", "change", "text"),
+    [
+        (AXOLOTL, {"rl": "grpo"}, {"completion_len": 64}, "set `trl.max_completion_length: 64`"),
+        (TRL, {"beta": 0.1}, {"reference": "precomputed"}, "set `precompute_ref_log_probs: true`"),
+        (FACTORY, {"stage": "dpo"}, {"reference": "precomputed"}, None),
+    ],
+)
+def test_a_change_names_only_keys_that_the_framework_has(base, keys, change, text):
+    (launch,) = check_files([Path(write(base, keys))], [], Request()).launches
+    assert change_text(launch, change) == text
+
+
+def test_a_launchers_config_is_not_taken_for_a_job():
+    name = write(distributed_type="FSDP", num_processes=8)
+    assert "is an accelerate config, which does not say what to train" in refusal("plan", "--job", name)
 
 
 def test_a_finding_names_the_recipes_key_and_line():

@@ -96,6 +96,17 @@ def test_plan_and_check_give_the_job_and_run_nothing(line, nothing_runs):
     assert [found for found in errors if found["rule"] != "does-not-fit"] == []
 
 
+def test_check_faults_a_script_only_for_a_card_that_was_named(project):
+    name = script(f"python {TRAIN} --max_length 65536 --per_device_train_batch_size 64")
+
+    def rules(*options):
+        report = json.loads(cli("check", "--json", name, *options).stdout)
+        return {found["rule"] for found in report["findings"]} & {"does-not-fit", "least-hardware-needed"}
+
+    assert rules() == {"least-hardware-needed"}
+    assert rules("--gpu-type", "a100-80gb") == {"does-not-fit"}
+
+
 @pytest.mark.parametrize(
     "name", ["deepspeed_include.sh", "trl_cli.sh", "many_nodes.slurm", "task_a_gpu.sbatch"]
 )

@@ -10,6 +10,7 @@ from ckptlaunch.libraries import deepspeed_keys as keys
 from ckptlaunch.libraries.accelerate_keys import INLINE_DEEPSPEED
 from ckptlaunch.libraries.configs.deepspeed_settings import Offloadable, uses_cpu_adam
 from ckptlaunch.libraries.configs.settings import Config, Setting
+from ckptlaunch.libraries.optimizers import TORCH_ADAMW
 from ckptlaunch.libraries.trainer_keys import DEFAULTS
 from ckptlaunch.planning.rules.job_rule import Severity
 
@@ -23,14 +24,8 @@ _SAME_AS_ARGUMENT = {
     "optimizer.params.weight_decay": "weight_decay",
     "scheduler.params.warmup_max_lr": "learning_rate",
 }
-_GATHER_KEYS = (
-    "stage3_gather_16bit_weights_on_model_save",
-    "gather_16bit_weights_on_model_save",
-    "stage3_gather_fp16_weights_on_model_save",
-)
 # The families whose expert blocks DeepSpeed makes leaf modules without being asked.
 _LEAVES_BY_DEFAULT = ("mixtral", "qwen2_moe", "qwen3_moe")
-_TORCH_ADAMW = ("adamw_torch", "adamw_torch_fused")
 _LAST_STAGE = 3
 _LEAST_STAGE_TO_OFFLOAD: dict[Offloadable, int] = {"param": 3, "optimizer": 1}
 
@@ -41,11 +36,6 @@ def _warning_if_alone(launch: Launch) -> Severity | None:
     A file that is checked alone may be meant for DeepSpeed's own launcher, so it gets only a warning.
     """
     return None if launch.accelerate or launch.arguments else "warning"
-
-
-def _data_parallel_size(launch: Launch) -> int | None:
-    """The ranks that each take a micro-batch of their own, if that is known."""
-    return launch.gpus
 
 
 @rule("error")
@@ -130,7 +120,7 @@ def _expected_by_trainer(launch: Launch) -> Iterator[_Expected]:
 
     micro = launch.number("per_device_train_batch_size")
     passes = launch.number("gradient_accumulation_steps")
-    data_parallel = _data_parallel_size(launch)
+    data_parallel = launch.gpus
     total = micro * passes * data_parallel if micro and passes and data_parallel else None
     yield _Expected("train_batch_size", f"batch × accumulation × {data_parallel or 'the'} GPUs", total)
 
@@ -216,7 +206,7 @@ def deepspeed_batch_arithmetic(launch: Launch) -> Faults:
     total, micro, passes = (config.at(key).positive for key in keys.BATCH_KEYS)
     if total is None:
         return
-    data_parallel = _data_parallel_size(launch)
+    data_parallel = launch.gpus
     product_of_known = (micro or 1) * (passes or 1) * (data_parallel or 1)
     if micro and passes and data_parallel:
         adds_up = total == product_of_known
@@ -300,7 +290,7 @@ def zero3_saves_no_weights(launch: Launch) -> Faults:
         return
     if launch.has_adapters and launch.has("zero3_saves_adapters") and launch.trainer != "custom":
         return
-    settings = [launch.deepspeed.at("zero_optimization", key) for key in _GATHER_KEYS]
+    settings = [launch.deepspeed.at("zero_optimization", key) for key in keys.GATHER_ON_SAVE]
     if not any(setting.switch for setting in settings):
         setting = next((setting for setting in settings if setting.given), settings[0])
         message = "save_model() writes shards and no loadable model, since ZeRO-3 gathers the weights only if asked."
@@ -313,7 +303,7 @@ def deepspeed_replaces_optimizer(launch: Launch) -> Faults:
     if (config := launch.deepspeed) is None:
         return
     asked = launch.job_value("optimizer")
-    if asked not in (None, *_TORCH_ADAMW):
+    if asked not in (None, *TORCH_ADAMW):
         section = config.at("optimizer")
         if section.value:
             yield Fault(section, f"This section replaces the script's {asked}.", "Delete one of them.")

@@ -247,7 +247,7 @@ def fsdp_accumulation_unshards_gradients(launch: Launch) -> Faults:
     passes = launch.argument("gradient_accumulation_steps")
     accumulates = (passes.positive or 1) > 1
     shards = launch.fsdp and launch.fsdp.sharding.value != "NO_SHARD" and launch.gpus != 1
-    sync = launch.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch")
+    sync = launch.sync_each_batch
     syncing_would_drop_gradients = launch.fsdp and launch.fsdp.version == 1 and launch.fsdp.offload.switch
     if shards and accumulates and not (sync.given or syncing_would_drop_gradients):
         yield Fault(

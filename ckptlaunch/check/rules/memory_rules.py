@@ -52,7 +52,7 @@ def _in_own_words(launch: Launch, usual_fix: str) -> str:
 
 @rule("note", repaired_by_run=True)
 def least_hardware_needed(launch: Launch) -> Faults:
-    """A recipe is checked with no card named, so it is told what it needs and not whether it fits."""
+    """A recipe or a shell script names no card, so it is told what it needs and not whether it fits."""
     if hardware := least_hardware(launch):
         fix = "Give --gpu-type and --gpus to check it against your machine."
         yield Fault(launch.strategy_setting, hardware.summary, fix)

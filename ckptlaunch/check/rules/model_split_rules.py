@@ -3,15 +3,16 @@
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.parallelism import mesh_size, model_split, splits_the_model, stated, uses_name
 from ckptlaunch.check.rules.definition import Fault, Faults, rule
+from ckptlaunch.check.rules.resume_rules import resumes_anywhere
 from ckptlaunch.check.rules.shared_rules import job_case
 from ckptlaunch.estimate.recipe import adapter_placement
 from ckptlaunch.libraries.configs.deepspeed_settings import Offloadable
 from ckptlaunch.libraries.configs.settings import Setting
+from ckptlaunch.libraries.deepspeed_keys import GATHER_ON_SAVE
 
 _BETTER = "FSDP2, which `ckptlaunch plan` sets up."
 _USE_FSDP2 = f"Use {_BETTER}"
 _OR_FSDP2 = f"Or use {_BETTER}"
-_GATHER_SWITCHES = ("gather_16bit_weights_on_model_save", "stage3_gather_16bit_weights_on_model_save")
 _EXPERT_TARGETS = ("all-linear", "gate_proj", "up_proj", "down_proj", "gate_up_proj")
 # DeepSpeed's defaults for swapping parameters, and the fewest buffers that were seen to last.
 _BUFFER_SIZE = 10**8
@@ -25,8 +26,7 @@ def split_model_cannot_resume(launch: Launch) -> Faults:
     size = splits_the_model(launch)
     if size is None or launch.trainer == "custom":
         return
-    resumes = stated(launch, "resume_from_checkpoint")
-    if resumes.value and resumes.switch is not False:
+    if resumes := resumes_anywhere(launch):
         yield Fault(resumes, "The Trainer cannot resume a model that distributed_config splits.", _USE_FSDP2)
     elif stated(launch, "save_only_model").switch or launch.never_saves:
         yield Fault(size, "If this run stops, it cannot be resumed.", _USE_FSDP2, "note")
@@ -77,7 +77,7 @@ def split_model_holds_more(launch: Launch) -> Faults:
         yield Fault(dtype, message, "Load the model as float32.")
     shards = model_split(launch, "fsdp")
     passes = stated(launch, "gradient_accumulation_steps")
-    syncs = launch.nested("accelerator_config").at("gradient_accumulation_kwargs", "sync_each_batch")
+    syncs = launch.sync_each_batch
     if shards.value > 1 and (passes.positive or 1) > 1 and not syncs.switch:
         message = "Each rank holds unsharded gradients between the passes of a step."
         yield Fault(
@@ -131,9 +131,9 @@ def autotp_trains_wrongly(launch: Launch) -> Faults:
         yield Fault(size, wrong_loss, _USE_FSDP2, None if launch.has("trl_fused_head") else "warning")
     elif not (launch.told("trainer") or launch.script):
         yield Fault(size, wrong_loss, "Use it only with the plain Trainer.", "warning")
-    if not any(config.at("zero_optimization", name).switch for name in _GATHER_SWITCHES):
+    if not any(config.at("zero_optimization", name).switch for name in GATHER_ON_SAVE):
         message = "Under AutoTP, save_model() writes no weights unless they are gathered."
-        yield Fault(size, message, f"Set zero_optimization.{_GATHER_SWITCHES[0]} to true.", "warning")
+        yield Fault(size, message, f"Set zero_optimization.{GATHER_ON_SAVE[0]} to true.", "warning")
 
 
 @rule("error")
@@ -167,8 +167,7 @@ def nvme_resume_is_inexact(launch: Launch) -> Faults:
     message = (
         "A resume from NVMe offload restarts Adam's step count, so the next updates are wrong with no error."
     )
-    resumes = stated(launch, "resume_from_checkpoint")
-    if resumes.value and resumes.switch is not False:
+    if resumes := resumes_anywhere(launch):
         yield Fault(resumes, message, "Offload to cpu.")
     elif not launch.never_saves:
         yield Fault(device, message, "Offload to cpu, or never resume this run.", "warning")

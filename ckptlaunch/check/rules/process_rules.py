@@ -4,8 +4,7 @@ from math import prod
 
 from ckptlaunch.check.launch import Launch
 from ckptlaunch.check.rules.definition import Fault, Faults, rule
-
-_MESH = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
+from ckptlaunch.libraries.accelerate_keys import MESH_DIMENSIONS
 
 
 @rule("warning")
@@ -114,7 +113,7 @@ def multi_cpu_starts_one_process(launch: Launch) -> Faults:
 @rule("error")
 def parallelism_mismatch(launch: Launch) -> Faults:
     """The sizes in `parallelism_config` do not suit the processes or the FSDP version."""
-    sizes = {name: launch.option(f"parallelism_config_{name}_size").positive or 1 for name in _MESH}
+    sizes = {name: launch.option(f"parallelism_config_{name}_size").positive or 1 for name in MESH_DIMENSIONS}
     total = prod(sizes.values())
     if total == 1 or launch.distributed_type == "NO":
         return

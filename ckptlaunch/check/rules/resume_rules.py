@@ -6,10 +6,12 @@ from os.path import isdir
 from pathlib import Path
 
 from ckptlaunch.check.launch import Launch
+from ckptlaunch.check.parallelism import stated
 from ckptlaunch.check.rules.definition import Fault, Faults, rule
 from ckptlaunch.common.errors import shown
 from ckptlaunch.libraries.configs.settings import Setting
 
+_RESUME = "resume_from_checkpoint"
 _DEEPSPEEDS_FOLDER = "global_step"
 _RANK_OF_A_SHARD = re.compile(r"zero_pp_rank_(\d+)_.*optim_states")
 _AS_A_NEW_RUN = "start a new run from its weights"
@@ -17,11 +19,18 @@ _AS_A_NEW_RUN = "start a new run from its weights"
 
 def resumes(launch: Launch) -> Setting | None:
     """The argument by which the Trainer is asked to resume."""
-    setting = launch.argument("resume_from_checkpoint")
-    is_asked = (
-        setting.given and setting.switch is not False and str(setting.value).lower() not in ("", "none")
-    )
-    return setting if is_asked and launch.trainer != "custom" else None
+    setting = launch.argument(_RESUME)
+    return setting if _asks_to_resume(setting) and launch.trainer != "custom" else None
+
+
+def resumes_anywhere(launch: Launch) -> Setting | None:
+    """Likewise, where a constant in the script or a hand-written loop's own flag counts too."""
+    setting = stated(launch, _RESUME)
+    return setting if _asks_to_resume(setting) else None
+
+
+def _asks_to_resume(setting: Setting) -> bool:
+    return setting.switch is not False and str(setting.value).lower() not in ("", "none")
 
 
 def _uses_deepspeed(launch: Launch) -> bool:
@@ -87,13 +96,11 @@ def resume_checkpoint_mismatch(launch: Launch) -> Faults:
 def _other_number_of_shards(launch: Launch, setting: Setting, step: Path) -> Faults:
     shards = {found[1] for name in _names_in(step) if (found := _RANK_OF_A_SHARD.search(name))}
     is_universal = launch.deepspeed and launch.deepspeed.at("checkpoint", "load_universal").switch
-    is_on_one_node = (
-        launch.configs.counts["nodes"].positive or 1
-    ) == 1  # else it may see only its own shards
+    nodes = launch.configs.counts["nodes"].positive or 1  # one of several may see only its own shards
     if shards and launch.gpus and launch.gpus != len(shards) and not is_universal:
         message = (
             f"{shown(setting.value)} holds ZeRO's state for {len(shards)} GPUs, and DeepSpeed cannot load it "
             f"on {launch.gpus}."
         )
         fix = f"Resume on {len(shards)} GPUs, or convert it to DeepSpeed's universal format."
-        yield Fault(setting, message, fix, None if is_on_one_node else "warning")
+        yield Fault(setting, message, fix, None if nodes == 1 else "warning")

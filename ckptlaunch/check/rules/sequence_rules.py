@@ -11,6 +11,7 @@ from ckptlaunch.check.parallelism import (
     uses_name,
 )
 from ckptlaunch.check.rules.definition import Fault, Faults, rule
+from ckptlaunch.check.rules.resume_rules import resumes_anywhere
 from ckptlaunch.job.tasks import TASK_OF_TRL_TRAINER
 from ckptlaunch.libraries.configs.settings import Setting
 
@@ -68,15 +69,14 @@ def sequence_does_not_divide(launch: Launch) -> Faults:
     multiple = setting.positive or 1
     if multiple % best == 0:
         return
+    message = f"A batch whose length is not a multiple of {ranks} stops or hangs the ranks that share it."
     if launch.trainer != "trl" and not setting.given:
-        message = f"A batch whose length is no multiple of {ranks} stops or hangs the ranks that share it."
         yield Fault(setting, message, f"Have the collator pad to a multiple of {best}.", "warning")
     elif multiple % ranks:
-        message = f"A batch whose length is no multiple of {ranks} stops or hangs the ranks that share it."
         yield Fault(setting, message, f"Set pad_to_multiple_of to {best}.")
     else:
         message = (
-            f"At a length that is no multiple of {best}, the last ranks of the ring do most of the work."
+            f"At a length that is not a multiple of {best}, the last ranks of the ring do most of the work."
         )
         yield Fault(setting, message, f"Set pad_to_multiple_of to {best}.", "warning")
 
@@ -135,12 +135,12 @@ def ulysses_cannot_resume(launch: Launch) -> Faults:
     size = _ulysses(launch)
     if size is None or not _is_a_trainers(launch):
         return
-    resumes, skips = stated(launch, "resume_from_checkpoint"), stated(launch, "ignore_data_skip")
+    skips = stated(launch, "ignore_data_skip")
     if stated(launch, "save_strategy").choice(("epoch",)):
         return
     outcome = "trains on the epoch's first samples again" if skips.switch else "crashes"
     message = f"Under Ulysses, a resume in the middle of an epoch {outcome}."
-    if resumes.value and resumes.switch is not False:
+    if resumes := resumes_anywhere(launch):
         yield Fault(resumes, message, _USE_THE_RING, "warning" if skips.switch else None)
     elif not launch.never_saves:
         yield Fault(size, message, f"Save only at the end of an epoch. {_OR_THE_RING}", "warning")

@@ -71,7 +71,7 @@ def _setting_of(key: str, launch: Launch) -> Setting:
             (each for each in switches if each.switch), launch.argument("load_in_4bit", "load_in_8bit")
         )
     if key == "sync_each_batch":
-        return launch.nested("accelerator_config").at("gradient_accumulation_kwargs", key)
+        return launch.sync_each_batch
     if key == "attention":
         return launch.argument(ARGUMENTS[key].name, "use_flash_attn")
     if key == "seq_len" and launch.task.usual_generations:

@@ -11,7 +11,7 @@ from ckptlaunch.job.tasks import ReferencePass
 from ckptlaunch.libraries import trainer_keys
 from ckptlaunch.libraries.configs.settings import Setting
 from ckptlaunch.libraries.task_arguments import PRECOMPUTE, PROMPT_LIMIT, USUAL_PROMPT, default_completion
-from ckptlaunch.libraries.trainer_table import ARGUMENTS, DEFAULT_EVAL_BATCH, EVAL_BATCH, LIGER
+from ckptlaunch.libraries.trainer_table import ARGUMENTS, DEFAULT_EVAL_BATCH, EVAL_BATCH, LIGER, TRL_DEFAULTS
 from ckptlaunch.libraries.trl_configs import (
     ADDED_TO_EVERY_SCRIPT,
     DELETE,
@@ -283,8 +283,8 @@ def trl_truncates(launch: Launch) -> Faults:
     if config is None or not launch.knows_arguments:
         return
     limits = {
-        "max_length": ("sample", 1024),
-        "max_seq_length": ("sample", 1024),
+        "max_length": ("sample", TRL_DEFAULTS["seq_len"]),
+        "max_seq_length": ("sample", TRL_DEFAULTS["seq_len"]),
         "max_completion_length": ("completion", default_completion(launch.versions)),
     }
     name = next((name for name in limits if config.has(name, version)), None)

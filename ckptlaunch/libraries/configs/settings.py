@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ckptlaunch.common.documents import Document, KeyPath, typed
 from ckptlaunch.common.errors import InputError
-from ckptlaunch.common.mappings import section
+from ckptlaunch.common.mappings import json_mapping, section
 from ckptlaunch.job.values import boolean
 
 
@@ -72,6 +72,13 @@ class Config:
     @classmethod
     def of(cls, document: Document) -> "Config":
         return cls(document.name, document.data, {(): 1, **document.lines})
+
+    @classmethod
+    def inside(cls, setting: Setting) -> "Config":
+        """The mapping that a setting holds, perhaps as JSON. All its keys are placed on the setting's line."""
+        return cls(
+            setting.file, json_mapping(setting.value) or {}, {(): setting.line} if setting.line else {}
+        )
 
     def at(self, *path: str) -> Setting:
         """The setting at a path of keys. An absent one is placed on the line of its nearest parent."""

@@ -8,7 +8,7 @@ from ckptlaunch.job.tasks import CLASSIFICATION, SUPERVISED, UNMODELLED_TASK
 from ckptlaunch.libraries import trainer_keys, trl_configs
 from ckptlaunch.libraries.name_lists import name_list
 from ckptlaunch.libraries.recipes.recipe_reading import Edits, Framework, Reading, StockDeepSpeed, is_off
-from ckptlaunch.libraries.task_arguments import PRECOMPUTE, PROMPT_LIMIT
+from ckptlaunch.libraries.task_arguments import COLOCATE_ARGUMENTS, PRECOMPUTE, PROMPT_LIMIT
 from ckptlaunch.libraries.trainer_table import EVAL_BATCH, LIGER
 
 _MARKERS = name_list("base_model sequence_len micro_batch_size sample_packing lora_target_linear")
@@ -24,9 +24,14 @@ _DEFAULT_LENGTH = 512
 _PEFTS_RANK = 8
 _SAME_AS_THE_TRAINERS = name_list(
     """learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm max_steps save_only_model
-    resume_from_checkpoint ddp_find_unused_parameters accelerator_config deepspeed lora_alpha lora_modules_to_save
+    resume_from_checkpoint accelerator_config deepspeed lora_alpha lora_modules_to_save
     lora_target_parameters"""
 )
+# TRL's arguments that a finding or a suggestion may name, and that a recipe keeps in its `trl` section.
+_IN_THE_TRL_SECTION = name_list(
+    "max_completion_length num_generations generation_batch_size use_vllm vllm_mode vllm_enable_sleep_mode"
+)
+_IN_THE_VLLM_SECTION = (COLOCATE_ARGUMENTS["vllm_memory"], COLOCATE_ARGUMENTS["vllm_tensor_parallel"])
 _OLD_ATTENTION_SWITCHES = {
     "flash_attention": "flash_attention_2",
     "sdp_attention": "sdpa",
@@ -123,21 +128,28 @@ def _read_task(recipe: Reading) -> None:
     recipe.rename("num_labels", "num_labels")
     recipe.rename(PRECOMPUTE, PRECOMPUTE)
     options = json_mapping(recipe.get("trl").value) or {}
+    # Unlike the Trainer, it does not have DDP search for unused weights. It leaves TRL's trainers their default.
+    recipe.rename("ddp_find_unused_parameters", "ddp_find_unused_parameters", None if method.given else False)
     if method.given:
         recipe.trainer = "trl"
     if recipe.task is _GRPO:
-        recipe.put(PROMPT_LIMIT, recipe.get("sequence_len", _DEFAULT_LENGTH))
-        for key in options:
-            recipe.put(key, recipe.peek("trl", key))
-            recipe.own_names[key] = f"trl.{key}"
-        if recipe.peek(
-            "trl", "use_vllm"
-        ).switch:  # unless it is told otherwise, it talks to `axolotl vllm-serve`
-            recipe.put(
-                "vllm_mode", recipe.peek("trl", "vllm_mode").holding(options.get("vllm_mode") or "server")
-            )
-        if not recipe.peek("adapter").given:
-            recipe.job_keys["reference"] = "computed"  # it loads a second copy, whatever beta is
+        _read_generation(recipe, options)
+
+
+def _read_generation(recipe: Reading, options: Collection[str]) -> None:
+    recipe.put(PROMPT_LIMIT, recipe.get("sequence_len", _DEFAULT_LENGTH))
+    for key in (*options, *_IN_THE_TRL_SECTION):
+        recipe.put(key, recipe.peek("trl", key))
+        recipe.own_names[key] = f"trl.{key}"
+    for argument in _IN_THE_VLLM_SECTION:
+        key = argument.removeprefix("vllm_")
+        recipe.put(argument, recipe.peek("vllm", key))
+        recipe.own_names[argument] = f"vllm.{key}"
+    mode = recipe.peek("trl", "vllm_mode")
+    if recipe.peek("trl", "use_vllm").switch and not mode.given:
+        recipe.put("vllm_mode", mode.holding("server"))  # it talks to `axolotl vllm-serve`
+    if not recipe.peek("adapter").given:
+        recipe.job_keys["reference"] = "computed"  # it loads a second copy, whatever beta is
 
 
 def _read_adapters(recipe: Reading) -> None:
@@ -267,9 +279,8 @@ def _doubt_widened_embeddings(recipe: Reading) -> None:
     is_quantised = recipe.argument("load_in_4bit")
     attention_needs_16_bits = recipe.argument("attn_implementation") not in (None, "sdpa", "eager")
     needs_one_dtype = recipe.argument("use_peft") or has_fsdp or attention_needs_16_bits
-    casts_back = (needs_one_dtype and not (is_quantised and has_fsdp)) or _CUT_CROSS_ENTROPY in _plugins(
-        recipe
-    )
+    cuts_the_loss = _CUT_CROSS_ENTROPY in _plugins(recipe)
+    casts_back = cuts_the_loss or (needs_one_dtype and not (is_quantised and has_fsdp))
     skips = recipe.is_on("embeddings_skip_upcast") and is_quantised
     is_cast_anyway = recipe.argument("deepspeed") or recipe.job_keys["dtype"] == "fp32"
     if not (casts_back or skips or is_cast_anyway):
@@ -290,6 +301,10 @@ def _edits(recipe: Reading, key: str, value: Any) -> Edits | None:
             if _fsdp_checkpoints(recipe) or (value == "none" and recipe.peek("sample_packing").switch):
                 return None
             return {"gradient_checkpointing": value == "full"}
+        case "grad_accum", _ if recipe.peek("batch_size").given:
+            return {}  # it follows from batch_size, and axolotl refuses the two together
+        case "reference", "precomputed":
+            return {PRECOMPUTE: True}
         case "mode", "lora":
             return {"adapter": "lora", "lora_r": _PEFTS_RANK, "lora_alpha": 2 * _PEFTS_RANK}
         case "mode", "qlora":
@@ -329,7 +344,8 @@ AXOLOTL = Framework(
         local_rank ddp ddp_timeout ddp_broadcast_buffers gc_steps gc_collect_steps torch_empty_cache_steps
         ray_ resources_per_worker reinit_weights rl_beta dpo_label_smoothing dpo_loss_type dpo_loss_weights
         kto_desirable_weight kto_undesirable_weight center_rewards_coefficient orpo_alpha simpo_gamma cpo_alpha
-        liger_layer_norm experimental_skip_move_to_device fsdp_final_state_dict_type float16"""
+        liger_layer_norm experimental_skip_move_to_device fsdp_final_state_dict_type float16
+        peft_ensure_weight_tying"""
     ),
     uncounted=name_list(
         """activation_offloading layer_offloading unfrozen_parameters lora_model_dir lora_mlp_kernel lora_qkv_kernel
@@ -338,7 +354,7 @@ AXOLOTL = Framework(
         sage_attention xformers_attention s2_attention quantize_moe_experts use_kernels do_causal_lm_eval float32
         optim_target_modules torch_compile_mode adam_beta3 adam_epsilon2 experts_implementation cls_model_config"""
     ),
-    terms={LIGER: _LIGERS_LOSS},
+    terms={LIGER: _LIGERS_LOSS, "ensure_weight_tying": "peft_ensure_weight_tying"},
     stock_deepspeed={
         "deepspeed_configs/zero1.json": StockDeepSpeed(1),
         "deepspeed_configs/zero2.json": StockDeepSpeed(2, ("optimizer",)),

@@ -6,8 +6,15 @@ from typing import Any
 from ckptlaunch.job.tasks import SUPERVISED, UNMODELLED_TASK
 from ckptlaunch.libraries import trainer_keys, trl_configs
 from ckptlaunch.libraries.name_lists import name_list
-from ckptlaunch.libraries.recipes.recipe_reading import Edits, Framework, Reading, StockDeepSpeed
+from ckptlaunch.libraries.recipes.recipe_reading import (
+    Edits,
+    Framework,
+    OwnAttention,
+    Reading,
+    StockDeepSpeed,
+)
 from ckptlaunch.libraries.trainer_table import CHECKPOINTING_SWITCHES, LIGER, TRAINER_DEFAULTS
+from ckptlaunch.libraries.versions import installed
 
 _MARKERS = name_list("finetuning_type cutoff_len lora_target pref_beta pref_loss")
 _STAGES = {
@@ -135,6 +142,25 @@ def _read_kernels(recipe: Reading) -> None:
         recipe.job_keys |= {"kernels": "liger", "loss": "fused" if recipe.task is SUPERVISED else "plain"}
 
 
+def _own_attention(recipe: Reading, model_type: str) -> OwnAttention | None:
+    asked = recipe.peek("flash_attn").value or "auto"
+    if model_type == "gpt_oss":
+        return OwnAttention("flash", "LLaMA-Factory always runs gpt-oss with a flash attention from the hub.")
+    if model_type in ("youtu", "youtu_vl") and asked in ("auto", "sdpa"):
+        return OwnAttention(
+            "eager", f"LLaMA-Factory runs {model_type} with eager attention in place of SDPA."
+        )
+    if model_type != "gemma2" or asked not in ("auto", "fa2"):
+        return None
+    # Where it is not installed, this is another machine than the one that trains, and only the recipe can tell.
+    is_installed_here = LLAMA_FACTORY.package in installed()
+    has_flash = "flash_attn" in installed() if is_installed_here else asked == "fa2"
+    rule = "LLaMA-Factory runs Gemma 2 with eager attention unless the flash-attn package is installed."
+    if has_flash:
+        return OwnAttention("flash", f"{rule} The estimate takes it to be installed.")
+    return OwnAttention("eager", f"{rule} The estimate counts eager attention, which needs more memory.")
+
+
 def _read_images(recipe: Reading) -> None:
     recipe.job_keys["train_vision"] = not recipe.is_on("freeze_vision_tower", default=True)
     if not recipe.is_on("freeze_multi_modal_projector", default=True):
@@ -201,6 +227,7 @@ LLAMA_FACTORY = Framework(
     recognises=_recognises,
     read=_read,
     edits=_edits,
+    own_attention=_own_attention,
     libraries={"transformers": "5.6.0", "accelerate": "1.11.0", "peft": "0.18.1", "trl": "0.24.0"},
     harmless=name_list(
         """template dataset eval_dataset dataset_dir media_dir train_on_prompt mask_history streaming buffer_size

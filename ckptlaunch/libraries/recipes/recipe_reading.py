@@ -44,6 +44,13 @@ class Refusal(NamedTuple):
     in_every_release: bool = True
 
 
+class OwnAttention(NamedTuple):
+    """The attention that a framework gives a model, in place of the one that the recipe asks for."""
+
+    attention: str  # as a job names it
+    note: str
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Framework:
     name: str
@@ -53,9 +60,8 @@ class Framework:
     takes_trainer_arguments: bool = False  # under the Trainer's own names
     recognises: Callable[[Collection[str]], bool]  # by a recipe's keys
     read: Callable[["Reading"], None]
-    edits: Callable[
-        ["Reading", str, Any], Edits | None
-    ]  # that give a job key a value, if a recipe can say it
+    edits: Callable[["Reading", str, Any], Edits | None]  # its own way to give a job key a value
+    own_attention: Callable[["Reading", str], OwnAttention | None] | None = None  # by the model's type
     libraries: Mapping[str, str]  # the newest releases that it allows
     harmless: tuple[str, ...]  # the keys that move no memory; one that ends in `_` stands for a family
     uncounted: tuple[str, ...]  # its other keys that are not read, so that they pass for no misspellings

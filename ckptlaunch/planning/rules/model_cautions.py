@@ -73,7 +73,7 @@ def saved_module_unties_weights(case: Case) -> Problems:
         return
     recipe = recipe_for(training, shape, case.spec.widths)
     if not recipe.tied and not recipe.scores:
-        fix = "Set ensure_weight_tying in the LoraConfig, or turn tie_word_embeddings off before you merge."
+        fix = "Give the adapters the option ensure_weight_tying, or turn tie_word_embeddings off before you merge."
         yield Problem(
             f"{shape.name} ties its head to its embeddings, and modules_to_save trains an untied copy",
             keys=("lora_modules_to_save",),

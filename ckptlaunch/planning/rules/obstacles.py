@@ -6,17 +6,13 @@ from ckptlaunch.libraries.dequantising import DEQUANTISED_ON_LOAD
 from ckptlaunch.libraries.optimizers import find_optimizer
 from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.rules.generation_rules import GENERATION_OBSTACLES
-from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, job_rule, rules_in
+from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule, rules_in
 from ckptlaunch.planning.rules.reformulation_obstacles import REFORMULATION_OBSTACLES
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import HALF
 
-_TAKE_ADAPTERS = (
-    "hqq",
-    "eetq",
-    "aqlm",
-    "torchao",
-)  # formats that PEFT has layers for, and that are not counted
+# The formats that PEFT has layers for, and that are not counted.
+_TAKE_ADAPTERS = ("hqq", "eetq", "aqlm", "torchao")
 
 
 @job_rule("error")
@@ -81,7 +77,7 @@ def layer_takes_no_adapter(case: Case) -> Problems:
         )
 
 
-@job_rule(None)
+@caveat
 def compile_is_untried(case: Case) -> Problems:
     """Compiled blocks under a strategy that swaps their weights from hooks of its own."""
     training, layout = case.spec.training, case.spec.layout
@@ -145,7 +141,7 @@ def fsdp1_offload_drops_gradients(case: Case) -> Problems:
         )
 
 
-@job_rule(None)
+@caveat
 def fsdp1_offload_needs_a_gpu(case: Case) -> Problems:
     """FSDP1's offload pins memory, and tells its two copies of a gradient apart by their device."""
     if case.spec.layout.overwrites_synced_gradients and case.spec.machine.on_cpu:
@@ -185,7 +181,7 @@ def fp16_qlora_in_old_trl(case: Case) -> Problems:
         )
 
 
-@job_rule(None)
+@caveat
 def fp16_with_half_adapters(case: Case) -> Problems:
     """16-bit adapters under fp16 mixed precision, outside DeepSpeed."""
     spec = case.spec

@@ -1,7 +1,7 @@
 """Where a sequence cannot be cut into tiles or shared between GPUs, or a checkpoint cannot be saved in parts."""
 
 from ckptlaunch.estimate.workload import attention_used
-from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, job_rule, rules_in
+from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule, rules_in
 
 _WITHOUT_IT = "Set parallelism_config_cp_size to 1."
 _WITHOUT_THE_FLAG = "Leave out --context-parallel."
@@ -57,7 +57,7 @@ def context_parallel_task(case: Case) -> Problems:
     )
 
 
-@job_rule(None)
+@caveat
 def context_parallel_placement(case: Case) -> Problems:
     """Context parallelism outside FSDP2, or with copies of the model that have no ranks left to shard over."""
     spec, context = case.spec, case.spec.layout.context_parallel
@@ -75,7 +75,7 @@ def context_parallel_placement(case: Case) -> Problems:
         )
 
 
-@job_rule(None)
+@caveat
 def mlp_cannot_be_tiled(case: Case) -> Problems:
     """Tiles for a model whose MLPs are not known to treat each token by itself."""
     if case.spec.layout.mlp_tiles > 1 and case.shape and not case.shape.can_tile_mlp:
@@ -86,7 +86,7 @@ def mlp_cannot_be_tiled(case: Case) -> Problems:
         )
 
 
-@job_rule(None)
+@caveat
 def sharded_checkpoint_needs_fsdp(case: Case) -> Problems:
     """Sharded checkpoints under a strategy that has no such choice."""
     layout = case.spec.layout
