@@ -65,7 +65,7 @@ class _CheckCommand(JobCommand):
     "--out", type=click.Path(path_type=Path), metavar="DIR", help="Write the setup that `plan` would choose."
 )
 @click.option("--overwrite", is_flag=True, help="Replace files in --out that you have edited.")
-@click.option("--each", is_flag=True, help="Check each file alone, and pass over those that are no configs.")
+@click.option("--each", is_flag=True, help="Check each file alone, and pass over those that are not configs.")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 @click.argument(
     "files", nargs=-1, type=click.Path(path_type=Path, readable=False), metavar="FILE... [-- ARGS...]"
@@ -259,16 +259,18 @@ def _show_better(screen: Screen, launch: Launch, pinned: Plan, better: Plan) -> 
             return
         for suggestion in better.suggestions[:_SUGGESTIONS_SHOWN]:
             flags = " ".join(change_flags(suggestion.change))
-            screen.line(f"{flags} would: {suggestion.why}", indent=2, hang=4)
+            screen.line(f"{flags} would give it room: {suggestion.why}", indent=2, hang=4)
         return
     if not pinned.fits:
-        outcome = "it fits" if memory.has_room else "it fits tightly"
+        outcome = "fits" if memory.has_room else "fits tightly"
     elif memory.has_room and not pinned.estimated().memory.has_room:
-        outcome = f"it leaves headroom, at about {gain:.2f}× the speed"
+        outcome = f"leaves headroom, at about {gain:.2f}× the speed"
     elif gain > TIE_MARGIN:
-        outcome = f"about {gain:.2f}× the speed"
+        outcome = f"runs at about {gain:.2f}× the speed"
     else:
         screen.line("`ckptlaunch plan` finds nothing faster.")
         return
-    screen.line(("`ckptlaunch plan` would choose", "bold"), f": {outcome}, in {need}", hang=2)
+    screen.line(
+        ("`ckptlaunch plan` would choose", "bold"), f" this setup, which {outcome} and needs {need}:", hang=2
+    )
     screen.line(_setup(better), indent=2)

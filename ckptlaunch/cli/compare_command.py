@@ -35,7 +35,7 @@ class _CompareCommand(JobCommand):
     comma_lists = (*_LISTS, "price")
 
 
-@click.command(cls=_CompareCommand, short_help="Tabulate modes, GPU counts and cards.")
+@click.command(cls=_CompareCommand, short_help="Compare modes, GPU counts and cards in one table.")
 @click.option("--json", "as_json", is_flag=True, help="Print a list of plans as JSON.")
 def compare(as_json: bool, **options: Any) -> None:
     """Plan every combination of --mode, --gpus and --gpu-type, which take comma lists here.
@@ -127,8 +127,8 @@ def _show(plans: list[Plan]) -> None:
     screen.table(headings, [_row(plan) for plan in plans], right=(2, 4))
     screen.line()
     screen.line(
-        "Figures are for one GPU. W is weights and # the rest; b is the micro-batch, +ckpt "
-        "checkpointing and +off offload."
+        "Figures are for one GPU. In a bar, W is the weights and # is the rest. In a setup, b is the "
+        "micro-batch, +ckpt is checkpointing and +off is offload."
     )
     setups = " ".join(_short_layout(plan.spec) for plan in plans)
     if used := [f"{mark} is {meaning}" for mark, meaning in _RARER_MARKS.items() if mark in setups]:

@@ -35,7 +35,7 @@ def _compare(screen: Screen, record: Mapping[str, Any]) -> None:
 
     rows = [
         row("Peak memory", "peak_allocated_bytes", gib),
-        row("Tokens/s a rank" if on_cpu else "Tokens/s a GPU", "tokens_per_second_per_gpu", count_text),
+        row("Tokens/s per rank" if on_cpu else "Tokens/s per GPU", "tokens_per_second_per_gpu", count_text),
     ]
     screen.table(["", "Predicted", "Measured", "Error"], rows, right=(1, 2, 3))
     if on_cpu:

@@ -39,6 +39,8 @@ _PARTS = {
 }
 _LABELS = {"activation_checkpointing": "checkpointing", "sync_each_batch": "sync each pass"}
 _PHASES = {
+    "forward": "the forward pass",
+    "backward": "the backward pass",
     "optimizer": "the optimizer step",
     "loss": "the loss",
     "load": "loading",
@@ -116,13 +118,13 @@ def show_verdict(screen: Screen, plan: Plan, need: str) -> None:
     if memory.verdict is not Verdict.TIGHT:
         return
     if memory.has_room_on_gpu and memory.needs_unusual_host:
-        screen.line(f"Such a node may have no more than {gib(memory.usual_host_bytes)}.", hang=2)
+        screen.line(f"A node with these cards may have only {gib(memory.usual_host_bytes)}.", hang=2)
     elif memory.fits:
         screen.line(
             f"That leaves under {percent(memory.headroom)} free, so it may run out of memory.", hang=2
         )
     else:
-        screen.line("Its tensors fit but their margin does not, so `run` needs --ignore-fit.", hang=2)
+        screen.line("The tensors fit, but not with the safety margin, so `run` needs --ignore-fit.", hang=2)
 
 
 def not_understood_text(plan: Plan) -> str:
@@ -150,7 +152,8 @@ def _headline(screen: Screen, plan: Plan) -> None:
     if _host_is_the_limit(memory):
         show_verdict(screen, plan, f"{need_text(memory)}, for {where}")
     else:
-        show_verdict(screen, plan, f"{need_text(memory)} on each of {where}")
+        on = "on" if machine.gpus == 1 else "on each of"
+        show_verdict(screen, plan, f"{need_text(memory)} {on} {where}")
     mode = f"{job.mode} ({job.quant})" if job.quant else str(job.mode)
     sizes = f"{count_text(shape.parameters)} parameters, {count_text(plan.trainable_parameters or 0)} trained"
     screen.line(f"{job.model}: {sizes}; {shape.origin}", hang=2)
@@ -203,7 +206,7 @@ def _memory(screen: Screen, memory: Memory, task: Task) -> None:
             indent=_INDENT,
         )
     limit = f" of {gib(memory.host_capacity_bytes)}" if memory.host_capacity_bytes else ""
-    screen.line(("Host memory", "bold"), f": {gib(memory.host_bytes)}{limit} a node")
+    screen.line(("Host memory", "bold"), f": {gib(memory.host_bytes)}{limit} on each node")
 
 
 def _legend(parts: Mapping[str, int], total: int) -> list[Piece]:
@@ -222,8 +225,8 @@ def _speed(screen: Screen, plan: Plan) -> None:
     if not (plan.speed and plan.fits) or plan.spec.machine.on_cpu:
         return
     speed = (
-        f": about {plan.speed.tokens_per_second_per_gpu:,.0f} tokens/s a GPU, "
-        f"{duration_text(plan.speed.step_seconds)} a step"
+        f": about {plan.speed.tokens_per_second_per_gpu:,.0f} tokens/s on each GPU, and "
+        f"{duration_text(plan.speed.step_seconds)} for a step"
     )
     if plan.data:
         speed += " at full length"

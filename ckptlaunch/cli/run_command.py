@@ -45,7 +45,7 @@ from ckptlaunch.render.script_duties import loop_must_set
     "--out",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="For the configs, log and record. [ckptlaunch-runs/...]",
+    help="The folder for the configs, the log and the record. [ckptlaunch-runs/...]",
 )
 @click.option("--overwrite", is_flag=True, help="Replace files in --out that you have edited.")
 @click.option("--dry-run", is_flag=True, help="Write the configs and print the command, but do not launch.")
@@ -58,7 +58,13 @@ from ckptlaunch.render.script_duties import loop_must_set
     help="After a GPU runs out of memory, resume with a leaner plan. [once, in the first steps]",
 )
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out, and save on SIGTERM.")
-@click.option("--node-rank", "--machine-rank", type=click.IntRange(0), metavar="N", help="This node, from 0.")
+@click.option(
+    "--node-rank",
+    "--machine-rank",
+    type=click.IntRange(0),
+    metavar="N",
+    help="This node's number, counted from 0.",
+)
 @click.option(
     "--main-address", "--main-process-ip", "--master-addr", metavar="HOST", help="Node 0's address."
 )

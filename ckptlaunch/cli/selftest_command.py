@@ -22,7 +22,12 @@ _DAY = 24 * 60 * 60
 
 @click.command(short_help="Prove that this machine trains correctly, and measure its cards.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
-@click.option("--gpus", type=click.IntRange(1, _MOST_GPUS), metavar="N", help="[all, or 2 CPU ranks]")
+@click.option(
+    "--gpus",
+    type=click.IntRange(1, _MOST_GPUS),
+    metavar="N",
+    help="How many GPUs to test. [all, or 2 CPU ranks]",
+)
 @click.option("--gpu-type", type=click.Choice(["cpu"]), help="Use CPU ranks, even if there are GPUs.")
 @click.option("--only", multiple=True, metavar="NAME", help="Run the checks whose names begin with this.")
 @click.option(

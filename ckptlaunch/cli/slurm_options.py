@@ -31,7 +31,11 @@ class SlurmCommand(JobCommand):
 
 def _slurm_options() -> list[click.Option]:
     return [
-        click.Option(["--slurm", "to_slurm"], is_flag=True, help="For a SLURM cluster, through job.sbatch."),
+        click.Option(
+            ["--slurm", "to_slurm"],
+            is_flag=True,
+            help="Plan for a SLURM cluster, and launch through job.sbatch.",
+        ),
         click.Option(["--slurm-option"], multiple=True, metavar="NAME=VALUE", help="An #SBATCH directive."),
         click.Option(
             ["--slurm-setup"], multiple=True, metavar="LINE", help="A line such as `module load cuda`."

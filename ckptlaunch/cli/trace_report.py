@@ -30,16 +30,16 @@ def show_trace(screen: Screen, trace: Mapping[str, Any], result: Comparison) -> 
     screen.line(("Traced peak", "bold"), f": {size_text(peak)}{beside}", hang=2)
     if result.stand_ins:
         swaps = ", ".join(
-            f"{key} {spelled(ran)} for {spelled(own)}" for key, (ran, own) in result.stand_ins.items()
+            f"{key} {spelled(ran)} in place of {spelled(own)}" for key, (ran, own) in result.stand_ins.items()
         )
         screen.line(
-            f"The nearest that can be traced has {swaps}. That peaks at {size_text(trace['peak'])} and is "
-            "shown below; the estimator supplies the difference.",
+            f"This setup cannot be traced as it is, so the trace has {swaps}. It peaks at "
+            f"{size_text(trace['peak'])} and is shown below. The difference is estimated.",
             indent=2,
         )
     if any(result.extras.values()):
         screen.line(
-            f"Beyond the formula the script holds {result.extras['extra_memory']:,} bytes a token and "
+            f"Beyond the formula the script holds {result.extras['extra_memory']:,} bytes for each token, and "
             f"{size_text(result.extras['extra_resident'])} throughout. The plan includes both.",
             indent=2,
         )

@@ -21,7 +21,8 @@ def suited_to_the_model(training: Training, shape: ModelShape, draft: Draft) -> 
         targets = tuple(name for name in shape.linear_names if name not in shape.refused_targets)
         training = replace(training, lora_targets=targets)
         draft.notes += [
-            f"lora_targets: not {name}, as {shape.refused_targets[name]}." for name in placement.refused
+            f"lora_targets: {name} is left out, as {shape.refused_targets[name]}."
+            for name in placement.refused
         ]
         placement = adapter_placement(training, shape)
     changes: dict[str, Any] = {}

@@ -35,7 +35,7 @@ def leaner_generation(
         return
     if layout.gather_for_generation and layout.strategy.partitions_on_load:
         yield {"gather_for_generation": False}, "generate with sharded weights, which is slow"
-    yield {"vllm": "colocate"}, "vLLM works through its rows in waves"
+    yield {"vllm": "colocate"}, "vLLM generates only as much at once as it has room for"
     least_batch = math.lcm(
         training.num_generations or 1,
         spec.machine.gpus * (layout.micro_batch if "micro_batch" in given else 1),

@@ -88,7 +88,7 @@ def _weigh_against_script(draft: Draft, mesh: Mesh, script_batch: "ScriptBatch")
     if given_by is None or (is_explicit and given_by.yields_to_script):
         draft.set("global_batch", own, script_batch.origin)
     elif given != own and is_explicit and given_by is Origin.JOB_FILE:
-        made_of = f"{script_batch.samples_per_rank} a rank × {ranks}"
+        made_of = f"{script_batch.samples_per_rank} on each rank × {ranks}"
         raise contradiction("global_batch", given, f"{own} ({made_of})")
     elif given != own:
         draft.notes.append(f"global_batch: {own} → {given}")

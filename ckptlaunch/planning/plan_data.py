@@ -96,7 +96,9 @@ def _with_key(plan: Plan, key: str, value: Any, origin: Origin) -> Plan:
 def _without_data(plan: Plan, why: str | None) -> Plan:
     notes = [why] if why else []
     if plan.spec.training.tokens and plan.origins["tokens"].is_ours:
-        notes.append("The tokens are the stored plan's, and without the data their time counts no padding.")
+        notes.append(
+            "The number of tokens is the stored plan's. Without the data, the time leaves out padding."
+        )
     return replace(plan, notes=(*plan.notes, *notes))
 
 

@@ -19,7 +19,7 @@ from ckptlaunch.planning.search import Candidate, Search
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.layout import SWITCHED_OFF
 
-_NO_HEADROOM_FROM_IT = "it would not bring the headroom back"
+_NO_HEADROOM_FROM_IT = "it would not leave the headroom free either"
 _LEAST_GAIN_SHOWN = 0.001
 
 
@@ -56,7 +56,7 @@ def reasons(resolution: Resolution, spec: Spec, search: Search | None) -> dict[s
     if stays_whole and (doubt := why_loop_stays_whole(resolution.spec, pins)):
         explanations["strategy"] = lambda: f"{spec.layout.strategy.summary}; not sharded, as {doubt}"
     if pins.grad_accum is not None:
-        explanations["micro_batch"] = lambda: "the global batch and grad_accum leave no other"
+        explanations["micro_batch"] = lambda: "it follows from the global batch and grad_accum"
     lines = {
         key: _set_by(resolution, key) if pins.has(key) else explain() for key, explain in explanations.items()
     }
@@ -84,10 +84,10 @@ def _set_by(resolution: Resolution, key: str) -> str:
 
 def _explainer(resolution: Resolution, spec: Spec, search: Search | None) -> "_Uncompared":
     if search is None:
-        return _Uncompared(spec, "the plainest, with no estimate to go by")
+        return _Uncompared(spec, "the plainest choice, as there is no estimate")
     chosen = search.estimated(spec)
     if not chosen.memory.fits:
-        return _Uncompared(spec, "the nearest miss of the setups tried")
+        return _Uncompared(spec, "this setup comes closest to fitting")
     return _Compared(resolution, search, chosen)
 
 
@@ -120,7 +120,7 @@ class _Uncompared:
         return self.fallback
 
     def checkpoint_format(self) -> str:
-        return "the host cannot gather a whole one"
+        return "the host cannot gather a whole checkpoint"
 
     def fsdp_version(self) -> str:
         return f"{self.spec.training.optimizer} cannot step FSDP2's tensors"
@@ -147,8 +147,8 @@ class _Uncompared:
 class _Compared(_Uncompared):
     """The reasons for a setup that fits.
 
-    "This would" speaks of the same setup with one choice changed. "The job would", or a strategy's name,
-    speaks of the plan that pinning the other choice would give.
+    "The job would", or a strategy's name, speaks of the plan that pinning the other choice would give.
+    The others speak of the same setup with one choice changed.
     """
 
     def __init__(self, resolution: Resolution, search: Search, chosen: Candidate) -> None:
@@ -169,7 +169,11 @@ class _Compared(_Uncompared):
     def _what_it_shards(self) -> str:
         if self.spec.machine.gpus > 1:
             return self.spec.layout.strategy.summary
-        return "it offloads" if self.spec.layout.offload.moves_state else "one GPU has nothing to shard"
+        return (
+            "it is needed for the offload"
+            if self.spec.layout.offload.moves_state
+            else "one GPU has nothing to shard"
+        )
 
     def _why_not_tried(self, plain: Strategy) -> str:
         pins = self.resolution.pins
@@ -186,8 +190,8 @@ class _Compared(_Uncompared):
     def micro_batch(self) -> str:
         larger = with_next_micro_batch(self.search, self.spec)
         if larger is None:
-            return "the whole share of a GPU in one pass"
-        return f"at {larger.spec.layout.micro_batch} this {self._would(larger)}"
+            return "one pass holds all of a GPU's samples"
+        return f"a micro-batch of {larger.spec.layout.micro_batch} {self._would(larger)}"
 
     def checkpointing(self) -> str:
         layout, pinned_offload = self.spec.layout, self.resolution.pins.offload
@@ -195,7 +199,7 @@ class _Compared(_Uncompared):
             has_room = self.chosen.memory.has_room
             return "there is room, so nothing is recomputed" if has_room else _NO_HEADROOM_FROM_IT
         if pinned_offload and pinned_offload.activations:
-            return "the pinned offload moves checkpoints"
+            return "the pinned offload of activations needs it"
         offload = replace(layout.offload, activations=False)
         without = self.spec.with_layout(activation_checkpointing="none", offload=offload)
         return f"without it this {self._would(self.search.estimated(without))}"
@@ -210,12 +214,12 @@ class _Compared(_Uncompared):
         for other in with_micro_batch(self.spec, self.resolution.pins, self.spec.layout.micro_batch):
             if other.layout != self.spec.layout:
                 when = "on every pass" if other.layout.sync_each_batch else "once a step"
-                return f"reducing {when}, this {self._would(self.search.estimated(other))}"
+                return f"reducing gradients {when} {self._would(self.search.estimated(other))}"
         return super().sync()
 
     def loss(self) -> str:
         if self.spec.layout.loss == "plain":
-            return f"fused, this {self._would_with(loss='fused')}"
+            return f"a fused loss {self._would_with(loss='fused')}"
         return f"with whole logits the job {self._at_best(self.search.placements, loss='plain')}"
 
     def tiles(self) -> str:
@@ -228,7 +232,7 @@ class _Compared(_Uncompared):
 
     def checkpoint_format(self) -> str:
         whole = estimate_memory(self.spec.with_layout(checkpoint_format="full"), self.search.shapes)
-        return f"gathering a whole one would take {gib(whole.host_bytes)} of host memory"
+        return f"gathering a whole checkpoint would take {gib(whole.host_bytes)} of host memory"
 
     def _would_with(self, **change: object) -> str:
         return self._would(self.search.estimated(self.spec.with_layout(**change)))

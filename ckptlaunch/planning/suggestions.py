@@ -94,7 +94,7 @@ def _loosened_pins(spec: Spec, pins: Pins) -> Iterator[Idea]:
     if (pins.micro_batch or 1) > least or pins.grad_accum is not None:
         yield (
             {"micro_batch": least, "grad_accum": spec.samples_per_rank // least},
-            "smaller passes, the same global batch",
+            "smaller passes, with the same global batch",
         )
     if spec.layout.eval_batch != FOLLOWS_MICRO_BATCH and spec.eval_batch > 1:
         yield {"eval_batch": 1}, "a smaller evaluation batch"
@@ -160,7 +160,7 @@ def _more_hardware(spec: Spec, pins: Pins, given: Collection[str], attempt: Atte
         if needed > (spec.machine.host_memory or 0):
             yield {"host_memory": math.ceil(needed / GIB) * GIB}, "more host memory"
     if change := first_that_fits(list(_more_gpus(spec, pins, given)), attempt):
-        yield change, "the first usual count that fits"
+        yield change, "the fewest GPUs that fit, among the usual counts"
     if not spec.machine.on_cpu and (change := first_that_fits(list(_larger_cards(spec, given)), attempt)):
         yield change, "the smallest card that fits"
 

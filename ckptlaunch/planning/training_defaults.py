@@ -148,7 +148,7 @@ def _take_quantised_checkpoint(draft: Draft, method: str) -> None:
         raise InputError(f"quant is {draft['quant']}, but {model} is a {method} checkpoint. Leave quant out.")
     if draft["mode"] == "lora":
         draft.set("mode", "qlora", draft.origins["mode"])
-        draft.notes.append(f"mode: qlora, as adapters on a {method} checkpoint are that.")
+        draft.notes.append(f"mode: lora → qlora, as the checkpoint is already quantised with {method}.")
     draft.default("quant", method)
 
 
@@ -159,7 +159,7 @@ def _fill_precision(draft: Draft, gpu: Gpu) -> None:
     if is_trls_default and not gpu.has_bf16:
         draft.set("mixed_precision", "fp16", Origin.PLANNER)
         draft.notes.append(
-            f"mixed_precision: bf16 → fp16, as TRL's default needs hardware that a {gpu.name} lacks."
+            f"mixed_precision: bf16 → fp16, as TRL's default needs hardware that the {gpu.name} lacks."
         )
     half = "fp16" if draft["dtype"] == "fp16" or not gpu.has_bf16 else "bf16"
     draft.default("mixed_precision", "no" if gpu.is_cpu else half)

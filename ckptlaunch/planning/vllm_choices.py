@@ -24,7 +24,7 @@ from ckptlaunch.spec import Spec
 Best = Callable[[Request], Candidate]  # searches a request
 
 _FEWER_SEQUENCES = 4  # from one share that is tried to the next
-_AS_TRL_HAS_IT = "TRL's default, as the rest is not ours to change"
+_AS_TRL_HAS_IT = "TRL's default, which is left as it is"
 _COUNTS_ALL_CARDS = (Origin.FLAG, Origin.JOB_FILE, Origin.PYTHON, Origin.PRESET, Origin.MACHINE)
 
 
@@ -67,7 +67,9 @@ def _choose_colocated(
     if "vllm_memory" in open_keys:
         has_room = chosen.best.memory.has_room
         reasons["vllm_memory"] = (
-            "the most that leaves training its room" if has_room else "the least that it needs"
+            "the largest share that leaves room for training"
+            if has_room
+            else "the smallest share with which vLLM starts"
         )
     if "vllm_sleep" in open_keys:
         other = next(option for option in options if option is not chosen)
@@ -152,7 +154,7 @@ def _choose_server(request: Request, spec: Spec, shape: ModelShape, best: Best) 
     why = (
         "the fastest split of the cards that the batch allows"
         if chosen.best.memory.has_room
-        else "the nearest miss"
+        else "this split comes closest to fitting"
     )
     return Choice(replace(chosen.request, notes=(*request.notes, note)), {"vllm_gpus": why})
 
@@ -186,5 +188,5 @@ def holds_note(spec: Spec, shape: ModelShape) -> str:
     return (
         f"vLLM takes {gib(share * engine.capacity)} of a card, of which {gib(engine.weights)} is its own copy of the "
         f"weights. The rest holds {engine.sequences(share):,} sequences of {spec.training.seq_len:,} tokens at "
-        f"once, and it is given {engine.rows:,}."
+        f"once, and it is asked for {engine.rows:,}."
     )

@@ -101,19 +101,21 @@ def spoken_of(key, subject, job, plan):
     if key == "strategy":
         return planned(job, strategy=subject.rpartition("; ")[2])
     if key == "micro_batch":
-        return same_setup(job, plan, micro_batch=int(re.fullmatch(r"at (\d+) this", subject)[1]))
+        return same_setup(job, plan, micro_batch=int(re.fullmatch(r"a micro-batch of (\d+)", subject)[1]))
     if key == "activation_checkpointing":
         offload = [name for name in plan.job.offload if name != "activations"]
         return same_setup(job, plan, activation_checkpointing="none", offload=offload)
     if key == "offload":
         return planned(job, offload=[])
     if key == "loss":
-        return same_setup(job, plan, loss="fused") if subject == "fused, this" else planned(job, loss="plain")
+        return (
+            same_setup(job, plan, loss="fused") if subject == "a fused loss" else planned(job, loss="plain")
+        )
     if key == "mlp_tiles":
         return same_setup(job, plan, mlp_tiles=1)
     if key == "context_parallel":
         return planned(job, context_parallel=1)
-    return same_setup(job, plan, sync_each_batch=subject == "reducing on every pass, this")
+    return same_setup(job, plan, sync_each_batch=subject == "reducing gradients on every pass")
 
 
 def check_statement(key, why, job, plan):
@@ -134,17 +136,17 @@ def check_statement(key, why, job, plan):
         assert chosen.master_weights and not planned(job, strategy=plain).job.master_weights
     elif cause.startswith(f"under {plain}, "):
         assert any(cause.partition(", ")[2] in warning for warning in planned(job, strategy=plain).warnings)
-    elif why == "the nearest miss of the setups tried":
+    elif why == "this setup comes closest to fitting":
         assert not plan.fits
     elif why.startswith("there is room"):
         assert plan.verdict == "fits" and getattr(chosen, key) in ("none", ())
-    elif why == "it would not bring the headroom back":
+    elif why == "it would not leave the headroom free either":
         value = "full" if key == "activation_checkpointing" else ["activations"]
         assert plan.verdict == "tight"
         assert job.get("activation_checkpointing") == "none" or planned(job, **{key: value}).verdict != "fits"
-    elif why == "the whole share of a GPU in one pass":
+    elif why == "one pass holds all of a GPU's samples":
         assert chosen.grad_accum == 1
-    elif why == "the pinned offload moves checkpoints":
+    elif why == "the pinned offload of activations needs it":
         assert "activations" in job["offload"]
     elif key == "strategy":
         assert chosen.strategy == plain
@@ -228,10 +230,14 @@ def test_every_reason_holds_when_its_alternative_is_planned(seeds):
     [
         ({"backend": "fsdp"}, "strategy", "one GPU has nothing to shard; backend fsdp is set by the job"),
         ({"mode": "full", "dtype": "bf16"}, "strategy", "single would keep no fp32 master weights"),
-        ({"offload": "optimizer"}, "strategy", "it offloads; single cannot offload optimizer"),
+        (
+            {"offload": "optimizer"},
+            "strategy",
+            "it is needed for the offload; single cannot offload optimizer",
+        ),
         ({"deepspeed": {"zero_optimization": {"stage": 2}}}, "strategy", "set by the deepspeed overrides"),
         ({"accelerate": {"distributed_type": "FSDP"}}, "strategy", "fsdp is set by the accelerate overrides"),
-        ({"grad_accum": 4}, "micro_batch", "the global batch and grad_accum leave no other"),
+        ({"grad_accum": 4}, "micro_batch", "it follows from the global batch and grad_accum"),
         ({"strategy": "fsdp", "optimizer": "adamw_bnb_8bit"}, "fsdp_version", "cannot step FSDP2's tensors"),
     ],
 )

@@ -99,7 +99,7 @@ def test_compare_and_check_call_a_tight_setup_tight(here):
         "check", *flags(machine), "--trainer", "transformers", "--mode", "lora", "--seq-len", 2048, *files
     ).stdout
     assert "Tight: " in shown
-    assert "would choose: it leaves headroom" in shown
+    assert "would choose this setup, which leaves headroom" in shown
 
 
 def test_a_teachers_gathered_weights_do_not_grow_with_the_evaluation_batch():

@@ -178,8 +178,8 @@ def eval_batch_larger(launch: Launch) -> Faults:
         return
     setting = launch.argument("per_device_eval_batch_size", "eval_strategy", "do_eval")
     message = (
-        f"Evaluation takes {eval_batch} samples a GPU and training {train_batch:g}, so memory may run out at "
-        "the first evaluation."
+        f"Evaluation takes {eval_batch} samples on each GPU and training takes {train_batch:g}, so memory "
+        "may run out at the first evaluation."
     )
     fix = f"Set per_device_eval_batch_size to {train_batch:g}."
     fits_anyway = launch.plan and launch.plan.fits

@@ -7,6 +7,7 @@ from ckptlaunch.check.rules.definition import Fault, Faults, rule
 from ckptlaunch.common.units import gib
 from ckptlaunch.estimate.memory import estimate_memory
 from ckptlaunch.libraries.configs.uncovered import uncovered
+from ckptlaunch.planning.rules.cautions import fullest_host_phase, host_need_text
 from ckptlaunch.planning.rules.job_rule import Severity
 from ckptlaunch.spec.job_keys import with_keys
 
@@ -64,7 +65,7 @@ def host_memory_exhausted(launch: Launch) -> Faults:
     plan = launch.plan
     if plan is None or (memory := plan.memory_without_run) is None:
         return
-    phase = max(memory.host_phases, key=memory.host_phases.__getitem__)
+    phase = fullest_host_phase(memory)
     setting = launch.offloads("optimizer") or launch.strategy_setting
     fix = "Offload less, or use more nodes."
     if launch.fsdp and phase in ("save", "resume") and not plan.spec.layout.offload:
@@ -74,14 +75,14 @@ def host_memory_exhausted(launch: Launch) -> Faults:
         fix = "Save sharded checkpoints, and merge one afterwards."
     elif phase == "load":
         fix = "Load the checkpoint in its own dtype, or use `ckptlaunch run`, whose ranks share one copy."
-    need = f"A node needs {gib(memory.host_bytes)} of RAM ({phase})"
+    need = host_need_text(memory)
     if not memory.fits_host:
         message = (
-            f"{need} and has {gib(memory.host_capacity_bytes or 0)}, so the run is killed with no traceback."
+            f"{need}. It has {gib(memory.host_capacity_bytes or 0)}, so the run is killed with no traceback."
         )
         yield Fault(setting, message, fix, _milder_if_uncovered(launch))
     elif memory.needs_unusual_host:
-        message = f"{need}, which is more than many have."
+        message = f"{need}, which is more than many nodes have."
         yield Fault(
             setting,
             message,

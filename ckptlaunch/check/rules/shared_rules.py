@@ -147,6 +147,12 @@ _HARMS_ONLY_IF = {
 }
 
 
+def _as_a_sentence(what: str) -> str:
+    """A plan puts these words after a colon. A name at their start, such as fp16, keeps its small letter."""
+    starts_with_a_word = what.startswith(("the ", "this ", "without ", "context ", "stock "))
+    return f"{what[0].upper()}{what[1:]}." if starts_with_a_word else f"{what}."
+
+
 def _for_files(rule: JobRule, severity: Severity) -> Rule:
     def faults(launch: Launch) -> Iterator[Fault]:
         if rule in _HARMS_ONLY_IF and not _HARMS_ONLY_IF[rule](launch):
@@ -155,7 +161,7 @@ def _for_files(rule: JobRule, severity: Severity) -> Rule:
         for problem in rule.find(case) if case else ():
             if case and all(key in case.origins for key in problem.keys):
                 at = _setting_of(problem.keys[0], launch)
-                yield Fault(at, f"{problem.what}.", problem.fix, problem.severity)
+                yield Fault(at, _as_a_sentence(problem.what), problem.fix, problem.severity)
         if rule in _ONLY_IN_FILES:
             yield from _ONLY_IN_FILES[rule](launch)
 

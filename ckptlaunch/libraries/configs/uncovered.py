@@ -54,7 +54,7 @@ def uncovered(configs: Configs) -> Iterator[Uncovered]:
 
 def _in_fsdp(fsdp: Fsdp) -> Iterator[Uncovered]:
     if fsdp.wrap_policy.value != "TRANSFORMER_BASED_WRAP":
-        yield Uncovered(fsdp.wrap_policy, "this wrap policy: it counts one unit a layer")
+        yield Uncovered(fsdp.wrap_policy, "this wrap policy, and takes each layer to be wrapped by itself")
     if (named := fsdp.sharding.value) != fsdp.strategy.fsdp1_name:
         yield Uncovered(
             fsdp.sharding, f"{named}, which is counted as {fsdp.strategy.fsdp1_name} over all GPUs"

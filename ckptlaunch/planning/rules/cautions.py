@@ -1,6 +1,7 @@
 """What the user should hear about a job whatever its layout: faults in it, and caveats of its estimate."""
 
 from ckptlaunch.common.units import gib
+from ckptlaunch.estimate.memory import Memory
 from ckptlaunch.estimate.workload import attention_used
 from ckptlaunch.hardware.gpus import Gpu
 from ckptlaunch.job.origin import Origin
@@ -8,6 +9,21 @@ from ckptlaunch.libraries.optimizers import is_modelled
 from ckptlaunch.planning.rules.generation_rules import GENERATION_CAUTIONS
 from ckptlaunch.planning.rules.job_rule import Case, Problem, Problems, caveat, job_rule, rules_in
 from ckptlaunch.planning.rules.model_cautions import MODEL_CAUTIONS
+
+_HOST_PHASES = {
+    "load": "to load the model",
+    "save": "to save a checkpoint",
+    "resume": "to resume from a checkpoint",
+}
+
+
+def fullest_host_phase(memory: Memory) -> str:
+    return max(memory.host_phases, key=memory.host_phases.__getitem__)
+
+
+def host_need_text(memory: Memory) -> str:
+    when = _HOST_PHASES.get(fullest_host_phase(memory), "during training")
+    return f"A node needs {gib(memory.host_bytes)} of host memory {when}"
 
 
 def runs_flash_attention_3(gpu: Gpu) -> bool:
@@ -20,7 +36,7 @@ def needs_newer_gpu(case: Case) -> Problems:
     gpu, training = case.spec.machine.gpu, case.spec.training
     if not gpu.has_bf16 and "bf16" in (training.mixed_precision, case.spec.layout.dtype):
         yield Problem(
-            f"A {gpu.name} has no bf16 hardware",
+            f"The {gpu.name} has no bf16 hardware",
             keys=("mixed_precision" if training.mixed_precision == "bf16" else "dtype", "gpu_type"),
             fix="Use fp16, with fp32 trainable weights. As it is, the run starts on slow emulation.",
             flag_fix="Use --mixed-precision fp16 --dtype fp16.",
@@ -28,14 +44,14 @@ def needs_newer_gpu(case: Case) -> Problems:
         )
     if training.uses_flash_attention and not gpu.has_flash_attention:
         yield Problem(
-            f"FlashAttention does not run on a {gpu.name}",
+            f"FlashAttention does not run on the {gpu.name}",
             keys=("attention", "gpu_type"),
             fix="Use sdpa.",
             flag_fix="Use --attention sdpa.",
         )
     elif training.attention == "flash3" and not runs_flash_attention_3(gpu):
         yield Problem(
-            f"FlashAttention 3 is made for Hopper cards, and a {gpu.name} is none",
+            f"FlashAttention 3 is made for Hopper cards, and the {gpu.name} is not one",
             keys=("attention", "gpu_type"),
             fix="Use flash_attention_2 or sdpa.",
             flag_fix="Use --attention flash or sdpa.",
@@ -128,10 +144,8 @@ def unusual_host_memory(case: Case) -> Problems:
     """A job that needs more RAM than such a node usually has."""
     memory = case.memory
     if memory and memory.needs_unusual_host:
-        phase = max(memory.host_phases, key=memory.host_phases.__getitem__)
         yield Problem(
-            f"A node needs {gib(memory.host_bytes)} of host memory ({phase})",
-            flag_fix="Give --host-memory to plan within yours.",
+            host_need_text(memory), flag_fix="Give --host-memory to plan for the amount that you have."
         )
 
 
