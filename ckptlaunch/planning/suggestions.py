@@ -160,7 +160,7 @@ def _more_hardware(spec: Spec, pins: Pins, given: Collection[str], attempt: Atte
         if needed > (spec.machine.host_memory or 0):
             yield {"host_memory": math.ceil(needed / GIB) * GIB}, "more host memory"
     if change := first_that_fits(list(_more_gpus(spec, pins, given)), attempt):
-        yield change, "the fewest GPUs that fit, among the usual counts"
+        yield change, "the smallest usual count that fits"
     if not spec.machine.on_cpu and (change := first_that_fits(list(_larger_cards(spec, given)), attempt)):
         yield change, "the smallest card that fits"
 

@@ -33,5 +33,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 87eaaa43
 #   launch.sh 71e84941
-#   plan.json c14eb481
-#   training_args.yaml fa17b0b7
+#   plan.json 515f0521
+#   training_args.yaml 6337b0a5

@@ -1,5 +1,5 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 8  # the whole share of a GPU in one pass
+per_device_train_batch_size: 8  # one pass holds all of a GPU's samples
 gradient_accumulation_steps: 1  # 4 × 8 × 1 makes the global batch of 32
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise

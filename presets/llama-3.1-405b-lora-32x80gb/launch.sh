@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml b51886ae
 #   launch.sh 6e79e1f2
-#   plan.json ea337dbc
-#   training_args.yaml 62da7237
+#   plan.json 98d01525
+#   training_args.yaml 93c2c38b

@@ -29,5 +29,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 72f30a60
 #   launch.sh 67b25ca4
-#   plan.json fbf595fb
-#   training_args.yaml d5c63cd7
+#   plan.json c3489647
+#   training_args.yaml b70f3102

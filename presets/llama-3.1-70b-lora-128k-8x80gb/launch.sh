@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 3e88cd0b
 #   launch.sh 2b19a24b
-#   plan.json b0e62edf
-#   training_args.yaml 20bb1450
+#   plan.json 8a37cf75
+#   training_args.yaml f8f32535

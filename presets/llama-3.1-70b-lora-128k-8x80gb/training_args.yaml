@@ -1,7 +1,7 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
 # Without `ckptlaunch run`, the script itself must set:
 #   one sample in a row, padded on the right: ring attention has no mask
-per_device_train_batch_size: 1  # at 2 this would need 86.8 GiB
+per_device_train_batch_size: 1  # a micro-batch of 2 would need 86.8 GiB
 gradient_accumulation_steps: 8  # 1 × 1 × 8 makes the global batch of 8
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise

@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 7bdd0b6b
 #   launch.sh 129cafc0
-#   plan.json 98be7698
-#   training_args.yaml 941ef892
+#   plan.json f75a87e8
+#   training_args.yaml 97d9a7e9

@@ -40,5 +40,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml d3018fa3
 #   launch.sh da2574c1
-#   plan.json 75f6d272
-#   training_args.yaml 60aed481
+#   plan.json 79fd6c74
+#   training_args.yaml 87a3daca

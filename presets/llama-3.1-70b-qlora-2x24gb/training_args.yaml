@@ -1,5 +1,5 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 4  # at 8 this would need 36.7 GiB
+per_device_train_batch_size: 4  # a micro-batch of 8 would need 36.7 GiB
 gradient_accumulation_steps: 4  # 2 × 4 × 4 makes the global batch of 32
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise

@@ -27,5 +27,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml f8e62aae
 #   launch.sh 65c11450
-#   plan.json 8ec60d32
-#   training_args.yaml fdf29c8b
+#   plan.json f27d4d05
+#   training_args.yaml fd94eae4

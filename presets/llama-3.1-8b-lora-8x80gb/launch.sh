@@ -31,5 +31,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 34d180de
 #   launch.sh 517417f7
-#   plan.json 67afc347
-#   training_args.yaml 98791104
+#   plan.json 52fca467
+#   training_args.yaml eb5b54b2

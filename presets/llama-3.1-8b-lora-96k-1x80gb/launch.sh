@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh 10ba74f8
-#   plan.json eb6f42b2
-#   training_args.yaml 0f162fb6
+#   plan.json bd0353d2
+#   training_args.yaml 198032d4

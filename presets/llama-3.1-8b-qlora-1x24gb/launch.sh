@@ -38,5 +38,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh e1b925d7
-#   plan.json f6e3698d
-#   training_args.yaml c7ae5fc4
+#   plan.json 80928fd6
+#   training_args.yaml 18a9af82

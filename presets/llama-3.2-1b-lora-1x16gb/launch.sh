@@ -33,5 +33,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml a35ca225
 #   launch.sh 86b168cd
-#   plan.json e3684129
-#   training_args.yaml 7e8c7d90
+#   plan.json 45532822
+#   training_args.yaml b4ce43dd

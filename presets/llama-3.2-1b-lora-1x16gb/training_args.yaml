@@ -1,5 +1,5 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 1  # at 2 this would take 6.3% longer
+per_device_train_batch_size: 1  # a micro-batch of 2 would take 6.3% longer
 gradient_accumulation_steps: 32  # 1 × 1 × 32 makes the global batch of 32
 bf16: false  # the Trainer's own switch beats accelerate's
 fp16: true  # likewise

@@ -27,5 +27,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml 06fe3253
 #   deepspeed.json fe13f5a2
 #   launch.sh 6d339c34
-#   plan.json f19624b7
-#   training_args.yaml 2520c3fe
+#   plan.json c2a464f8
+#   training_args.yaml 4e06439f

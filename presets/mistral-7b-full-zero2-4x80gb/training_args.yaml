@@ -1,5 +1,5 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 2  # at 4 this would need 96.0 GiB
+per_device_train_batch_size: 2  # a micro-batch of 4 would need 96.0 GiB
 gradient_accumulation_steps: 4  # 4 × 2 × 4 makes the global batch of 32
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise

@@ -27,5 +27,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh 72eff0b5
-#   plan.json 024f67e1
-#   training_args.yaml 0cb976da
+#   plan.json 3347930c
+#   training_args.yaml 131cdf64

@@ -1,5 +1,5 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 1  # at 2 this would be as fast, and need 16.5 GiB
+per_device_train_batch_size: 1  # a micro-batch of 2 would be as fast, and need 16.5 GiB
 gradient_accumulation_steps: 64  # 1 × 1 × 64 makes the global batch of 64
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise

@@ -28,5 +28,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml cbc54831
 #   deepspeed.json b6b75a86
 #   launch.sh 80494127
-#   plan.json dd044432
-#   training_args.yaml 4f76e26b
+#   plan.json fc3c3f64
+#   training_args.yaml 5e20f177

@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml 20941128
 #   deepspeed.json 3824ca29
 #   launch.sh 7d358363
-#   plan.json ac8226af
-#   training_args.yaml 93e13ee0
+#   plan.json 583336c1
+#   training_args.yaml 1bb4a89a

@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml 20f7a850
 #   launch.sh 0af1a79f
-#   plan.json 88add2d8
-#   training_args.yaml 752fabe5
+#   plan.json 4fc54a67
+#   training_args.yaml 675c1571

@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh 1abff6eb
-#   plan.json f854729f
-#   training_args.yaml 3bb159ef
+#   plan.json cb8085ed
+#   training_args.yaml 6dafce89

@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh 63af2be5
-#   plan.json c70591c2
-#   training_args.yaml 207ac065
+#   plan.json 02963fda
+#   training_args.yaml 76645703

@@ -1,5 +1,5 @@
 # Training arguments, written by ckptlaunch. launch.sh passes them as flags; TRL scripts also take this file as --config.
-per_device_train_batch_size: 1  # at 2 this would need 66.4 GiB
+per_device_train_batch_size: 1  # a micro-batch of 2 would need 66.4 GiB
 gradient_accumulation_steps: 32  # 1 × 1 × 32 makes the global batch of 32
 bf16: true  # the Trainer's own switch beats accelerate's
 fp16: false  # likewise

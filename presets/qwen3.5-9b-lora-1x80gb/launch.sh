@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh 3205fa4f
-#   plan.json 214322de
-#   training_args.yaml e4f39b58
+#   plan.json 751c718a
+#   training_args.yaml b93f0780
