@@ -10,7 +10,7 @@ from typing import Any
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.schema import parse_value
 from ckptlaunch.job.tasks import ReferencePass, Task
-from ckptlaunch.job.values import word
+from ckptlaunch.job.values import boolean, word
 from ckptlaunch.libraries.trainer_table import is_on
 from ckptlaunch.libraries.versions import has
 
@@ -36,6 +36,7 @@ COLOCATE_ARGUMENTS = {
 KEY_OF_TASK_ARGUMENT = {name: key for key, name in (GENERATION_ARGUMENTS | COLOCATE_ARGUMENTS).items()}
 SERVER_ADDRESSES = ("vllm_server_base_url", "vllm_server_host")
 TRL_COLOCATE_DEFAULTS = {"vllm_memory": 0.3, "vllm_sleep": False, "vllm_tensor_parallel": 1}
+_SWITCHES = ("use_vllm", PRECOMPUTE)
 _THIS_MACHINE = ("0.0.0.0", "127.0.0.1", "localhost")
 
 
@@ -76,9 +77,14 @@ def vllm_switches(mode: str) -> dict[str, Any]:
 
 
 def is_readable_for_a_task(name: str, value: Any) -> bool:
-    return name not in KEY_OF_TASK_ARGUMENT or bool(
-        _parsed({name: value}, {KEY_OF_TASK_ARGUMENT[name]: name})
-    )
+    try:
+        if name in _SWITCHES:
+            boolean(value)
+        elif name in KEY_OF_TASK_ARGUMENT:
+            parse_value(KEY_OF_TASK_ARGUMENT[name], value)
+    except InputError:
+        return False
+    return True
 
 
 def _reference_keys(arguments: Mapping[str, Any], task: Task) -> dict[str, Any]:

@@ -51,7 +51,8 @@ def job_case(launch: Launch) -> Case | None:
         known.pop("strategy", None)  # it is only counted as DDP
     if launch.trainer == "trl":
         known.pop("reentrant", None)  # TRL switches to the kind that the strategy needs
-    return Case(resolution.spec, known, launch.shape)
+    memory = launch.plan.memory if launch.plan and not launch.assumes_the_card else None
+    return Case(resolution.spec, known, launch.shape, memory)
 
 
 def _setting_of(key: str, launch: Launch) -> Setting:
@@ -72,6 +73,8 @@ def _setting_of(key: str, launch: Launch) -> Setting:
         )
     if key == "sync_each_batch":
         return launch.sync_each_batch
+    if key == "vllm":
+        return launch.argument(COLOCATE_ARGUMENTS["vllm_memory"], "use_vllm")
     if key == "attention":
         return launch.argument(ARGUMENTS[key].name, "use_flash_attn")
     if key == "seq_len" and launch.task.usual_generations:
