@@ -47,7 +47,7 @@ class Ranks:
             keys["gpus"] = parse_value("gpus", gpus)
         elif "gpus" not in self.flags and table is not launchers.PYTHON:
             self.command.notes.append(
-                "The command gives no number of GPUs. --gpus plans for another machine's."
+                "The command does not say how many GPUs to use. Give --gpus to plan for a certain number."
             )
         # Otherwise the nodes follow from the GPUs, also if a flag changes those.
         if nodes > 1 or (gpus or 0) > GPUS_PER_NODE:
@@ -139,7 +139,7 @@ class Ranks:
         excluded = _selection(self.command.text("exclude"))
         if excluded and not listed:
             self.command.gaps["exclude"] = (
-                "--exclude leaves a number of GPUs that is not known. Use --include."
+                "It is not known how many GPUs are left after --exclude. Use --include instead."
             )
         left = {
             host: [slot for slot in slots if slot not in (excluded.get(host) or ())]

@@ -179,7 +179,7 @@ def _variables(command: Command, script: Script | None, flags: Mapping[str, Any]
             continue
         if name.startswith(_CONFIGURE_ACCELERATE):
             command.gaps[name] = (
-                f"{name} would configure accelerate behind the plan's back, and is not passed on."
+                f"{name} would change accelerate's settings without the plan knowing, so it is not passed on."
             )
         elif not is_unresolved(value):
             variables[name] = value
@@ -189,7 +189,7 @@ def _variables(command: Command, script: Script | None, flags: Mapping[str, Any]
             unknown.append(name)
     if unknown:
         command.notes.append(
-            f"The script works out {', '.join(unknown)} as it runs. Export that before `run`."
+            f"The script works out {', '.join(unknown)} as it runs. Export each of them before `ckptlaunch run`."
         )
     return variables
 

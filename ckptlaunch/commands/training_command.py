@@ -170,7 +170,9 @@ def _take_option(command: Command, words: Sequence[str], position: int) -> int:
     following = "".join(words[end:][:1])
     if name is None:
         hint = did_you_mean(spelling, [f"--{option}" for option in table.options])
-        why = f"{as_written(spelling)} is no option of {table.name} that ckptlaunch knows, and is not passed on."
+        why = (
+            f"ckptlaunch does not know {table.name}'s option {as_written(spelling)}, and does not pass it on."
+        )
         command.gaps[as_written(spelling).lstrip("-")] = why + hint
         is_its_value = not (equals or following.startswith("-") or following.endswith(".py"))
         return end + 1 if is_its_value and end + 1 < len(words) else end

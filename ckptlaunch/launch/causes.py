@@ -26,8 +26,8 @@ GPU_OOM = Cause(
 HOST_OOM = Cause(
     name="host-oom",
     explanation="The host ran out of memory.",
-    next_step="Ask for more RAM, or give --host-memory what there really is so that the plan offloads less. Fewer "
-    "data-loader workers help too.",
+    next_step="Ask for more RAM, or set --host-memory to the RAM that is really there, so that the plan offloads "
+    "less. Fewer data-loader workers help too.",
     pattern=r"DefaultCPUAllocator: (can't allocate|not enough) memory|^MemoryError|Cannot allocate memory"
     r"|DataLoader worker \(pid \d+\) is killed by signal: Killed",
 )
@@ -132,14 +132,15 @@ _SHOWN_IN_OUTPUT = (
         name="duplicate-gpu",
         explanation="Two ranks were on the same GPU.",
         next_step="Check that CUDA_VISIBLE_DEVICES names each GPU once, that the script sets no device or device_map "
-        "of its own, and that SLURM starts one task a node.",
+        "of its own, and that SLURM starts one task on each node.",
         pattern=r"Duplicate GPU detected",
     ),
     Cause(
         name="nccl-timeout",
-        explanation="A collective timed out: some rank never reached it, or the ranks cannot reach each other.",
+        explanation="An exchange between the ranks timed out: some rank never reached it, or the ranks cannot "
+        "reach each other.",
         next_step="Look for work that only some ranks do, such as a slow save or uneven data, and raise the script's "
-        "ddp_timeout if it is meant. At the first step, try NCCL_P2P_DISABLE=1 or "
+        "ddp_timeout if the wait is expected. At the first step, try NCCL_P2P_DISABLE=1 or "
         "NCCL_SOCKET_IFNAME, with NCCL_DEBUG=INFO.",
         pattern=r"Watchdog caught collective operation timeout|watchdog got stuck"
         r"|Timed out waiting \d+ms for (recv|send)|store->get\(.*\) got error: (Socket Timeout|wait timeout)",
@@ -156,12 +157,12 @@ _SHOWN_IN_OUTPUT = (
 SCRIPT_ERROR = Cause(
     name="script-error",
     explanation="The script failed.",
-    next_step="Its traceback or last words are above, and in the log.",
+    next_step="Its traceback or its last output is above, and in the log.",
 )
 PLAN = Cause(
     name="plan",
-    explanation="ckptlaunch stopped it, as the script cannot run to this plan.",
-    next_step="Make the change named there.",
+    explanation="ckptlaunch stopped it, as the script cannot run as this plan says.",
+    next_step="Make the change that the error asks for.",
 )
 CRASH = Cause(
     name="crash",

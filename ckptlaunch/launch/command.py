@@ -69,9 +69,11 @@ def _for_this_node(spec: Spec, node: Node) -> dict[str, Variable]:
         threads = max(cores() // machine.gpus_per_node, 1)
         why = "each rank's share of the cores; accelerate would give it one"
         variables["OMP_NUM_THREADS"] = Variable(str(threads), why)
-        variables["OMP_WAIT_POLICY"] = Variable("PASSIVE", "spinning threads crawl on a busy machine")
+        variables["OMP_WAIT_POLICY"] = Variable(
+            "PASSIVE", "threads that spin while they wait are slow on a busy machine"
+        )
     if not machine.on_cpu:
-        why = "CUDA numbers the cards as nvidia-smi does, so those checked are those used"
+        why = "CUDA numbers the cards as nvidia-smi does, so the ranks use the cards that were checked"
         variables["CUDA_DEVICE_ORDER"] = Variable("PCI_BUS_ID", why)
     return variables | _for_gloo(node) if spec.uses_gloo else variables
 

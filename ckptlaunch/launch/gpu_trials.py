@@ -46,7 +46,7 @@ def plan_for_these_gpus(plan: Plan, request: Request, node: Node, say: Callable[
 def _with_hub_kernels_fetched(plan: Plan, request: Request, node: Node, say: Callable[[str], None]) -> Plan:
     if "transformers" not in installed():
         return without_hub_kernels(plan, request)
-    say("fetching and trying the hub kernels, which --kernels none skips")
+    say("fetching and trying the hub kernels; --kernels none skips this")
     shapes = plan.estimate.shapes if plan.estimate else None
     models = [shapes.trained, *shapes.frozen.values()] if shapes else []
     model_types = [model.model_type for model in models] or [_USUAL_MODEL_TYPE]
@@ -55,7 +55,7 @@ def _with_hub_kernels_fetched(plan: Plan, request: Request, node: Node, say: Cal
         return plan
     if plan.origins["kernels"] in (Origin.FLAG, Origin.JOB_FILE):
         raise InputError(
-            f"kernels is hub, and they cannot be used here ({error}). Put that right, or use --kernels none."
+            f"The job asks for hub kernels, and they cannot be used here ({error}). Fix that, or use --kernels none."
         )
     return _noting(
         without_hub_kernels(plan, request), f"Hub kernels are turned off, as their trial failed ({error})."

@@ -48,7 +48,8 @@ def find_node(count: int, rank: int | None, address: str | None, port: int | Non
     """Completes what the flags say of this node from the environment."""
     if _number_in("SLURM_LOCALID") and rank is None:
         raise InputError(
-            "srun started several tasks on this node, and one starts all its ranks. Add --ntasks-per-node=1."
+            "srun started several tasks on this node, but one task starts all the ranks of a node. "
+            "Add --ntasks-per-node=1."
         )
     if count == 1:
         if rank:
@@ -61,8 +62,8 @@ def find_node(count: int, rank: int | None, address: str | None, port: int | Non
     )
     if rank is None or not address:
         raise InputError(
-            f"A job on {count} nodes is run once on each. Give --node-rank and --main-address, or set NODE_RANK "
-            "and MASTER_ADDR, or submit it with --slurm."
+            f"For a job on {count} nodes, run this command once on each node. Give --node-rank and "
+            "--main-address, or set NODE_RANK and MASTER_ADDR, or submit it with --slurm."
         )
     if rank >= count:
         raise InputError(

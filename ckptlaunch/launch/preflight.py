@@ -98,7 +98,7 @@ def _gpus(plan: Plan) -> Iterator[Problem]:
     if len(devices) < needed:
         yield Problem(
             "error",
-            f"The job needs {needed} GPUs a node, and {len(devices)} are visible. Lower --gpus, or "
+            f"The job needs {needed} GPUs on each node, and {len(devices)} are visible. Lower --gpus, or "
             "check CUDA_VISIBLE_DEVICES.",
         )
         return
@@ -144,8 +144,8 @@ def _gpu_memory(
             instead = f"plan for what is left with --gpu-memory {fullest.free // MIB}MiB"
         yield Problem(
             "too small",
-            f"GPU {fullest.number} has {gib(fullest.free)} free, and the plan needs {gib(required)}. End what "
-            f"nvidia-smi shows on it, or {instead}.",
+            f"GPU {fullest.number} has {gib(fullest.free)} free, and the plan needs {gib(required)}. End the "
+            f"programs that nvidia-smi shows on it, or {instead}.",
         )
 
 

@@ -251,8 +251,8 @@ class Run:
         is_unasked = self.retries is None
         if is_unasked and (not retries_left or steps > _STEPS_WORTH_REPEATING):
             return (
-                f"a run is retried unasked only once, and only in its first {_STEPS_WORTH_REPEATING} steps. "
-                "Add --retries 2 to go on with a leaner plan"
+                f"without --retries, a run is retried only once, and only in its first {_STEPS_WORTH_REPEATING} "
+                "steps. Add --retries 2 to go on with a leaner plan"
             )
         if not retries_left:
             return f"all {self.retries} retries are used. {smaller}"
@@ -280,9 +280,11 @@ class Run:
         else:
             change = leaner_training(plan, plan.estimate.shapes, keeps_pins=is_unasked)
         if not change and is_unasked:
-            return f"nothing leaner keeps this strategy and your pins, which --retries may change. {smaller}"
+            return (
+                f"no leaner plan keeps this strategy and your pins. --retries lets the pins change. {smaller}"
+            )
         if not change:
-            return f"nothing leaner keeps this strategy and global batch. {smaller}"
+            return f"no leaner plan keeps this strategy and global batch. {smaller}"
         before = {key: plan.job.to_dict()[key] for key in change}
         self.retried.append({"error": diagnosis.error, "before": before, "change": change})
         self.folder.retries.write(self.retried)

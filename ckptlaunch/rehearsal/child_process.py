@@ -88,8 +88,8 @@ class Rehearsed:
             "exit": "The script exited before its rehearsal was over:\n\n",
             "weightless": "This code cannot run on fake tensors, which have no values. It may be "
             "fine in a real run:\n\n",
-            "refused": "A file was refused to the script. That may be its containment's doing, and fine in a "
-            "real run:\n\n",
+            "refused": "The script was denied access to a file. The rehearsal's containment may be the cause, "
+            "so a real run may be fine:\n\n",
             "unprotected": "This machine allows neither namespaces nor Landlock, so the script could change "
             "your files, and `plan` does not run it. `ckptlaunch rehearse` does.",
         }

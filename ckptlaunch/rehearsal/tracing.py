@@ -38,7 +38,7 @@ def plan_and_trace(request: Request, script: Script, limits: Limits, say: Say) -
         request = request.with_values(comparison.extras, Origin.SCRIPT)
     plan = plan_as_described(request, ASSUMED_GPU)
     if plan.spec.layout != traced.layout:
-        say("the script needs more than the first plan knew, which changes the plan")
+        say("the script needs more memory than the first plan counted, which changes the plan")
         rehearsed, trace = _trace(plan, script, limits, say)
     return TracedPlan(request, plan, trace, compare(plan, rehearsed, trace), rehearsed.containment)
 

@@ -50,7 +50,7 @@ def loop_must_set(spec: Spec) -> Iterator[str]:
     """The duties that stay with a hand-written loop, even under `ckptlaunch run`."""
     training, layout = spec.training, spec.layout
     yield (
-        f"a batch of {layout.micro_batch} a rank, {spec.grad_accum} pass(es) a step, "
+        f"a batch of {layout.micro_batch} on each rank, {spec.grad_accum} pass(es) in each step, "
         f"and the optimizer {training.optimizer}"
     )
     if layout.loss == "fused":

@@ -62,8 +62,8 @@ def _step(plan: Plan) -> Arguments:
     yield from _because(plan.reasons["micro_batch"], as_arguments(micro_batch=spec.layout.micro_batch))
     yield from _because(plan.reasons["grad_accum"], as_arguments(grad_accum=spec.grad_accum))
     bf16, fp16 = precision_switches(rendered_precision(spec)).items()
-    yield RenderedArgument(*bf16, "the Trainer's own switch beats accelerate's")
-    yield RenderedArgument(*fp16, "likewise")
+    yield RenderedArgument(*bf16, "the Trainer's own switch wins over accelerate's")
+    yield RenderedArgument(*fp16, "goes with the line above")
     yield from _because(
         "the optimizer whose state the plan counts", as_arguments(optimizer=spec.training.optimizer)
     )
@@ -84,7 +84,7 @@ def _checkpointing(plan: Plan) -> Arguments:
         if spacing > 1:
             options["every_n_layers"] = spacing
     yield RenderedArgument(
-        f"{name}_kwargs", options, "left unsaid, use_reentrant turns true beside other options"
+        f"{name}_kwargs", options, "beside other options, use_reentrant would default to true"
     )
 
 
@@ -107,7 +107,7 @@ def _trainer_options(plan: Plan) -> Arguments:
         why = "gradients are reduced on every pass, so no rank holds them whole"
         yield RenderedArgument("accelerator_config", accumulation, why)
     elif layout.strategy.uses_fsdp and spec.grad_accum > 1:
-        why = "gradients are reduced once a step; the plan counts them whole in between"
+        why = "gradients are reduced once in each step, and the plan counts them whole until then"
         yield RenderedArgument("accelerator_config", accumulation, why)
     if spec.training.compile:
         yield RenderedArgument("torch_compile", True, "the whole model; `ckptlaunch run` compiles its blocks")
@@ -118,7 +118,7 @@ def _trl_model(spec: Spec) -> Arguments:
     training = spec.training
     if not training.generates:  # such a trainer cuts only its completions
         yield from _because("the longest sample that the plan counts", as_arguments(seq_len=training.seq_len))
-    yield from _because("TRL loads float32 unless told", as_arguments(dtype=spec.layout.dtype))
+    yield from _because("TRL would load float32 by default", as_arguments(dtype=spec.layout.dtype))
     if spec.mesh.context > 1:
         yield RenderedArgument(
             "pad_to_multiple_of", 2 * spec.mesh.context, "each GPU takes two pieces of a sample"

@@ -202,7 +202,7 @@ class _Watch:
             return
         if not self.blocks:
             self.rank.stop(
-                "the model has no list of like blocks to checkpoint. Call checkpoint_blocks in the "
+                "the model has no list of repeated blocks to checkpoint. Call checkpoint_blocks in the "
                 "script, and plan with --activation-checkpointing none.",
                 BAD_INPUT,
             )

@@ -144,7 +144,8 @@ class _Training:
                 way = "With another collator, `--micro-batch` would allow it"
             rank.say(
                 f"the script's own split of {own} stands, as {trial.obstacle}. "
-                f"The plan's {wanted} {_gain(rank, wanted)}. {way}."
+                f"The plan's {wanted} {_gain(rank, wanted)}. {way}. "
+                "A split is the micro-batch × the passes in a step."
             )
 
     def _generated_per_rank(self, samples: int) -> int:

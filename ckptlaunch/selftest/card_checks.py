@@ -44,7 +44,7 @@ def check_cards(workshop: Workshop, results: Results) -> Iterator[Check]:
         return
     results.stored_in = store_measurements(devices, cards)
     if results.stored_in is None:
-        results.why_not_stored = f"{cache_folder()} cannot be written. {CACHE_VARIABLE} names another folder"
+        results.why_not_stored = f"{cache_folder()} cannot be written. Set {CACHE_VARIABLE} to another folder"
 
 
 def _probe(workshop: Workshop) -> list[Any]:

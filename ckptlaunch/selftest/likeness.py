@@ -57,7 +57,8 @@ def compare(trial: Trained, reference: Trained, precision: Precision) -> str:
             if not abs(ours[step] - theirs[step]) <= allowed * theirs[step] < math.inf:
                 when = "after resuming" if step >= SAVED_AT else "before the checkpoint"
                 raise CheckFailedError(
-                    f"At step {step + 1}, {when}, the {what} is {ours[step]:.5g}, and one process's {theirs[step]:.5g}."
+                    f"At step {step + 1}, {when}, the {what} is {ours[step]:.5g}, "
+                    f"but in one process it is {theirs[step]:.5g}."
                 )
     distance = _distance(trial.update, reference.update)
     if not distance <= tolerance.update:  # which also holds for NaN
@@ -65,7 +66,7 @@ def compare(trial: Trained, reference: Trained, precision: Precision) -> str:
             f"The saved weights differ from one process's by {distance:.2g} of their update, "
             f"and {tolerance.update} is allowed."
         )
-    return f"Resumed, and ended {distance:.2g} of its update from one process."
+    return f"It resumed, and its weights differ from one process's by {distance:.2g} of their update."
 
 
 def _distance(ours: Weights, theirs: Weights) -> float:

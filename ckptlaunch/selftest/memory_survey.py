@@ -144,4 +144,4 @@ def _broken_promise(row: Row) -> str | None:
 
 
 def _summary(rows: list[Row]) -> str:
-    return f"No peak passed the margin over its prediction, in {len(rows)} job(s)."
+    return f"In {len(rows)} job(s), no peak exceeded its prediction by more than the margin."

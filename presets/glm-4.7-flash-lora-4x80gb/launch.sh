@@ -31,7 +31,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 87eaaa43
+#   accelerate.yaml 12f07da3
 #   launch.sh 71e84941
 #   plan.json 515f0521
-#   training_args.yaml 6337b0a5
+#   training_args.yaml 8bdb74ad

@@ -6,7 +6,7 @@ num_machines: 4  # nodes
 machine_rank: 0  # launch.sh passes each node's own, with the main node's address
 mixed_precision: "bf16"  # the job's precision
 fsdp_config:
-  fsdp_version: 2  # accelerate assumes 1 unless told
+  fsdp_version: 2  # accelerate would use 1 by default
   fsdp_auto_wrap_policy: "TRANSFORMER_BASED_WRAP"  # gather one block at a time, not the whole model
   fsdp_reshard_after_forward: true  # free each block's weights between forward and backward
   fsdp_offload_params: false  # the shards stay on the GPU

@@ -32,7 +32,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml b51886ae
+#   accelerate.yaml cf0d70c5
 #   launch.sh 6e79e1f2
 #   plan.json 98d01525
-#   training_args.yaml 93c2c38b
+#   training_args.yaml 5c018f82

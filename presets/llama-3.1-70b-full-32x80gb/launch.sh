@@ -27,7 +27,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --dtype bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 72f30a60
+#   accelerate.yaml b31674fe
 #   launch.sh 67b25ca4
 #   plan.json c3489647
-#   training_args.yaml b70f3102
+#   training_args.yaml c8bd0446

@@ -32,7 +32,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 3e88cd0b
+#   accelerate.yaml d3698b09
 #   launch.sh 2b19a24b
 #   plan.json 8a37cf75
-#   training_args.yaml f8f32535
+#   training_args.yaml 4e6132d3

@@ -32,7 +32,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 7bdd0b6b
+#   accelerate.yaml 13ff2fc4
 #   launch.sh 129cafc0
 #   plan.json f75a87e8
-#   training_args.yaml 97d9a7e9
+#   training_args.yaml 6b2f4bc6

@@ -38,7 +38,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --bnb_4bit_quant_storage bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml d3018fa3
+#   accelerate.yaml b821fa44
 #   launch.sh da2574c1
 #   plan.json 79fd6c74
-#   training_args.yaml 87a3daca
+#   training_args.yaml c330f87c

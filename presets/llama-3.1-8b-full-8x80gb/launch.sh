@@ -25,7 +25,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --dtype bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml f8e62aae
+#   accelerate.yaml 96dac1a6
 #   launch.sh 65c11450
 #   plan.json f27d4d05
-#   training_args.yaml fd94eae4
+#   training_args.yaml 2ebd86d7

@@ -3,6 +3,6 @@ compute_environment: "LOCAL_MACHINE"  # not SageMaker
 distributed_type: "MULTI_GPU"  # ddp: each GPU holds the whole model, and only gradients travel
 num_processes: 8  # one for each GPU, over all nodes
 num_machines: 1  # nodes
-main_process_ip: "127.0.0.1"  # one node meets over loopback
+main_process_ip: "127.0.0.1"  # the ranks of one node meet over loopback
 main_process_port: 0  # any free port
 mixed_precision: "bf16"  # the job's precision

@@ -29,7 +29,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 34d180de
+#   accelerate.yaml 105baead
 #   launch.sh 517417f7
 #   plan.json 52fca467
-#   training_args.yaml eb5b54b2
+#   training_args.yaml a7a4aa33

@@ -35,4 +35,4 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml ead11f6a
 #   launch.sh 10ba74f8
 #   plan.json bd0353d2
-#   training_args.yaml 198032d4
+#   training_args.yaml 03adff9f

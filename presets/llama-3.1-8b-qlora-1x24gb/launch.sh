@@ -39,4 +39,4 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml ead11f6a
 #   launch.sh e1b925d7
 #   plan.json 80928fd6
-#   training_args.yaml 18a9af82
+#   training_args.yaml d5868317

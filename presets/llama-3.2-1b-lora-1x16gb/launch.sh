@@ -34,4 +34,4 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml a35ca225
 #   launch.sh 86b168cd
 #   plan.json 45532822
-#   training_args.yaml b4ce43dd
+#   training_args.yaml 12938afe

@@ -24,8 +24,8 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --dtype bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 06fe3253
+#   accelerate.yaml 4dca49fe
 #   deepspeed.json fe13f5a2
 #   launch.sh 6d339c34
 #   plan.json c2a464f8
-#   training_args.yaml 4e06439f
+#   training_args.yaml 9ad9c0d7

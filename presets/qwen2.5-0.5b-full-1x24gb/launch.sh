@@ -28,4 +28,4 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml ead11f6a
 #   launch.sh 72eff0b5
 #   plan.json 3347930c
-#   training_args.yaml 131cdf64
+#   training_args.yaml d1239e40

@@ -35,4 +35,4 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml ead11f6a
 #   launch.sh 6351009f
 #   plan.json 3772e89e
-#   training_args.yaml 71588875
+#   training_args.yaml 136da785

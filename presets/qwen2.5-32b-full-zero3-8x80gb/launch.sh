@@ -25,8 +25,8 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --dtype bfloat16
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml cbc54831
+#   accelerate.yaml e91027b7
 #   deepspeed.json b6b75a86
 #   launch.sh 80494127
 #   plan.json fc3c3f64
-#   training_args.yaml 5e20f177
+#   training_args.yaml df569e53

@@ -3,7 +3,7 @@ compute_environment: "LOCAL_MACHINE"  # not SageMaker
 distributed_type: "DEEPSPEED"  # zero1: optimizer state is sharded; ddp would take 10% longer
 num_processes: 4  # one for each GPU, over all nodes
 num_machines: 1  # nodes
-main_process_ip: "127.0.0.1"  # one node meets over loopback
+main_process_ip: "127.0.0.1"  # the ranks of one node meet over loopback
 main_process_port: 0  # any free port
 deepspeed_config:
   deepspeed_config_file: "deepspeed.json"  # holds the stage, precision and offload: accelerate refuses them in both files

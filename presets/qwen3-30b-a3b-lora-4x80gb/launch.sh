@@ -31,8 +31,8 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules q_proj k_proj v_proj o_proj
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 20941128
+#   accelerate.yaml 3042ea42
 #   deepspeed.json 3824ca29
 #   launch.sh 7d358363
 #   plan.json 583336c1
-#   training_args.yaml 1bb4a89a
+#   training_args.yaml ed00b851

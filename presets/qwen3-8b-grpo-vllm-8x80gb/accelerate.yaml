@@ -3,11 +3,11 @@ compute_environment: "LOCAL_MACHINE"  # not SageMaker
 distributed_type: "FSDP"  # fsdp: weights, gradients and optimizer state are sharded; ddp would keep no fp32 master weights
 num_processes: 8  # one for each GPU, over all nodes
 num_machines: 1  # nodes
-main_process_ip: "127.0.0.1"  # one node meets over loopback
+main_process_ip: "127.0.0.1"  # the ranks of one node meet over loopback
 main_process_port: 0  # any free port
 mixed_precision: "bf16"  # the job's precision
 fsdp_config:
-  fsdp_version: 2  # accelerate assumes 1 unless told
+  fsdp_version: 2  # accelerate would use 1 by default
   fsdp_auto_wrap_policy: "TRANSFORMER_BASED_WRAP"  # gather one block at a time, not the whole model
   fsdp_reshard_after_forward: true  # free each block's weights between forward and backward
   fsdp_offload_params: false  # the shards stay on the GPU

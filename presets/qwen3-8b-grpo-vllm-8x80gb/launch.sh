@@ -32,7 +32,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --vllm_max_model_length 40960
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 20f7a850
+#   accelerate.yaml d9e0b14c
 #   launch.sh 0af1a79f
 #   plan.json 4fc54a67
-#   training_args.yaml 675c1571
+#   training_args.yaml bfb1cb49

@@ -35,4 +35,4 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml ead11f6a
 #   launch.sh 1abff6eb
 #   plan.json cb8085ed
-#   training_args.yaml 6dafce89
+#   training_args.yaml 6ae1dabd

@@ -35,4 +35,4 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml ead11f6a
 #   launch.sh 63af2be5
 #   plan.json 02963fda
-#   training_args.yaml 76645703
+#   training_args.yaml 04b84b6a

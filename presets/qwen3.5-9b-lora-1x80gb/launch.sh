@@ -35,4 +35,4 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 #   accelerate.yaml ead11f6a
 #   launch.sh 3205fa4f
 #   plan.json 751c718a
-#   training_args.yaml b93f0780
+#   training_args.yaml 63b9f66d

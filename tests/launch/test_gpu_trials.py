@@ -50,7 +50,7 @@ def test_with_no_network_the_run_trains_without_hub_kernels(tiny, tmp_path):
 def test_hub_kernels_that_a_flag_demands_are_not_dropped(tiny, tmp_path):
     with on_pretend_cards(1):
         run = Run(tmp_path, *full_job(tiny), "--kernels", "hub", *SCRIPT, exit_code=2)
-    assert "kernels is hub, and they cannot be used here" in run.said
+    assert "asks for hub kernels, and they cannot be used here" in run.said
     assert list(tmp_path.iterdir()) == []
 
 

@@ -43,7 +43,7 @@ def warnings(*arguments, **job):
     ("cards", "arguments", "words"),
     [
         ((), ("--gpu-type", "t4"), "this machine has no GPU"),
-        ((IDLE,), ("--gpus", 2), "needs 2 GPUs a node, and 1 are visible"),
+        ((IDLE,), ("--gpus", 2), "needs 2 GPUs on each node, and 1 are visible"),
         ((A100.format(900), IDLE), ("--gpus", 1), "set CUDA_VISIBLE_DEVICES=1"),
         ((A100.format(900),), (), "--gpu-memory 900MiB"),
         ((T4,), ("--gpu-type", "a100-80gb", "--mixed-precision", "bf16"), "no bf16 hardware"),

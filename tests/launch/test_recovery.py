@@ -92,7 +92,7 @@ def test_with_its_batch_pinned_a_run_is_retried_with_a_fused_loss(tiny, tmp_path
     [
         (2, ("--retries", 0), "Add --retries 2"),
         (2, ("--strategy", "single", "--micro-batch", 2, "--offload", "none"), "Add --retries 2"),
-        (2, ("--micro-batch", 2, "--loss", "plain"), "nothing leaner keeps this strategy and your pins"),
+        (2, ("--micro-batch", 2, "--loss", "plain"), "no leaner plan keeps this strategy and your pins"),
         (13, (), "only in its first 10 steps"),
     ],
 )

@@ -217,4 +217,4 @@ def test_a_refused_write_is_not_blamed_on_the_script(machine):
     done = machine.run("plan", "train.py", FORBID="namespaces")
     if "neither" in done.stderr:
         pytest.skip("this kernel has no Landlock")
-    assert "its containment's doing" in done.stderr
+    assert "containment may be the cause" in done.stderr
