@@ -132,7 +132,7 @@ REFERENCE = Trained([5.0] * 6, [1.0] * 6, {"weight": np.array([3.0, 4.0])})
 
 def test_the_distance_is_a_share_of_the_update_and_16_bits_may_differ_more():
     trial = REFERENCE._replace(update={"weight": np.array([3.0, 4.1])})
-    assert "0.02 of its update" in compare(trial, REFERENCE, "bf16")
+    assert "0.02 of their update" in compare(trial, REFERENCE, "bf16")
     with pytest.raises(CheckFailedError, match=r"by 0\.02 of their update"):
         compare(trial, REFERENCE, "no")
 
