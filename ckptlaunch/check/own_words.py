@@ -25,10 +25,10 @@ _IN_EVERY_RECIPE = ("micro_batch", "grad_accum", "seq_len", "optimizer", "lora_d
 
 def reworded(text: str, recipe: Reading) -> str:
     """The text with the recipe's names for the Trainer's arguments and for job keys."""
-    names = {**recipe.framework.terms, **recipe.own_names}
-    names["seq_len"] = names["max_length"]
-    names["modules_to_save"] = names.get("lora_modules_to_save", "lora_modules_to_save")
-    return re.sub(r"(?<![\w./-])\w+", lambda found: names.get(found[0], found[0]), text)
+    own = {**recipe.framework.terms, **recipe.own_names}
+    own["seq_len"] = own["max_length"]
+    own["modules_to_save"] = own.get("lora_modules_to_save", "lora_modules_to_save")
+    return re.sub(r"(?<![\w./-])\w+", lambda found: own.get(found[0], found[0]), text)
 
 
 def change_text(launch: Launch, change: Mapping[str, Any]) -> str | None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ckptlaunch.estimate.activations import inference_of, work_of
-from ckptlaunch.estimate.kv_cache import cache_bytes, positions_kept
+from ckptlaunch.estimate.cached_state import cache_bytes, positions_kept
 from ckptlaunch.estimate.profile import Work
 from ckptlaunch.estimate.replay.ops import BOOL, INT64
 from ckptlaunch.estimate.strategies.footprint import Inference

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from ckptlaunch.common.units import GIB
-from ckptlaunch.estimate.kv_cache import cache_bytes
+from ckptlaunch.estimate.cached_state import cache_bytes
 from ckptlaunch.estimate.replay.ops import INT64
 from ckptlaunch.models.block_parts import Block, OpaqueBlock
 from ckptlaunch.models.shape import ModelShape

@@ -1,5 +1,6 @@
 """Fill in what a job leaves out about generation and its reference, and refuse what contradicts itself."""
 
+import math
 from typing import TYPE_CHECKING
 
 from ckptlaunch.common.errors import InputError
@@ -95,4 +96,20 @@ def fill_generation_batch(draft: Draft, script_batch: "ScriptBatch | None") -> N
         raise InputError(
             f"generation_batch ({draft['generation_batch']}) must be a multiple of gpus ({ranks}) × micro_batch "
             f"({draft['micro_batch'] or 'any'}). Change one of them."
+        )
+
+
+def fit_assumed_groups(draft: Draft) -> None:
+    """Where no script or recipe would apply TRL's default, the groups take a size that divides the batch."""
+    usual = draft["num_generations"]
+    is_only_described = draft.origins["task"].is_demand
+    if not (is_only_described and generates(draft) and usual and draft.origins["num_generations"].is_assumed):
+        return
+    completions = draft["generation_batch"] or draft["global_batch"]
+    size = math.gcd(usual, completions)
+    if 1 < size < usual:
+        draft.set("num_generations", size, Origin.DEFAULT)
+        draft.notes.append(
+            f"num_generations is taken to be {size}, as TRL's default of {usual} does not divide the "
+            f"{completions} completions that are generated at once."
         )

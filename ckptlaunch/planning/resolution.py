@@ -15,7 +15,7 @@ from ckptlaunch.models.shape import ModelShape
 from ckptlaunch.planning.adapter_defaults import suited_to_the_model
 from ckptlaunch.planning.doubts import not_understood
 from ckptlaunch.planning.draft import Draft
-from ckptlaunch.planning.generation_defaults import fill_generation_batch
+from ckptlaunch.planning.generation_defaults import fill_generation_batch, fit_assumed_groups
 from ckptlaunch.planning.global_batch import fill_global_batch, widest_mesh
 from ckptlaunch.planning.machine_defaults import ASSUMED_GPU, FindDevices, fill_machine
 from ckptlaunch.planning.pins import Pins
@@ -78,6 +78,8 @@ def resolve(
     mesh = widest_mesh(draft)
     fill_global_batch(draft, mesh, request.script_batch)
     fill_generation_batch(draft, request.script_batch)
+    if request.script is None:
+        fit_assumed_groups(draft)
 
     spec = spec_from_keys(_plainest_layout(draft, mesh, gpu, shape) | draft.values)
     if shape:

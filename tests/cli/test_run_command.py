@@ -14,11 +14,11 @@ def test_what_is_not_launched(here, monkeypatch):
     assert "--ignore-fit" in too_large.stderr
     assert list(here.iterdir()) == []
     assert cli("run", "--dry-run", "--ignore-fit", "--host-memory", "2GiB", *TRL, *MODEL).exit_code == 0
-    assert "pin --strategy" in refusal("plan", "-m", "trl.scripts.grpo", *MODEL, "--use_vllm")
-    assert (
-        plan_json("--strategy", "ddp", "--gpus", 2, "-m", "trl.scripts.grpo", *MODEL, "--use_vllm")["fits"]
-        is None
-    )
+
+
+def test_vllm_beside_a_trainer_that_is_not_modelled_has_no_estimate(here):
+    assert "pin --strategy" in refusal("plan", *TRL, *MODEL, "--use_vllm")
+    assert plan_json("--strategy", "ddp", "--gpus", 2, *TRL, *MODEL, "--use_vllm")["fits"] is None
 
 
 def test_run_applies_the_rules_of_check_before_it_launches(here):

@@ -32,7 +32,7 @@ CACHED = (
     activations.profiles_of,
     activations.work_of,
     activations.activations_of,
-    activations.inference_peak,
+    activations.inference_of,
     profile.block_profile,
 )
 

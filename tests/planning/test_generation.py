@@ -31,6 +31,17 @@ def phases(**keys):
     return planned(**PINNED | keys).memory.phases
 
 
+def test_groups_that_nobody_stated_are_made_to_divide_the_batch():
+    plan = make_plan(Job(model="qwen3-0.6b", task="grpo", gpus=1, gpu_type="h100", global_batch=4))
+    assert plan.job.num_generations == 4
+    assert any("num_generations is taken to be 4" in note for note in plan.notes)
+
+
+def test_a_script_keeps_the_default_groups_that_it_would_run_with():
+    job = ("--task", "grpo", "--gpus", 1, "--gpu-type", "h100")
+    assert "num_generations (8)" in refusal("plan", *job, *SCRIPT, "--per_device_train_batch_size", 4)
+
+
 def test_the_cache_holds_every_row_of_a_generation_however_the_batch_is_split():
     plans = [planned(**PINNED | {"micro_batch": size}, global_batch=1024) for size in (1, 4)]
     layers, heads, head_size = 32, 8, 128

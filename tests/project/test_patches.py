@@ -16,7 +16,7 @@ from tests.support.paths import ROOT
 PATCHING = "ckptlaunch.common.patching"
 TAKE_TARGETS = {"around", "replace", "decorate", "look_up"}
 TAKE_NO_TARGET = {"MissingNameError", "Function", "swap"}
-PROCESS_STATE = {"sys.argv", "sys.path", "os.environ"}  # these are meant to be written to
+PROCESS_STATE = {"sys.argv", "sys.modules", "sys.path", "os.environ"}  # these are meant to be written to
 
 
 def package_sources():

@@ -16,7 +16,7 @@ from ckptlaunch.common import patching
 from ckptlaunch.libraries.trainer_table import USE_KERNELS, readable_job_keys
 from ckptlaunch.models.catalogue import CATALOGUE, catalogue_name
 from ckptlaunch.models.config import with_its_real_head
-from ckptlaunch.rehearsal.child.generating import fill_cache
+from ckptlaunch.rehearsal.child.hollow_generation import fill_cache
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.auto_classes import pass_dtype_on
 from ckptlaunch.weightless.cuda_paths import FLASH_STAND_IN

@@ -22,7 +22,7 @@ from ckptlaunch.libraries.understanding import unknown_in_live_objects
 from ckptlaunch.models.vision import is_in_tower
 from ckptlaunch.rehearsal.child.batch_images import ImageLoad, heaviest
 from ckptlaunch.rehearsal.child.batches import Survey
-from ckptlaunch.rehearsal.child.generating import Prompts
+from ckptlaunch.rehearsal.child.hollow_generation import Prompts
 from ckptlaunch.rehearsal.child.hollow_models import Loaded
 from ckptlaunch.runtime import observe
 from ckptlaunch.runtime.checkpointing import is_checkpointed

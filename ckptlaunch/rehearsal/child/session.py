@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ckptlaunch.common import patching
 from ckptlaunch.job.tasks import SUPERVISED, task_named
-from ckptlaunch.rehearsal.child import generating
+from ckptlaunch.rehearsal.child import hollow_generation
 from ckptlaunch.rehearsal.child.batch_images import images_in
 from ckptlaunch.rehearsal.child.batches import Batches, attention_mask, is_flattened, token_ids
 from ckptlaunch.rehearsal.child.hollow_models import Models
@@ -116,7 +116,7 @@ class Session:
         self.trainer = trainer
         self.reading.trainer(trainer)
         args = trainer.args
-        rows = generating.generated_per_rank(args)
+        rows = hollow_generation.generated_per_rank(args)
         args.gradient_accumulation_steps = min(args.gradient_accumulation_steps, _MOST_PASSES)
         if generates(trainer) and task_named(self.reading.ran["task"]).can_generate:
             self._prepare_generation(trainer, rows)
@@ -133,7 +133,7 @@ class Session:
 
     def _prepare_generation(self, trainer: Any, rows: int) -> None:
         """Gives every generation its longest prompt, its whole completion and all of its `rows`."""
-        prompts = generating.read_prompts(trainer)
+        prompts = hollow_generation.read_prompts(trainer)
         completion = trainer.max_completion_length
         self.reading.generation(trainer, prompts, rows)
         prompt = prompts.longest
@@ -144,8 +144,8 @@ class Session:
             self.models.generated_rows = rows
         self.models.generated_length = prompt + completion
         self.models.generation_is_counted = True
-        generating.lengthen_prompts(trainer, prompt)
-        generating.generate_for_each_step(trainer)
+        hollow_generation.lengthen_prompts(trainer, prompt)
+        hollow_generation.generate_for_each_step(trainer)
         follow_phases(self.ledger.during)
 
     def _prepare(self, prepare: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
