@@ -56,7 +56,9 @@ def frozen_models(spec: Spec, trained: Workload, shapes: Shapes) -> list[FrozenM
     for name in training.reward_models if training.generates else ():
         recipe = _unwrapped_recipe(spec, trained, shapes, name)._replace(labels=1)
         # It scores all of a rank's completions in one pass.
-        workload = _same_batch(spec, trained, recipe)._replace(batch=spec.generated_per_rank, loss="score")
+        workload = (
+            _same_batch(spec, trained, recipe).with_batch(spec.generated_per_rank)._replace(loss="score")
+        )
         models.append(FrozenModel(workload, Role.REWARD, Timing.FOR_REWARDS, True, spec.generations_per_step))
     return models
 

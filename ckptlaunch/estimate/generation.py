@@ -48,11 +48,9 @@ def generation_of(spec: Spec, trained: Workload, rows: int) -> Generation:
     recipe = trained.recipe
     if spec.training.has_adapters:  # PEFT calls the inner model, and accelerate's autocast is on the outer
         recipe = recipe._replace(widths=recipe.widths._replace(autocast=False))
-    prefill = trained._replace(
+    prefill = trained.with_batch(rows)._replace(
         recipe=recipe,
-        batch=rows,
         length=trained.length - trained.completion,
-        images=spec.training.images * rows,
         loss="hidden",
         completion=0,
         keep_logits=False,

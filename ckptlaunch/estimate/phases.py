@@ -150,8 +150,7 @@ def _evaluation(rank: Holdings) -> Moment:
     spec = rank.spec
     if spec.eval_batch == 0:
         return Moment(total=0)
-    evaluated = rank.workload._replace(
-        batch=spec.eval_batch * spec.training.task.sequences_per_sample,
+    evaluated = rank.workload.with_batch(spec.eval_batch * spec.training.task.sequences_per_sample)._replace(
         padded=rank.workload.padded or (spec.eval_batch > spec.layout.micro_batch and spec.mesh.context == 1),
         keep_logits=False,
         hub_kernels=False,  # an evaluation before the first step has no kernels yet

@@ -10,7 +10,7 @@ from ckptlaunch.estimate.weights import weights_of
 from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import SINGLE
 
-_MERGING_COPIES = 3  # of a weight that is sent to vLLM: it unpacked, its adapter's product, and their sum
+_MERGING_COPIES = 3  # for vLLM: the unpacked weight, its adapter's product, and their sum
 
 
 def running(rank: Holdings, timing: Timing) -> list[FrozenHoldings]:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.estimate.recipe import Recipe, recipe_for
 from ckptlaunch.job.choices import CALIBRATED_QUANTS
-from ckptlaunch.libraries.optimizers import Optimizer
 from ckptlaunch.models.block_parts import BareWeight, Block, Experts, Linear, OpaqueBlock
 from ckptlaunch.models.quantization import Quantization
 from ckptlaunch.models.shape import ModelShape
@@ -16,8 +15,8 @@ from ckptlaunch.spec.widths import HALF, SINGLE
 
 _IN_A_BLOCK = re.compile(r"\.(blocks|layers)\.\d+\.")
 _BITSANDBYTES_BLOCK = 64  # 4-bit values that share one scale
-_MOST_SEPARATE_EXPERTS = 2**16  # ZeRO's buckets are filled tensor by tensor
 _DOUBLE_QUANT_BLOCK = 256  # 8-bit scales that share one scale of their own
+_MOST_SEPARATE_EXPERTS = 2**16  # ZeRO's buckets are filled tensor by tensor
 
 
 class UnitWeights(NamedTuple):
@@ -48,6 +47,7 @@ class Weights(NamedTuple):
     largest: int
     largest_trained: int
     trainable_tensors: int
+    trained_embeddings: int  # the trained elements that are in an `nn.Embedding`
     fused: int
     largest_in_a_block: int
     largest_packed: int  # bytes
@@ -62,12 +62,6 @@ class Weights(NamedTuple):
     def stored_bytes(self, frozen_width: int, trained_width: int) -> int:
         """Everything that sharding divides, which is all but the scales."""
         return self.frozen * frozen_width + self.trained * trained_width + self.packed
-
-    def optimizer_bytes(self, optimizer: Optimizer, width: int) -> int:
-        """The whole state of an optimizer that steps weights of this width."""
-        if optimizer.factored:
-            return self.factored * SINGLE
-        return int(optimizer.moments * (optimizer.moment_bytes or width) * self.trained)
 
 
 def trainable_parameters(spec: Spec, shape: ModelShape) -> int:
@@ -94,6 +88,7 @@ def weights_of(recipe: Recipe) -> Weights:
         largest=max(unit.largest for unit in units),
         largest_trained=max(unit.largest_trained for unit in units),
         trainable_tensors=sum(len(unit.trainable) for unit in units),
+        trained_embeddings=_trained_embeddings(recipe),
         fused=sum(unit.fused for unit in units),
         largest_in_a_block=max((unit.largest for unit in of_kind), default=0),
         largest_packed=max((size for unit in of_kind for size in unit.packed_tensors), default=0),
@@ -102,6 +97,15 @@ def weights_of(recipe: Recipe) -> Weights:
         trained_on_images=_block_weights(recipe.of_tower, shape.tower).trained,
         trained_on_nothing=_block_weights(recipe, other_blocks).trained,
     )
+
+
+def _trained_embeddings(recipe: Recipe) -> int:
+    shape = recipe.shape
+    of_tokens = shape.vocab * shape.hidden if recipe.trains_embedding else 0
+    if not recipe.full:
+        return of_tokens
+    further_tables = [weight for weight in shape.others.bare_weights if "embed" in weight.name]
+    return of_tokens + shape.positions * shape.hidden + sum(table.parameters for table in further_tables)
 
 
 def _embedding_weights(recipe: Recipe) -> UnitWeights:

@@ -36,9 +36,7 @@ class Workload(NamedTuple):
     recipe: Recipe
     batch: int  # sequences, so twice the samples where they come in pairs
     length: int  # this rank's share of each
-    completion: (
-        int  # the generated tokens at the end of each, which alone are scored; 0 if none are generated
-    )
+    completion: int  # the generated tokens at the end of each, which alone are scored; 0 with none
     context: int  # the ranks that share each sequence, by ring attention
     ring_gathers_keys: bool  # they gather all its keys and values at once, and do not pass them on
     padded: bool
@@ -79,6 +77,10 @@ class Workload(NamedTuple):
     def loss_runs_inside_head(self) -> bool:
         """Whether the loss is taken before the head's module returns, and so within a strategy's hooks."""
         return self.loss in ("chunked", "recomputed", "tiled", "tiled_divergence")
+
+    def with_batch(self, sequences: int) -> "Workload":
+        """The same pass over another number of sequences, each of which has as many images as before."""
+        return self._replace(batch=sequences, images=self.images // self.batch * sequences)
 
     def has_mask(self, window: int | None) -> bool:
         """Whether attention gets a real mask tensor, which rules out SDPA's flash kernel."""

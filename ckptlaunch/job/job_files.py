@@ -8,6 +8,7 @@ from ckptlaunch.common.errors import InputError, did_you_mean, shown
 from ckptlaunch.common.mappings import section
 from ckptlaunch.job.origin import Origin
 from ckptlaunch.job.schema import key_named, parse_value
+from ckptlaunch.job.values import KEYS_OF_PATHS
 
 DEFAULT_JOB_FILE = Path("ckptlaunch.yaml")
 PLAN_FORMAT = 1
@@ -36,14 +37,21 @@ def read_job_file(path: Path) -> StoredJob:
     if "format" in document.data and "job" in document.data:
         return _plan_job(document)
     if document.duplicates:
-        key, first, second = document.duplicates[0]
-        raise InputError(f"{path}:{second}: {'.'.join(key)} is already set on line {first}. Keep one.")
+        repeated, first, second = document.duplicates[0]
+        raise InputError(f"{path}:{second}: {'.'.join(repeated)} is already set on line {first}. Keep one.")
     job = _clean(document, ())
-    for name in ("model", "teacher", "dataset"):
-        # A folder beside the job file is found from any working directory.
-        if name in job and (path.parent / job[name]).exists() and not Path(job[name]).exists():
-            job[name] = str(path.parent / job[name])
+    for key in job.keys() & set(KEYS_OF_PATHS):
+        if isinstance(job[key], tuple):
+            job[key] = tuple(_found_beside(path, name) for name in job[key])
+        else:
+            job[key] = _found_beside(path, job[key])
     return StoredJob(job, {})
+
+
+def _found_beside(job_file: Path, name: str) -> str:
+    """A folder beside the job file is found from any working directory."""
+    beside = job_file.parent / name
+    return str(beside) if beside.exists() and not Path(name).exists() else name
 
 
 def read_plan(folder: Path) -> StoredJob:

@@ -8,6 +8,7 @@ from ckptlaunch.common.mappings import added_up
 from ckptlaunch.job.schema import flag, parse_value
 
 KEYS_THAT_ADD_UP = (
+    "reward_models",
     "lora_targets",
     "lora_modules_to_save",
     "understood",

@@ -203,7 +203,7 @@ class Job:
         boolean, "ZeRO-3 gathers the whole model to generate. [true]", "ds3_gather_for_generation"
     )
     vllm_memory: float | None = _key(
-        values.probability, "The share of each card that vLLM takes.", "vllm_gpu_memory_utilization"
+        values.share, "The share of each card that vLLM takes.", "vllm_gpu_memory_utilization"
     )
     vllm_sleep: bool | None = _key(boolean, "vLLM frees its share during training.", "vllm_enable_sleep_mode")
     vllm_tensor_parallel: int | None = _key(

@@ -10,6 +10,7 @@ from typing import Any
 from ckptlaunch.common.documents import Document, parse_document
 from ckptlaunch.common.errors import InputError, did_you_mean, shown
 from ckptlaunch.common.mappings import added_up
+from ckptlaunch.common.tested import TESTED
 from ckptlaunch.common.units import MIB
 from ckptlaunch.job.choices import ALL_LINEAR, OFFLOAD_NAMES
 
@@ -36,7 +37,8 @@ _BYTES = {"": 1, "b": 1} | {
 }
 _GIGABYTES_A_SECOND = {"": 1, "gb/s": 1, "gbps": 1 / 8, "gbit/s": 1 / 8, "gbit": 1 / 8}
 _NOTHING = ("", "none", "no", "off", "false", "[]")
-LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "bitsandbytes")
+LIBRARIES = tuple(TESTED)
+KEYS_OF_PATHS = ("model", "teacher", "reward_models", "dataset")  # their values may name files or folders
 
 
 def word(value: Any) -> str:
@@ -121,6 +123,15 @@ def probability(value: Any) -> float:
     number = _quantity(value, {"": 1}, "a number from 0 up to 1, such as 0.05")
     if number >= 1:
         raise InputError(f"expected a number from 0 up to 1, such as 0.05, got {shown(value)}.")
+    return number
+
+
+def share(value: Any) -> float:
+    """A part of something, which is neither nothing nor the whole."""
+    expected = "a share above 0 and below 1, such as 0.3"
+    number = _quantity(value, {"": 1}, expected)
+    if not 0 < number < 1:
+        raise InputError(f"expected {expected}, got {shown(value)}.")
     return number
 
 
@@ -312,10 +323,14 @@ def slurm(value: Any) -> dict[str, Any]:
     }
 
 
+def _resolved(paths: str | tuple[str, ...]) -> list[Path]:
+    return sorted(Path(path).resolve() for path in ((paths,) if isinstance(paths, str) else paths))
+
+
 def same_value(key: str, one: Any, other: Any) -> bool:
     """Whether two clean values of a key mean the same."""
     if one is None or other is None:
         return one is other
-    if key in ("model", "teacher", "dataset"):
-        return Path(one).resolve() == Path(other).resolve()
+    if key in KEYS_OF_PATHS:
+        return _resolved(one) == _resolved(other)
     return sorted(one) == sorted(other) if isinstance(one, tuple) else bool(one == other)

@@ -32,6 +32,7 @@ _SINCE = {
     "sdpa_prefers_cudnn": ("torch", "2.11"),  # on Hopper and later; inferred from published speeds
     "shared_loss_function": ("transformers", "4.46"),  # 16-bit logits outlive their fp32 copy
     "loss_shifts_labels": ("transformers", "4.49"),  # before, it shifted a copy of the logits
+    "fp32_embedding_moments": ("transformers", "4.50"),  # the Trainer asks an 8-bit optimizer for them
     "sdpa_groups_queries": ("transformers", "4.54"),  # before, K and V were always expanded
     "liger_fuses_mlps": ("transformers", "4.51"),  # older published runs fused norms and rotary only
     "bigcode_drops_cache": ("transformers", "4.56"),  # before, it kept its KV cache while training
@@ -82,6 +83,7 @@ _SINCE = {
     "trl_corrects_vllm_in_the_loss": ("trl", "1.20"),  # before, GRPO scored the old policy for it
     "trl_distils_on_policy": ("trl", "1.10"),  # with a trainer that is no longer experimental
     "zero3_non_reentrant_lora": ("deepspeed", "0.19.3"),
+    "zero_flattens_on_the_card": ("deepspeed", "0.19.3"),  # if there is room; before, always on the host
 }
 
 

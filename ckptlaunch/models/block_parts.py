@@ -289,9 +289,8 @@ class BareWeight(NamedTuple):
     rows: int
     columns: int
     stacked: int = 1
-    old_names: tuple[
-        str, ...
-    ] = ()  # of the layers that it was in transformers 4, by which PEFT still adapts it
+    # Of the layers that it was in transformers 4, by which PEFT still adapts it.
+    old_names: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> int:

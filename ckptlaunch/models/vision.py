@@ -20,9 +20,7 @@ class TowerInput(NamedTuple):
 class Vision(NamedTuple):
     patch_pixels: int
     patches_per_token: int
-    pixel_bytes: int = (
-        12  # as the processor gives them: three fp32 colours, which Qwen's repeats for two frames
-    )
+    pixel_bytes: int = 12  # three fp32 colours, which Qwen's processor repeats for two frames
     tile_patches: int = 0  # of a tower that takes one size only; 0 for one that takes any
     cuts_tiles: bool = False  # a larger image is cut into tiles beside a shrunk copy, and not just shrunk
     needs_mask: bool = False  # an image's tokens see each other both ways, for which attention needs a mask

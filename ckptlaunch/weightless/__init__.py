@@ -1,1 +1,1 @@
-"""Real model code on fake tensors: traces of unknown architectures, and parts of rehearsal. Imports torch."""
+"""Real model code on tensors with no data: traces of unknown architectures, and parts of rehearsal. Imports torch."""

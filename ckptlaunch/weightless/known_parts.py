@@ -93,9 +93,8 @@ class KnownParts:
         self.block: nn.Module | None = None  # the one that is running
         self.length = 0  # of the sequences in this pass
         self.has_own_attention = False
-        self.masks: dict[
-            int, int | None
-        ] = {}  # the window of each mask that transformers made, by its address
+        # The window of each mask that transformers made, by its address.
+        self.masks: dict[int, int | None] = {}
         self._recorder = recorder
         self._lists = lists
         self._modules = modules

@@ -95,6 +95,12 @@ def test_what_is_not_counted_makes_the_verdict_unknown(base, keys, name):
     assert (plan["verdict"], plan["not_understood"]) == ("unknown", [name])
 
 
+@pytest.mark.parametrize(("keys", "padded"), [({}, True), ({"pad_to_sequence_len": False}, False)])
+def test_axolotl_pads_even_a_lone_sample(keys, padded):
+    name = write(AXOLOTL, micro_batch_size=1, **keys)
+    assert report(name, *H100)["plan"]["job"]["padded"] is padded
+
+
 def test_what_is_switched_off_is_no_doubt():
     name = write(AXOLOTL, activation_offloading=False, lora_model_dir=None, wandb_project="mine")
     assert report(name, *H100)["plan"]["verdict"] == "fits"

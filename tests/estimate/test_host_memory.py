@@ -126,3 +126,14 @@ def test_an_offloaded_reference_rests_on_the_host():
     with_reference, without = planned(**job, task="dpo"), planned(**job)
     assert with_reference.memory.parts.get("teacher", 0) < GIB / 100
     assert tensors(with_reference, "training") - tensors(without, "training") >= 2 * LLAMA_PARAMETERS
+
+
+@pytest.mark.parametrize(
+    ("keys", "on_host"),
+    [({}, False), ({"gpu_type": "rtx-4090"}, True), ({"versions": {"deepspeed": "0.14.4"}}, True)],
+    ids=["room on the card", "no room for two copies", "an old release"],
+)
+def test_zero2_flattens_the_weights_on_the_host_unless_it_can_on_the_card(keys, on_host):
+    plan = planned(**LLAMA, mode="full", strategy="zero2", gpus=64, dtype="bf16", **keys)
+    two_copies_on_each_rank = 8 * 2 * 2 * LLAMA_PARAMETERS
+    assert tensors(plan, "load") == pytest.approx(two_copies_on_each_rank if on_host else 0, abs=GIB)

@@ -100,7 +100,12 @@ def test_bitsandbytes_leaves_fused_experts_alone():
 
 @pytest.mark.parametrize(
     ("optimizer", "bytes_each"),
-    [("adamw_torch", 8), ("adamw_bnb_8bit", 2.03), ("paged_adamw_8bit", 0), ("sgd", 0)],
+    [
+        ("adamw_torch", 8),
+        ("adamw_bnb_8bit", 2.03 + (8 - 2.03) * 128_256 * 2048 / 1_235_814_400),  # the embedding's are fp32
+        ("paged_adamw_8bit", 0),
+        ("sgd", 0),
+    ],
 )
 def test_optimizer_state(optimizer, bytes_each):
     state = memory(model="1b", mode="full", dtype="fp32", optimizer=optimizer).parts.get("optimizer", 0)

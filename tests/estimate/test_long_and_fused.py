@@ -112,3 +112,11 @@ def test_the_images_of_every_pass_of_a_step_wait_on_the_card():
     two, ten = (planned(**job, grad_accum=passes, sync_each_batch=True) for passes in (2, 10))
     one_image = two.shape.vision.input_bytes(job["image_pixels"])
     assert ten.memory.phases["forward"] - two.memory.phases["forward"] == 8 * one_image > 0
+
+
+def test_a_larger_evaluation_batch_takes_more_images_through_the_tower():
+    job = {"model": "Qwen/Qwen2.5-VL-7B-Instruct", "seq_len": 4096, "images": 1, "attention": "eager"}
+    job |= {"strategy": "single", "activation_checkpointing": "full", "offload": [], "grad_accum": 1}
+    job |= {"gpu_type": "h200", "loss": "fused", "eval_batch": 4, "padded": True}
+    small, large = (make_plan(Job(**job, micro_batch=size)).memory for size in (1, 4))
+    assert small.phases["evaluation"] == pytest.approx(large.phases["evaluation"], abs=2**30)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from ckptlaunch.job.job_files import read_job_file
-from tests.support.commands import refusal
+from tests.support.commands import cli, refusal
 
 CLEAN = """\
 model: 1b
@@ -89,3 +89,22 @@ def test_bad_input_names_its_cause(here, case):
     text, message = REFUSED[case]
     (here / "ckptlaunch.yaml").write_text(text)
     assert message in refusal("plan")
+
+
+def test_reward_models_beside_a_job_file_are_found_from_another_folder(tmp_path):
+    (tmp_path / "my-scorer").mkdir()
+    (tmp_path / "job.yaml").write_text("reward_models: [my-scorer, 1b]\n")
+    assert read_job_file(tmp_path / "job.yaml").values["reward_models"] == (str(tmp_path / "my-scorer"), "1b")
+
+
+def test_repeated_reward_models_add_up():
+    grpo = ("plan", "--json", "--model", "1b", "--task", "grpo", "--gpu-type", "h100")
+    result = cli(*grpo, "--reward-models", "135m", "--reward-models", "360m")
+    assert json.loads(result.stdout)["job"]["reward_models"] == ["135m", "360m"]
+
+
+@pytest.mark.parametrize("share", ["0", "1"])
+def test_vllm_takes_neither_none_of_a_card_nor_all_of_it(share):
+    result = cli("plan", "--model", "1b", "--task", "grpo", "--vllm", "colocate", "--vllm-memory", share)
+    assert result.exit_code == 2
+    assert "a share above 0 and below 1" in result.stderr

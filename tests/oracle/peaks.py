@@ -27,9 +27,10 @@ from ckptlaunch.runtime.cpu import use_cpu_ranks
 from ckptlaunch.runtime.ring.on_cpu import use_ring_attention_on_cpu
 from ckptlaunch.runtime.trained_dtypes import keep_half_shards
 from ckptlaunch.weightless.cuda_paths import cuda_paths, trl_kernels
-from ckptlaunch.weightless.fake import WeightlessMode, config_from, make_fake, meta_model
+from ckptlaunch.weightless.fake import config_from, meta_model
 from ckptlaunch.weightless.meter import Meter
 from tests.oracle import real_training
+from tests.oracle.fake_tensors import WeightlessMode, make_fake
 
 
 def load(job, name, mode, trained):

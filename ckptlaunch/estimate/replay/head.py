@@ -53,9 +53,7 @@ def head(ops: Ops, x: Tensor) -> HeadOutput:
     if code == "cross_entropy":
         return HeadOutput(losses.negative_log_likelihood(ops, ops.cast(logits, SINGLE)), logits)
     if code == "half":
-        logits = ops.autocast_up(
-            logits
-        )  # autocast widens them for the loss, or accelerate does on their way out
+        logits = ops.autocast_up(logits)  # by autocast for the loss, or by accelerate on their way out
         return HeadOutput(losses.in_own_width(ops, logits), logits)
     if code == "divergence":
         logits = ops.autocast_up(logits)  # accelerate returns fp32 outputs from autocast

@@ -17,9 +17,8 @@ class _PieceOps(Ops):
     """A piece's tape. It knows the tensors at which autograd sums the weights' gradients over the pieces."""
 
     def __init__(self, whole: Ops) -> None:
-        super().__init__(
-            whole.workload._replace(compiled=False), training=whole.training
-        )  # it runs outside the graph
+        # A piece runs outside the compiled graph.
+        super().__init__(whole.workload._replace(compiled=False), training=whole.training)
         self.grad_enabled = whole.grad_enabled
         self.shared: list[Tensor] = []
 
@@ -80,10 +79,8 @@ def in_pieces(ops: Ops, x: Tensor, run: Run, *, pieces: int, copied: bool = Fals
     works_on_a_copy = copied or (ops.autocast and x.width == SINGLE)
     releases_input = works_on_a_copy and ops.grad_enabled and not ops.saves
     first = _Piece(ops, x, run, rows=rows, copied=copied) if releases_input and pieces == 2 else None
-    input_numel, input_width = (
-        x.numel,
-        x.width,
-    )  # backward must not refer to `x`, which only its node may keep
+    # Backward must not refer to `x`, which only its node may keep.
+    input_numel, input_width = x.numel, x.width
 
     def backward(grad: Tensor, node: Node) -> list[Tensor]:
         last.run_backward(is_first=False)

@@ -21,7 +21,7 @@ part of the loss phase. `estimate.phases` adds up, at each:
 For a block in `backward`, the buffers are usually three: its own whole weights, the staging buffer of the unit
 that runs next, and the reduce input of the one that has just run. For the first block, the unit that runs next
 is the embeddings. As backward goes on, activations are freed and gradients pile up. So the peak is near the head
-when the batch is large, and near the embeddings when it is small. docs/memory.md works an example through.
+when the batch is large, and near the embeddings when it is small.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -115,9 +115,7 @@ class _Turns:
         """The whole gradients that the unit's backward made, unless it added into those of an earlier pass."""
         made = 0 if self.accumulation.finds == "whole gradients" else unit.trained * self.gradient_width
         if unit.place == "embeddings" and self.keeps_gradients:
-            return (
-                made - self.wrapping.head_gradient_in_root
-            )  # that one is among the pass's gradients already
+            return made - self.wrapping.head_gradient_in_root  # which the pass's gradients include
         return made
 
     def _reduce_input(self, unit: _Unit) -> int:

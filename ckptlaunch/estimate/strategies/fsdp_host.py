@@ -7,10 +7,12 @@ from ckptlaunch.estimate.strategies.footprint import HostFootprint
 from ckptlaunch.estimate.strategies.strategy_settings import (
     StrategySettings,
     host_step_width,
+    model_bytes,
     optimizer_state,
     pinned_shards,
     pinned_tensors,
     stored_bytes,
+    whole_moments,
 )
 from ckptlaunch.estimate.weights import Weights
 from ckptlaunch.spec.widths import SINGLE
@@ -20,7 +22,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> HostFootprint:
     ranks = settings.local_ranks
     width = settings.recipe.widths.trained
     moments = ranks * optimizer_state(settings, weights, width).on_host
-    whole_moments = weights.optimizer_bytes(settings.optimizer, width)
+    all_moments = whole_moments(settings, weights, width)
 
     load = _load(settings, weights)
     resident = moments
@@ -33,11 +35,11 @@ def footprint(settings: StrategySettings, weights: Weights) -> HostFootprint:
         step = gradients - kept_for_reuse + ranks * _step(settings, weights)
 
     if settings.saves_shards:
-        resuming = _copied_shards(settings, weights, whole_moments)
+        resuming = _copied_shards(settings, weights, all_moments)
         save = max(resuming, _final_weights_from_shards(settings, weights))
     else:
-        resuming = _resuming(settings, weights, whole_moments)
-        save = max(_saved_weights(settings, weights), whole_moments)
+        resuming = _resuming(settings, weights, all_moments)
+        save = max(_saved_weights(settings, weights), all_moments)
     return HostFootprint(load=load, resident=resident, step=step, save=save, resume=resident + resuming)
 
 
@@ -63,21 +65,21 @@ def _not_yet_pinned(settings: StrategySettings, weights: Weights) -> int:
     return stored_bytes(settings.recipe, weights) // settings.shards
 
 
-def _resuming(settings: StrategySettings, weights: Weights, whole_moments: int) -> int:
+def _resuming(settings: StrategySettings, weights: Weights, all_moments: int) -> int:
     """A checkpoint has the weights and then the moments. Each file is read whole, and shards are cut from it."""
     ranks = settings.local_ranks
     whole_weights = _state_dict(settings, weights, trained_only=True)
     if settings.fsdp_version == 2:  # rank 0 reads, and every rank collects its shards on the host
-        whole = max(whole_weights, whole_moments)
+        whole = max(whole_weights, all_moments)
         being_sent = weights.largest_trained * settings.recipe.widths.trained
         return whole + ranks * (whole // settings.shards + being_sent)
-    new_shards = ranks * whole_moments // settings.shards if settings.weights_on_host else 0
-    return max(ranks * whole_weights, whole_moments + new_shards)
+    new_shards = ranks * all_moments // settings.shards if settings.weights_on_host else 0
+    return max(ranks * whole_weights, all_moments + new_shards)
 
 
-def _copied_shards(settings: StrategySettings, weights: Weights, whole_moments: int) -> int:
+def _copied_shards(settings: StrategySettings, weights: Weights, all_moments: int) -> int:
     """To write or read a sharded checkpoint, each rank has a copy of its weights, and then of its moments."""
-    whole = max(_state_dict(settings, weights, trained_only=False), whole_moments)
+    whole = max(_state_dict(settings, weights, trained_only=False), all_moments)
     in_the_files_buffer = weights.largest * max(settings.recipe.widths.trained, settings.recipe.widths.frozen)
     return settings.local_ranks * (whole + in_the_files_buffer) // settings.shards
 
@@ -129,7 +131,7 @@ def _state_dict(settings: StrategySettings, weights: Weights, *, trained_only: b
         return weights.trained * recipe.widths.trained
     width = recipe.widths.trained if recipe.full else recipe.widths.frozen
     tied = recipe.shape.vocab * recipe.shape.hidden * width if recipe.tied else 0
-    return stored_bytes(recipe, weights) + weights.scales + tied
+    return model_bytes(recipe, weights) + tied
 
 
 def _saved_weights(settings: StrategySettings, weights: Weights) -> int:

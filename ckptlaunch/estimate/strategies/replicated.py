@@ -16,11 +16,12 @@ from ckptlaunch.estimate.strategies.footprint import (
 )
 from ckptlaunch.estimate.strategies.strategy_settings import (
     StrategySettings,
+    model_bytes,
     optimizer_state,
     step_temporaries,
     stepped,
-    stored_bytes,
     whole_load_peak,
+    whole_moments,
 )
 from ckptlaunch.estimate.weights import Weights
 from ckptlaunch.spec.widths import SINGLE
@@ -31,7 +32,7 @@ _BUCKET = 25 * MIB
 
 def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
     recipe = settings.recipe
-    model = stored_bytes(recipe, weights) + weights.scales
+    model = model_bytes(recipe, weights)
     gradients = stepped(settings, weights) * recipe.widths.trained
     state = optimizer_state(settings, weights, recipe.widths.trained)
 
@@ -61,7 +62,7 @@ def _host(settings: StrategySettings, weights: Weights) -> HostFootprint:
     width = settings.recipe.widths.trained
     resident = settings.local_ranks * optimizer_state(settings, weights, width).on_host
     if settings.replicas == 1:  # the optimizer's file is read whole, and then moved
-        read = weights.optimizer_bytes(settings.optimizer, width)
+        read = whole_moments(settings, weights, width)
     else:  # tensor by tensor, straight to the card
         read = settings.local_ranks * weights.largest_trained * SINGLE
     return HostFootprint(
@@ -97,13 +98,8 @@ def _fullest_pass(settings: StrategySettings, weights: Weights, buckets: int) ->
 
 def frozen_footprint(settings: StrategySettings, weights: Weights, *, is_reference: bool) -> FrozenFootprint:
     """Every rank loads and holds the whole model."""
-    model = frozen_bytes(settings, weights)
+    model = model_bytes(settings.recipe, weights)
     return FrozenFootprint(weights=model, host_load=host_loading.loading_peak(settings, weights))
-
-
-def frozen_bytes(settings: StrategySettings, weights: Weights) -> int:
-    """A whole frozen model at rest."""
-    return stored_bytes(settings.recipe, weights) + weights.scales
 
 
 def traffic(settings: StrategySettings, weights: Weights, passes: int) -> Traffic:

@@ -28,11 +28,9 @@ class StrategySettings(NamedTuple):
     replicas: int  # such copies
     local_ranks: int  # on one node
 
-    without_gradient: (
-        int  # elements that are trainable, and that no batch reaches; they have no moments either
-    )
-
+    without_gradient: int  # trainable elements that no batch reaches; they have no moments either
     optimizer: Optimizer
+    fp32_embedding_moments: bool  # though the optimizer's other moments are 8-bit
     passes: int  # of a step: 1, 2, or 3 for any more
     sync_each_batch: bool
     reduce_width: int  # that gradients travel in
@@ -47,15 +45,14 @@ class StrategySettings(NamedTuple):
     cast_by_engine: bool  # DeepSpeed turns the loaded weights into the mixed precision
     fsdp_zeroes_other_ranks: bool  # transformers replaces what they loaded
     fsdp2_upcasts_on_one_rank: bool
+    zero_flattens_on_host: bool  # stages 1 and 2 join the trained weights into one buffer
     zero3_reads_on_one_rank: bool
     zero3_loses_its_trace: bool  # the trained model runs passes without gradients between those with them
     saves_shards: bool  # each rank writes and reads its own part of a checkpoint
 
     ddp_bucket_view: bool
     fsdp_version: int
-    fsdp2_splits_root: (
-        bool  # accelerate makes the embeddings and the head units of their own; a script may not
-    )
+    fsdp2_splits_root: bool  # accelerate wraps the embeddings and the head apart; a script may not
     zero: ZeroSettings | None
 
     @property
@@ -88,6 +85,7 @@ def settings_for(spec: Spec, recipe: Recipe, *, under_run: bool = True) -> Strat
         local_ranks=spec.machine.gpus_per_node,
         without_gradient=_without_gradient(spec, recipe),
         optimizer=find_optimizer(training.optimizer),
+        fp32_embedding_moments=_has_fp32_embedding_moments(spec),
         passes=min(spec.grad_accum, _UNLIKE_PASSES),
         sync_each_batch=layout.sync_each_batch,
         reduce_width=_reduce_width(spec, recipe),
@@ -101,6 +99,7 @@ def settings_for(spec: Spec, recipe: Recipe, *, under_run: bool = True) -> Strat
         cast_by_engine=zero is not None and training.mixed_precision not in ("no", layout.dtype),
         fsdp_zeroes_other_ranks=asks_one_rank_to_load and not training.has("fsdp_keeps_loaded_weights"),
         fsdp2_upcasts_on_one_rank=training.uses_accelerate and training.has("fsdp2_upcasts_on_one_rank"),
+        zero_flattens_on_host=_zero_flattens_on_host(spec, recipe),
         zero3_reads_on_one_rank=training.has("zero3_reads_on_one_rank"),
         zero3_loses_its_trace=layout.strategy.partitions_on_load and _runs_twice_in_a_pass(training),
         saves_shards=layout.checkpoint_format == "sharded",
@@ -109,6 +108,27 @@ def settings_for(spec: Spec, recipe: Recipe, *, under_run: bool = True) -> Strat
         fsdp2_splits_root=training.uses_accelerate and training.has("fsdp2_splits_root"),
         zero=zero,
     )
+
+
+def _has_fp32_embedding_moments(spec: Spec) -> bool:
+    """A Trainer asks bitsandbytes for them, by the weight. Under ZeRO the optimizer sees only flat partitions."""
+    training = spec.training
+    if training.is_own_loop or spec.layout.strategy.uses_deepspeed:
+        return False
+    return find_optimizer(training.optimizer).library == "bitsandbytes" and training.has(
+        "fp32_embedding_moments"
+    )
+
+
+def _zero_flattens_on_host(spec: Spec, recipe: Recipe) -> bool:
+    strategy, machine = spec.layout.strategy, spec.machine
+    if not strategy.uses_deepspeed or strategy.shards_weights or machine.on_cpu:
+        return False
+    if not spec.training.has("zero_flattens_on_the_card"):
+        return True
+    weights = weights_of(recipe)
+    flat_buffer = weights.trained * recipe.widths.trained
+    return model_bytes(recipe, weights) + flat_buffer + margin.context(machine) > machine.gpu_memory
 
 
 def _runs_twice_in_a_pass(training: Training) -> bool:
@@ -152,11 +172,16 @@ def stored_bytes(recipe: Recipe, weights: Weights) -> int:
     return weights.stored_bytes(recipe.widths.frozen, recipe.widths.trained)
 
 
+def model_bytes(recipe: Recipe, weights: Weights) -> int:
+    """The whole model at rest."""
+    return stored_bytes(recipe, weights) + weights.scales
+
+
 def whole_load_peak(recipe: Recipe, weights: Weights, loaded_width: int) -> int:
     """The most that an unsharded model holds as it loads. A weight that is to be packed arrives unquantised."""
     arriving = weights.largest * loaded_width if recipe.quant else 0
     arriving += dequantising_bytes(recipe, weights, loaded_width)  # on the card, if the script loads it there
-    return stored_bytes(recipe, weights) + weights.scales + arriving
+    return model_bytes(recipe, weights) + arriving
 
 
 def pinned_tensors(settings: StrategySettings, sizes: Iterable[int], width: int) -> int:
@@ -187,14 +212,19 @@ def stepped(settings: StrategySettings, weights: Weights) -> int:
 
 
 def whole_moments(settings: StrategySettings, weights: Weights, width: int) -> int:
-    """The state of an optimizer that steps weights of this width, before it is sharded."""
-    of_all_trained = weights.optimizer_bytes(settings.optimizer, width)
-    return of_all_trained * stepped(settings, weights) // max(weights.trained, 1)
+    """The state of an optimizer that steps all the trainable weights, in this width, before it is sharded."""
+    optimizer = settings.optimizer
+    if optimizer.factored:
+        return weights.factored * SINGLE
+    in_fp32 = weights.trained_embeddings if settings.fp32_embedding_moments else 0
+    one_moment = in_fp32 * SINGLE + (weights.trained - in_fp32) * (optimizer.moment_bytes or width)
+    return int(optimizer.moments * one_moment)
 
 
 def optimizer_state(settings: StrategySettings, weights: Weights, width: int) -> OptimizerState:
     """One rank's share of the moments of an optimizer that steps weights of this width."""
-    share = whole_moments(settings, weights, width) // settings.shards
+    in_use = whole_moments(settings, weights, width) * stepped(settings, weights) // max(weights.trained, 1)
+    share = in_use // settings.shards
     if settings.optimizer_on_host or settings.optimizer.paged:
         return OptimizerState(on_host=share)
     return OptimizerState(on_gpu=share)

@@ -18,8 +18,8 @@ from ckptlaunch.estimate.strategies.footprint import (
 )
 from ckptlaunch.estimate.strategies.strategy_settings import (
     StrategySettings,
+    model_bytes,
     optimizer_state,
-    stored_bytes,
     whole_load_peak,
 )
 from ckptlaunch.estimate.weights import Weights
@@ -29,7 +29,7 @@ from ckptlaunch.spec.widths import SINGLE
 def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
     recipe = settings.recipe
     width = recipe.widths.trained
-    model = stored_bytes(recipe, weights) + weights.scales
+    model = model_bytes(recipe, weights)
     state = optimizer_state(settings, weights, SINGLE)
     stepped_on_gpu = 0 if settings.optimizer_on_host else zero.partition(settings, weights)  # elements
 
@@ -131,9 +131,8 @@ def _reduction_bytes(
         flattened_slices = bucket.elements * width if spans_ranks else 0
         cast = bucket.elements * reduce_width if reduce_width != width else 0
         most = max(most, flattened_slices + cast)
-        if (
-            bucket.elements > capacity
-        ):  # such a gradient is reduced where it is; a unit's are counted together
+        # A gradient too large for a bucket is reduced where it is. A unit's are counted together.
+        if bucket.elements > capacity:
             most += bucket.elements * width
     return most
 

@@ -5,7 +5,7 @@ from itertools import accumulate, repeat
 from operator import add
 
 from ckptlaunch.estimate.recipe import Recipe
-from ckptlaunch.estimate.strategies import replicated, zero, zero_host
+from ckptlaunch.estimate.strategies import zero, zero_host
 from ckptlaunch.estimate.strategies.footprint import (
     Footprint,
     FrozenFootprint,
@@ -18,6 +18,7 @@ from ckptlaunch.estimate.strategies.footprint import (
 )
 from ckptlaunch.estimate.strategies.strategy_settings import (
     StrategySettings,
+    model_bytes,
     optimizer_state,
     pinned_shards,
     stored_bytes,
@@ -162,7 +163,7 @@ def _reduction_bytes(bucket: zero.Bucket, capacity: int, width: int, reduce_widt
 
 def frozen_footprint(settings: StrategySettings, weights: Weights, *, is_reference: bool) -> FrozenFootprint:
     """TRL gives every frozen model an engine of its own, which shards and offloads as the trained one's does."""
-    model = replicated.frozen_bytes(settings, weights)
+    model = model_bytes(settings.recipe, weights)
     shard = model // settings.shards
     running = weights.largest * settings.recipe.widths.weights
     on_host = settings.local_ranks * pinned_shards(settings, weights) if settings.weights_on_host else 0

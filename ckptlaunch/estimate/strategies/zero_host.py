@@ -5,9 +5,11 @@ from ckptlaunch.estimate.strategies.footprint import HostFootprint
 from ckptlaunch.estimate.strategies.strategy_settings import (
     StrategySettings,
     host_step_width,
+    model_bytes,
     optimizer_state,
     pinned_shards,
     stored_bytes,
+    whole_moments,
 )
 from ckptlaunch.estimate.weights import Weights
 from ckptlaunch.spec.widths import HALF, SINGLE
@@ -18,7 +20,7 @@ def whole_model_footprint(settings: StrategySettings, weights: Weights) -> HostF
     ranks = settings.local_ranks
     width = settings.recipe.widths.trained
     part = zero.partition(settings, weights)
-    model = stored_bytes(settings.recipe, weights) + weights.scales
+    model = model_bytes(settings.recipe, weights)
 
     buffers = not_yet_pinned = step = 0
     if settings.optimizer_on_host:
@@ -32,11 +34,13 @@ def whole_model_footprint(settings: StrategySettings, weights: Weights) -> HostF
     resident = buffers + optimizer_state(settings, weights, SINGLE).on_host
     loading = host_loading.loading_peak(settings, weights) + _cast_by_engine(settings, weights)
 
+    trained = weights.trained * width
+    # To flatten on the host, each rank copies its trained weights there, and then joins the copies.
+    flattening = ranks * 2 * trained if settings.zero_flattens_on_host else 0
     # accelerate clones the whole state dict on every rank, and torch.save copies one flat tensor at a time.
     written = 0 if settings.optimizer_on_host else part * SINGLE
-    trained = weights.trained * width
     return HostFootprint(
-        load=max(loading, ranks * (buffers + not_yet_pinned)),
+        load=max(loading, flattening, ranks * (buffers + not_yet_pinned)),
         resident=ranks * resident,
         step=ranks * step,
         save=ranks * max(model, written),
@@ -58,7 +62,7 @@ def _own_checkpoint(settings: StrategySettings, weights: Weights) -> int:
     master_weights = zero.partition(settings, weights) * SINGLE
     if settings.optimizer_on_host:
         return master_weights
-    return master_weights + weights.optimizer_bytes(settings.optimizer, SINGLE) // settings.shards
+    return master_weights + whole_moments(settings, weights, SINGLE) // settings.shards
 
 
 def sharded_model_footprint(settings: StrategySettings, weights: Weights) -> HostFootprint:

@@ -230,8 +230,11 @@ def _read_attention(recipe: Reading) -> None:
         if recipe.is_on(key) and not attention.given:
             attention = recipe.get(key).holding(implementation)
     recipe.put("attn_implementation", attention)
-    if recipe.is_on("sample_packing") and "flash" not in str(attention.value):
-        recipe.job_keys["padded"] = True  # a mask keeps the documents apart
+    if recipe.is_on("sample_packing"):
+        if "flash" not in str(attention.value):
+            recipe.job_keys["padded"] = True  # a mask keeps the documents apart
+    elif recipe.task is SUPERVISED and recipe.is_on("pad_to_sequence_len", default=True):
+        recipe.job_keys["padded"] = True  # even a lone sample is, to sequence_len or else to a multiple of 64
 
 
 def _plugins(recipe: Reading) -> list[str]:
