@@ -1,9 +1,10 @@
 """Score the estimator against measured GPU runs.
 
-    python benchmarks/accuracy.py [FILE...] [--rows] [--plot docs/accuracy.png]
+    python benchmarks/accuracy.py [FILE...] [--details] [--rows] [--plot docs/accuracy.png]
 
-A FILE holds one run a line, as `measured.jsonl` and the file of `ckptlaunch selftest --rows` do, or is a run's
-record.json. With no FILE, `measured.jsonl` and `recent.jsonl` are scored apart, and their verdicts together.
+By itself it prints the README's tables, in Markdown, for the runs of `measured.jsonl` and `recent.jsonl`. `--details`
+breaks them down by strategy, mode and card. A FILE is scored in their place, and always in detail. It holds one run on
+each line, as the file of `ckptlaunch selftest --rows` does, or it is a run's record.json.
 """
 
 import argparse
@@ -19,20 +20,17 @@ from statistics import median
 
 from ckptlaunch import InputError, Job, make_plan
 from ckptlaunch.common.cache import CACHE_VARIABLE
+from ckptlaunch.common.units import GIB
 from ckptlaunch.job.schema import KEYS
 from ckptlaunch.models.shape import ModelShape
 
 MEASURED = Path(__file__).with_name("measured.jsonl")
 RECENT = Path(__file__).with_name("recent.jsonl")
 VERDICTS = ("fits", "tight", "no", "unknown")
-GIB = 2**30
 SLOW_BY_DESIGN = ("ult",)  # its runs ask for deterministic algorithms, which a job cannot say
 # What is known of a source's script, and was not put in its rows. The recent runs are scored without and with it.
 KNOWN_OF_SOURCE = {
-    "idris": {
-        "loss": "half",
-        "uses_accelerate": False,
-    },  # it takes its own loss, and calls `fully_shard` itself
+    "idris": {"loss": "half", "uses_accelerate": False},  # it calls `fully_shard` itself
     "ult": {"loss": "half"},
 }
 
@@ -215,6 +213,47 @@ def report_verdicts(rows, left_out, *, name_each):
         print(f"  left out: {run['id']}: {why}")
 
 
+def markdown_row(*cells):
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def error_cells(errors):
+    worst = max(errors, key=abs)
+    direction = "too high" if worst > 0 else "too low"
+    return len(errors), f"{median(map(abs, errors)):.1%}", f"{abs(worst):.1%} {direction}"
+
+
+def readme_tables(older, recent):
+    """The error and the verdicts of every published run, each as its row stands."""
+    every_run = older + recent
+    groups = (  # each with what the step-time model took from it
+        ("every setting known", [row for row in older if row.tight], "Yes, and fitted to them"),
+        ("a setting in doubt", [row for row in older if not row.tight], "Yes"),
+        ("recent cards and libraries", recent, "Yes, and fitted to most"),
+        ("**all runs**", every_run, "Yes"),
+    )
+    lines = [
+        "| Estimate | Runs | Median error | Worst error | Developed against them |",
+        "|---|---:|---:|---:|---|",
+    ]
+    for name, rows, _ in groups:
+        errors = [row.memory_error for row in rows if row.memory_error is not None]
+        lines.append(markdown_row(f"Peak memory, {name}", *error_cells(errors), "Yes"))
+    for name, rows, use in groups:
+        errors = [row.speed_error for row in rows if row.speed_error is not None]
+        lines.append(markdown_row(f"Speed, {name}", *error_cells(errors), use))
+
+    lines += [
+        "",
+        "| The real run | Runs | Fits | Tight | Does not fit | Unknown |",
+        "|---|---:|---:|---:|---:|---:|",
+    ]
+    for name, outcome in (("Ran out of memory", "oom"), ("Completed", "ok")):
+        counts = verdict_counts(every_run, outcome)
+        lines.append(markdown_row(name, counts.total(), *(counts[verdict] for verdict in VERDICTS)))
+    return "\n".join(lines)
+
+
 def plot(rows, path):
     import matplotlib.pyplot as plt
 
@@ -243,11 +282,20 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("files", nargs="*")
-    parser.add_argument("--rows", action="store_true", help="print every run too")
+    parser.add_argument("--details", action="store_true", help="break the errors down")
+    parser.add_argument("--rows", action="store_true", help="print the details, and every run too")
     parser.add_argument("--plot", metavar="PNG", help="draw predicted against measured")
     arguments = parser.parse_args()
     rows, left_out = score_each(arguments.files or [MEASURED])
     recent, recent_left_out = ([], []) if arguments.files else score_each([RECENT])
+    if arguments.plot:
+        plot(rows, arguments.plot)
+    if not (arguments.files or arguments.details or arguments.rows):
+        if missing := left_out + recent_left_out:
+            run, why = missing[0]
+            raise SystemExit(f"The tables must cover every run, and {run['id']} cannot be planned: {why}")
+        print(readme_tables(rows, recent))
+        return
     if arguments.rows:
         report_rows(rows + recent)
     report(rows)
@@ -258,8 +306,6 @@ def main():
         amended, _ = score_each(arguments.files or [RECENT], amended=True)
         report_all_grades(f"{name}, with what else is known of their scripts", amended)
     report_verdicts(rows + recent, left_out + recent_left_out, name_each=arguments.rows)
-    if arguments.plot:
-        plot(rows, arguments.plot)
 
 
 @contextmanager

@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 import psutil
 
+from ckptlaunch.common.units import GIB
 from ckptlaunch.models.catalogue import CATALOGUE
 
-GIB = 2**30
 MEMORY_TARGET, TIME_TARGET = 2 * GIB, 8
 SCRIPT = """\
 import torch

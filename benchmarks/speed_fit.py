@@ -2,7 +2,7 @@
 
     python benchmarks/speed_fit.py [--rows]
 
-It prints each number as it is in `estimate/speed.py` and as the fit gives it. It then leaves each source out of
+It prints each number as the estimator has it and as the fit gives it. It then leaves each source out of
 the fit in turn, and gives the error on that source's runs, which the fit has not seen.
 """
 

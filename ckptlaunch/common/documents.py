@@ -125,7 +125,9 @@ def refuse_known_mistakes(text: str, name: str) -> None:
         return
     if comment := next((found for found in _STRING_OR_COMMENT.finditer(text) if found["comment"]), None):
         line = text.count("\n", 0, comment.start()) + 1
-        raise InputError(f"{name}:{line}: a comment, which JSON does not allow. Remove it.") from None
+        raise InputError(
+            f"{name}:{line}: this line has a comment, which JSON does not allow. Remove it."
+        ) from None
 
 
 def without_json_comments(text: str) -> str:
@@ -213,7 +215,7 @@ def _take_yaml_event(builder: "_Builder", event: Any) -> None:
         is_plain = not event.style  # neither quoted nor a block
         if is_plain and "\xa0" in event.value and _STRAY_NO_BREAK_SPACE.search(event.value):
             raise _SpacingError(
-                f"{builder.document.name}:{builder.line}: a no-break space. Type a plain one."
+                f"{builder.document.name}:{builder.line}: this line has a no-break space. Type a plain one."
             )
         is_text = event.tag.endswith(":str") if event.tag else not is_plain
         data = event.value if is_text else typed(event.value)
@@ -306,9 +308,13 @@ class _Builder:
         self.values += node.size
         self.characters += node.characters
         if self.values > MAX_VALUES:
-            raise self._error(f"over the limit of {MAX_VALUES:,} values, aliases expanded. Trim the file")
+            raise self._error(
+                f"over the limit of {MAX_VALUES:,} values once aliases are expanded. Trim the file"
+            )
         if self.characters > MAX_BYTES:
-            raise self._error(f"over the limit of {MAX_BYTES // MIB} MiB, aliases expanded. Trim the file")
+            raise self._error(
+                f"over the limit of {MAX_BYTES // MIB} MiB once aliases are expanded. Trim the file"
+            )
         if len(self.open) + node.depth > MAX_DEPTH:
             raise self._error(_TOO_DEEP)
 

@@ -227,8 +227,8 @@ class _Tally:
         """In transformers 4 they were ordinary linear layers."""
         if experts.total * self.recipe.shape.layers > _MOST_SEPARATE_EXPERTS:
             raise InputError(
-                f"model: {self.recipe.shape.name} is over the limit of {_MOST_SEPARATE_EXPERTS:,} experts in all "
-                "under transformers 4, where each has layers of its own. Plan it for transformers 5."
+                f"model: {self.recipe.shape.name} is over the limit of {_MOST_SEPARATE_EXPERTS:,} experts in all. "
+                "That limit holds under transformers 4, where each has layers of its own. Plan it for transformers 5."
             )
         self.add_linear(experts.router, self.recipe.quant)
         for linear in experts.separate.linears * experts.total:

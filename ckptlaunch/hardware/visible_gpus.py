@@ -90,7 +90,8 @@ def visible_devices(variables: Mapping[str, str] = os.environ) -> list[Device]:
         return _from_torch(variables, because="CUDA_VISIBLE_DEVICES names a MIG slice")
     if len(devices) < listing.count(", GPU-") or "Enabled" in _mig_modes():
         return _from_torch(
-            variables, because="nvidia-smi cannot size what a process gets here, as with a MIG slice"
+            variables,
+            because="nvidia-smi cannot tell how much memory a process gets here, as with a MIG slice",
         )
     return devices if selection is None else _selected(devices, selection)
 

@@ -80,30 +80,43 @@ class Job:
         count(1, MAX_TOKENS), "Tokens in the longest sample. [2048]", "max_length", "max_seq_length"
     )
     global_batch: int | None = _key(
-        count(1, MAX_BATCH), "Samples an optimizer step, over all GPUs. [32 or more]"
+        count(1, MAX_BATCH), "Samples in one optimizer step, over all GPUs. [32 or more]"
     )
     completion_len: int | None = _key(
-        count(1, MAX_TOKENS), "Tokens generated, of seq_len. [the trainer's]", "max_completion_length"
+        count(1, MAX_TOKENS),
+        "Tokens to generate, which count within seq_len. [the trainer's]",
+        "max_completion_length",
     )
-    num_generations: int | None = _key(count(1, MAX_BATCH), "Completions for a prompt. [the trainer's]")
+    num_generations: int | None = _key(
+        count(1, MAX_BATCH), "Completions to generate for each prompt. [the trainer's]"
+    )
     generation_batch: int | None = _key(
         count(1, MAX_BATCH), "Completions generated at once, over all GPUs.", "generation_batch_size"
     )
-    steps_per_generation: int | None = _key(count(1, MAX_BATCH), "The same, counted in micro-batches.")
+    steps_per_generation: int | None = _key(
+        count(1, MAX_BATCH), "The generation batch, counted in micro-batches."
+    )
     iterations: int | None = _key(
-        count(1, 2**10), "Times that each completion is used. [1]", "num_iterations"
+        count(1, 2**10), "How often each completion is trained on. [1]", "num_iterations"
     )
     reference: Reference | None = _key(
-        choice(*get_args(Reference)), "none, computed or precomputed. [the trainer's]"
+        choice(*get_args(Reference)),
+        "The reference model's scores: none, computed or precomputed. [the trainer's]",
     )
     reward_models: tuple[str, ...] | None = _key(values.names, "Models that score the completions.")
-    vllm: Vllm | None = _key(choice(*get_args(Vllm), false="none"), "none, colocate or server. [none]")
+    vllm: Vllm | None = _key(
+        choice(*get_args(Vllm), false="none"), "Where vLLM generates: none, colocate or server. [none]"
+    )
     eval_batch: int | None = _key(
-        count(0, MAX_BATCH), "Samples a GPU in evaluation; 0 for none.", "per_device_eval_batch_size"
+        count(0, MAX_BATCH),
+        "Samples on each GPU in evaluation; 0 for no evaluation.",
+        "per_device_eval_batch_size",
     )
     dtype: Dtype | None = _key(_dtype, "What the weights are loaded in: bf16, fp16 or fp32.", "torch_dtype")
     master_weights: bool | None = _key(boolean, "Keep trainable weights and optimizer state in fp32. [true]")
-    mixed_precision: Precision | None = _key(_precision, "bf16, fp16 or no. [the GPU's best]")
+    mixed_precision: Precision | None = _key(
+        _precision, "What the GPU computes in: bf16, fp16 or no. [the GPU's best]"
+    )
     optimizer: str | None = _key(values.lower_case_text, "A name from TrainingArguments.optim.", "optim")
     attention: Attention | None = _key(
         _attention, "sdpa, flash, flash3 or eager. [sdpa]", "attn_implementation"
@@ -115,8 +128,10 @@ class Job:
     uses_accelerate: bool | None = _key(
         boolean, "The script trains through an Accelerator or a Trainer. [true]"
     )
-    kernels: Kernels | None = _key(choice(*get_args(Kernels)), "none, hub or liger. [what the run would use]")
-    compile: bool | None = _key(boolean, "Run the blocks under torch.compile. Never chosen.", "torch_compile")
+    kernels: Kernels | None = _key(
+        choice(*get_args(Kernels)), "Faster layers: none, hub or liger. [what the run would use]"
+    )
+    compile: bool | None = _key(boolean, "Run the blocks under torch.compile. [false]", "torch_compile")
     keep_logits: bool | None = _key(boolean, "The loop holds the model's output through backward.")
     lora_rank: int | None = _key(count(1, 2**16), "The adapters' rank. [16]", "lora_r")
     lora_alpha: float | None = _key(values.positive, "The adapters' scale. [32]")
@@ -127,14 +142,14 @@ class Job:
     lora_modules_to_save: tuple[str, ...] | None = _key(
         values.names, "Modules trained whole, such as lm_head."
     )
-    lora_dora: bool | None = _key(boolean, "The adapters are DoRA's.", "use_dora")
-    adapter_dtype: Dtype | None = _key(_dtype, "What the adapters are kept in. [the libraries' rule]")
+    lora_dora: bool | None = _key(boolean, "Use DoRA in place of plain LoRA.", "use_dora")
+    adapter_dtype: Dtype | None = _key(_dtype, "The adapters' dtype. [what PEFT and TRL would use]")
     labels: int | None = _key(count(1, 2**24), "Outputs of a classifier's head. [2]", "num_labels")
     images: int | None = _key(count(0, 2**16), "Images in a sample. Their tokens count within seq_len. [0]")
     image_pixels: int | None = _key(
-        count(1, 2**32), "Pixels in the largest image. [the processor's]", "max_pixels"
+        count(1, 2**32), "Pixels in the largest image. [the processor's limit]", "max_pixels"
     )
-    train_vision: bool | None = _key(boolean, "The vision tower is trained too. [by mode]")
+    train_vision: bool | None = _key(boolean, "Train the vision tower too. [depends on the mode]")
     quant: Quant | None = _key(choice(*get_args(Quant)), _one_of(get_args(Quant)), "bnb_4bit_quant_type")
     double_quant: bool | None = _key(
         boolean, "Quantise the 4-bit scales too. [true]", "bnb_4bit_use_double_quant"
@@ -142,59 +157,71 @@ class Job:
     kbit_upcast: bool | None = _key(boolean, "The script calls prepare_model_for_kbit_training.")
     teacher: str | None = _key(values.text, "A second, frozen model: a teacher or DPO's reference.")
     extra_memory: int | None = _key(
-        count(0, 2**40), "Bytes a token that the script's loss holds beyond the formula."
+        count(0, 2**40), "Bytes for each token that the script's loss holds beyond the estimate."
     )
     extra_resident: int | None = _key(
-        count(0, 2**50), "Bytes that the script always holds beyond the formula."
+        count(0, 2**50), "Bytes that the script always holds beyond the estimate."
     )
-    tokens: int | None = _key(values.token_total, "Tokens to train on (500M), for the time to train.")
+    tokens: int | None = _key(values.token_total, "Tokens to train on (500M), to estimate the total time.")
     dataset: str | None = _key(values.text, "A file, folder or hub id, to take lengths and tokens from.")
-    epochs: float | None = _key(values.epochs, "Passes over the data set, for the time to train. [1]")
+    epochs: float | None = _key(values.epochs, "Epochs to train for, to estimate the total time. [1]")
     trust_remote_code: bool | None = _key(boolean, "Let the model's own code run when it must be traced.")
     understood: tuple[str, ...] | None = _key(
-        values.names, "Flags and classes of the script that you vouch for."
+        values.names, "Flags and classes of the script that you know need no extra memory."
     )
     versions: Mapping[str, str] | None = _key(values.versions, "Library versions, as transformers=4.48.1.")
 
     # On what
     gpus: int | None = _key(count(1, MAX_GPUS), "GPUs in all. [this machine's, else 1]", "num_processes")
-    nodes: int | None = _key(count(1, MAX_GPUS), "Nodes. [8 GPUs a node]", "num_machines")
+    nodes: int | None = _key(count(1, MAX_GPUS), "How many machines. [one for every 8 GPUs]", "num_machines")
     gpu_type: str | None = _key(
         values.lower_case_text, "A name from `ckptlaunch gpus`, or cpu. [this machine's]"
     )
-    gpu_memory: int | None = _key(values.memory, "Memory of one GPU, as 24GiB. [the table's]")
+    gpu_memory: int | None = _key(values.memory, "Memory of one GPU, as 24GiB. [from `ckptlaunch gpus`]")
     host_memory: int | None = _key(values.memory, "RAM of one node, as 512GiB.")
     headroom: float | None = _key(
         values.probability, "The share of the card and of the host to leave free above the margin. [0.05]"
     )
     gpu_context: int | None = _key(
-        values.memory, "What CUDA takes on a GPU beside torch, if more than the margin allows."
+        values.memory, "Memory that CUDA itself takes on a GPU, if that is more than usual."
     )
     gpu_tflops: float | None = _key(values.positive, "TFLOPS that large 16-bit matrix products reach.")
-    gpu_link: float | None = _key(values.bandwidth, "GB/s that collectives reach inside a node.")
+    gpu_link: float | None = _key(values.bandwidth, "GB/s between the GPUs of one node.")
     node_link: float | None = _key(values.bandwidth, "GB/s of one node's network, or 400Gbps.")
     host_link: float | None = _key(values.bandwidth, "GB/s between a GPU and host memory.")
-    price: float | None = _key(values.price, "Money for one GPU-hour, for the cost of training.")
+    price: float | None = _key(values.price, "The price of one GPU for an hour, to estimate the cost.")
 
     # How: each one given is a pin
     strategy: str | None = _key(_strategy, _one_of(STRATEGIES))
-    backend: str | None = _key(_backend, f"Search one family only: {_one_of(Backend)}")
-    fsdp_version: int | None = _key(count(1, 2), "2, or 1. [2]")
+    backend: str | None = _key(_backend, f"Consider only this library's strategies: {_one_of(Backend)}")
+    fsdp_version: int | None = _key(count(1, 2), "Which FSDP to use: 2 or 1. [2]")
     micro_batch: int | None = _key(
-        count(1, MAX_BATCH), "Samples a GPU a pass.", "per_device_train_batch_size"
+        count(1, MAX_BATCH), "Samples that each GPU takes in one pass.", "per_device_train_batch_size"
     )
-    grad_accum: int | None = _key(count(1, MAX_BATCH), "Passes a step.", "gradient_accumulation_steps")
+    grad_accum: int | None = _key(
+        count(1, MAX_BATCH), "Passes in each optimizer step.", "gradient_accumulation_steps"
+    )
     activation_checkpointing: Checkpointing | None = _key(
-        values.checkpointing, "none, full or a number of layers.", "gradient_checkpointing"
+        values.checkpointing,
+        "Layers to recompute in backward: none, full or a number.",
+        "gradient_checkpointing",
     )
     reentrant: bool | None = _key(
-        boolean, "The script checkpoints the old way. Never chosen.", "use_reentrant"
+        boolean, "The script uses torch's older, reentrant checkpointing.", "use_reentrant"
     )
-    offload: tuple[str, ...] | None = _key(values.offloads, "Any of activations, optimizer, params; or none.")
-    offload_overlap: bool | None = _key(boolean, "Copy offloaded activations under compute. [true]")
-    sync_each_batch: bool | None = _key(boolean, "Reduce gradients on every pass, not once a step.")
-    loss: Loss | None = _key(_loss, "plain, fused, or half for your own on 16-bit logits.")
-    mlp_tiles: int | None = _key(count(1, MAX_TILES), "Pieces along the sequence in which each MLP runs.")
+    offload: tuple[str, ...] | None = _key(
+        values.offloads, "What to keep in host memory: any of activations, optimizer, params; or none."
+    )
+    offload_overlap: bool | None = _key(boolean, "Copy offloaded activations while the GPU computes. [true]")
+    sync_each_batch: bool | None = _key(
+        boolean, "Exchange gradients after every pass, not only after a step's last."
+    )
+    loss: Loss | None = _key(
+        _loss, "plain, fused (never holds all the logits) or half (your own, on 16-bit logits)."
+    )
+    mlp_tiles: int | None = _key(
+        count(1, MAX_TILES), "Run each MLP on this many pieces of the sequence, in turn."
+    )
     context_parallel: int | None = _key(count(1, MAX_GPUS), "GPUs that share each sequence.", "cp_size")
     checkpoint_format: CheckpointFormat | None = _key(
         choice(*get_args(CheckpointFormat)), "full, or sharded: each rank saves its own part."
@@ -210,12 +237,12 @@ class Job:
         count(1, MAX_GPUS), "GPUs that share one copy of vLLM's weights.", "vllm_tensor_parallel_size"
     )
     vllm_gpus: int | None = _key(
-        count(0, MAX_GPUS), "GPUs of a vLLM server, beside gpus; 0 if it is elsewhere."
+        count(0, MAX_GPUS), "Further GPUs for a vLLM server; 0 if it runs elsewhere."
     )
     ddp_bucket_view: bool | None = _key(
         boolean, "Keep DDP's gradients inside its buckets.", "gradient_as_bucket_view"
     )
-    reduce_dtype: Dtype | None = _key(_dtype, "What FSDP reduces gradients in.")
+    reduce_dtype: Dtype | None = _key(_dtype, "The dtype in which FSDP exchanges gradients.")
     accelerate: Mapping[str, Any] | None = _key(values.mapping, "Keys merged last into accelerate.yaml.")
     deepspeed: Mapping[str, Any] | None = _key(values.mapping, "Keys merged last into deepspeed.json.")
     env: Mapping[str, str] | None = _key(values.environment, "Variables for the ranks, as NAME=value.")

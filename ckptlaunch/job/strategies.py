@@ -86,7 +86,7 @@ _TABLE = (
     ),
     Strategy(
         name="ddp",
-        summary="each GPU holds the whole model, and only gradients travel",
+        summary="each GPU holds the whole model, and only gradients are exchanged",
         fsdp1_name="NO_SHARD",
     ),
     Strategy(
@@ -102,7 +102,7 @@ _TABLE = (
     ),
     Strategy(
         name="fsdp-grad-op",
-        summary="sharded, and gathered once a pass",
+        summary="everything is sharded, but gathered weights stay whole until backward",
         aliases=("shard_grad_op",),
         backend=Backend.FSDP,
         shards_gradients=True,
@@ -113,7 +113,7 @@ _TABLE = (
     ),
     Strategy(
         name="fsdp-hybrid",
-        summary="sharded inside each node, copied across nodes",
+        summary="each node shards its own copy of the model",
         aliases=("hybrid_shard",),
         backend=Backend.FSDP,
         shards_gradients=True,

@@ -111,7 +111,7 @@ class Tracer:
             self._has_said_why = True
         _say(f"  {_described(setting)}")
         request = Request(config=self._config, remote=self._remote, setting=setting)
-        answer = ask_trace_process(request, lambda seconds: _say(f"  still at it after {seconds} s"))
+        answer = ask_trace_process(request, lambda seconds: _say(f"  still tracing after {seconds} s"))
         if "error" in answer:
             cause = answer["error"].rstrip(".")
             raise CannotEstimateError(f"{refusal} could not be traced: {cause}. {self._way_out(answer)}.")

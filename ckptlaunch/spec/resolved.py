@@ -203,13 +203,13 @@ class Spec:
         transformers puts them in when a model changes to training mode, if its first weight is then on a card.
         """
         if self.layout.weights_on_host:
-            return "weights that rest on the host may get none"
+            return "transformers may skip them for offloaded weights"
         if self.training.is_own_loop:
-            return "a hand-written loop may go without"
+            return "a hand-written loop may not switch them on"
         if self.training.trust_remote_code:
-            return "a checkpoint's own code has none"
+            return "a checkpoint's own code does not use them"
         if not self.training.has("hub_kernels_by_default"):
-            return "this transformers release has other ones"
+            return "this release of transformers uses different ones"
         return None
 
     @property

@@ -40,5 +40,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml b821fa44
 #   launch.sh da2574c1
-#   plan.json 79fd6c74
+#   plan.json f08d11c7
 #   training_args.yaml c330f87c

@@ -29,7 +29,7 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
   --lora_target_modules all-linear
 
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
-#   accelerate.yaml 105baead
+#   accelerate.yaml c38caf53
 #   launch.sh 517417f7
-#   plan.json 52fca467
+#   plan.json ddf1e94f
 #   training_args.yaml a7a4aa33

@@ -7,6 +7,7 @@ import pytest
 import speed_fit
 
 from ckptlaunch.estimate import rates
+from tests.support.paths import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +71,11 @@ def test_the_verdicts_hold_their_bands(rows, recent):
     assert failed["fits"] == 0 < failed.total()
     assert completed["no"] <= 0.05 * completed.total()
     assert completed["fits"] >= 0.70 * completed.total()
+
+
+def test_the_readme_has_the_tables_that_the_benchmark_prints(rows, recent):
+    tables = accuracy.readme_tables(rows, recent)
+    assert tables in (ROOT / "README.md").read_text(), f"Put these in README.md:\n{tables}"
 
 
 def test_speed_on_the_a100(rows):

@@ -51,8 +51,11 @@ REFUSED = {
     "two spellings": ("lora_r: 1\nlora_rank: 2", "a second time"),
     "too large": ("#" * (4 * 2**20 + 1), "4 MiB"),
     "too deep": ("env: " + "[" * 100_000, "64 levels"),
-    "alias bomb": (LAUGHS, "aliases expanded"),
-    "aliases of a long text": (f"a: &a {'x' * 2**20}\nenv: [{'*a, ' * 3000}]", "4 MiB, aliases expanded"),
+    "alias bomb": (LAUGHS, "aliases are expanded"),
+    "aliases of a long text": (
+        f"a: &a {'x' * 2**20}\nenv: [{'*a, ' * 3000}]",
+        "4 MiB once aliases are expanded",
+    ),
     "alias loop": ("env: &loop [*loop]", "no finished anchor"),
     "too many tokens": (f"seq_len: {2**24 + 1}", "16,777,216"),
     "too many GPUs": (f"gpus: {2**17 + 1}", "131,072"),

@@ -62,7 +62,7 @@ def test_a_config_that_windows_saved_is_read(here, encoding):
         ('{"a": ' + "9" * 5000 + "}", "too long a number"),
         (json.dumps(QWEN | {"hidden_size": math.inf}), "hidden_size"),
         (json.dumps(QWEN | {"hidden_size": math.nan}), "hidden_size"),
-        ("// mine\n" + json.dumps(QWEN), "config.json:1: a comment"),
+        ("// mine\n" + json.dumps(QWEN), "config.json:1: this line has a comment"),
         (json.dumps(QWEN | {"model_type": "LLAMA"}), "is 'LLAMA', and transformers knows it only as 'llama'"),
     ],
     ids=[

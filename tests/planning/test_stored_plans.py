@@ -163,9 +163,9 @@ def test_a_stated_global_batch_never_gives_way():
         ('"format": 1', '"format": "1"', "plan.json:2: format is the text '1', and must be a number"),
         ('"format": 1,', "", "format is missing"),
         ('"format": 1', '"format": 2', "Upgrade ckptlaunch"),
-        ("{", "// my plan\n{", "plan.json:1: a comment"),
-        ("{", "/* my: plan */\n{", "plan.json:1: a comment"),
-        ('"format": 1,', '"format": 1, // mine', "plan.json:2: a comment"),
+        ("{", "// my plan\n{", "plan.json:1: this line has a comment"),
+        ("{", "/* my: plan */\n{", "plan.json:1: this line has a comment"),
+        ('"format": 1,', '"format": 1, // mine', "plan.json:2: this line has a comment"),
     ],
 )
 def test_an_edited_plan_is_refused_with_the_cause(here, old, new, said):
