@@ -33,6 +33,9 @@ KNOWN_OF_SOURCE = {
     "idris": {"loss": "half", "uses_accelerate": False},  # it calls `fully_shard` itself
     "ult": {"loss": "half"},
 }
+KNOWN_OF_RUN = {
+    "trlissue-grpo-4b": {"versions": {"trl": "0.17.0", "transformers": "4.51.3"}}
+}  # by the report's date
 
 
 @dataclass
@@ -93,7 +96,8 @@ def scored(run):
 
 
 def with_what_is_known(run):
-    return run | {"job": run["job"] | KNOWN_OF_SOURCE.get(source_of(run["id"]), {})}
+    known = KNOWN_OF_SOURCE.get(source_of(run["id"]), {}) | KNOWN_OF_RUN.get(run["id"], {})
+    return run | {"job": run["job"] | known}
 
 
 def score_each(paths, *, amended=False):

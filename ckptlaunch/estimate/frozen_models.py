@@ -67,20 +67,10 @@ def _policy_without_gradients(spec: Spec, trained: Workload) -> Iterator[FrozenM
     task = spec.training.task
     if task.scores_mismatched_pairs:
         yield FrozenModel(trained, Role.POLICY, Timing.BEFORE_FORWARD, False, spec.grad_accum)
-    if _scores_old_policy(spec):
+    if spec.scores_old_policy:
         yield FrozenModel(
             trained, Role.POLICY, Timing.AFTER_GENERATION, False, _passes_over_completions(spec)
         )
-
-
-def _scores_old_policy(spec: Spec) -> bool:
-    """GRPO spares itself the pass unless an optimizer step comes between generating and training."""
-    training = spec.training
-    if training.task.reference_pass is not ReferencePass.AFTER_GENERATION or not training.generates:
-        return False
-    outlives_a_step = spec.samples_per_rank % spec.trained_per_generation != 0
-    corrects_vllm = training.vllm != "none" and not training.has("trl_corrects_vllm_in_the_loss")
-    return training.task.always_scores_old_policy or outlives_a_step or corrects_vllm
 
 
 def _passes_over_completions(spec: Spec) -> float:

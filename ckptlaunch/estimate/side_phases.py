@@ -7,7 +7,6 @@ from ckptlaunch.estimate.moment import Moment, moment_of
 from ckptlaunch.estimate.strategies import footprint_of
 from ckptlaunch.estimate.strategies.footprint import Inference
 from ckptlaunch.estimate.weights import weights_of
-from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import SINGLE
 
 _MERGING_COPIES = 3  # for vLLM: the unpacked weight, its adapter's product, and their sum
@@ -24,22 +23,13 @@ def fullest_without_gradients(rank: Holdings, frozen: FrozenHoldings) -> tuple[i
     if frozen.model.has_own_weights:
         left = rank.footprint.gathered.left if has_generated else 0
         gathered = frozen.footprint.gathered.beside(Inference.throughout(left))
-    elif has_generated and _gathers_whole_to_generate(spec):  # after which ZeRO-3 learns its order anew
+    elif has_generated and spec.gathers_whole_to_generate:  # after which ZeRO-3 learns its order anew
         gathered = footprint_of(rank.settings._replace(zero3_loses_its_trace=True)).gathered.first_pass
     else:
         gathered = (
             rank.footprint.gathered.later_passes if has_generated else rank.footprint.gathered.first_pass
         )
     return max(zip(gathered, frozen.tensors, strict=True), key=sum)
-
-
-def _gathers_whole_to_generate(spec: Spec) -> bool:
-    layout = spec.layout
-    return (
-        layout.strategy.partitions_on_load
-        and bool(layout.gather_for_generation)
-        and spec.training.vllm == "none"
-    )
 
 
 def _between_passes(rank: Holdings, *, buffers: int = 0, working: int = 0, cache: int = 0) -> Moment:
@@ -58,8 +48,9 @@ def generating(rank: Holdings, rows: int) -> Moment:
     spec, gathered = rank.spec, rank.footprint.gathered
     if spec.training.vllm != "none":
         return _sending_weights(rank)
-    in_passes = [gathered.first_pass, gathered.later_passes]
-    if _gathers_whole_to_generate(spec):
+    in_prefill = gathered.first_pass if spec.eval_batch else gathered.after_backward
+    in_passes = [in_prefill, gathered.later_passes]
+    if spec.gathers_whole_to_generate:
         in_passes = [Inference.throughout(gathered.whole_model)] * 2
     elif spec.training.has_adapters:  # PEFT goes round FSDP2's root, which frees the head's staging buffer
         in_passes[1] = in_passes[1].beside(Inference(between_blocks=gathered.left_head))

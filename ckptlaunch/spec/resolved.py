@@ -8,6 +8,7 @@ from typing import Any
 from ckptlaunch.hardware.machine import Machine
 from ckptlaunch.job.choices import Dtype, FusedLoss
 from ckptlaunch.job.strategies import Backend
+from ckptlaunch.job.tasks import ReferencePass
 from ckptlaunch.job.withholding import Withheld, withhold_secrets
 from ckptlaunch.libraries.trainer_table import liger_switches
 from ckptlaunch.spec.layout import FOLLOWS_MICRO_BATCH, Layout
@@ -133,6 +134,23 @@ class Spec:
     @property
     def generations_per_step(self) -> float:
         return self.samples_per_rank / self.trained_per_generation if self.training.generates else 0
+
+    @property
+    def scores_old_policy(self) -> bool:
+        """GRPO spares itself that pass unless an optimizer step comes between generating and training."""
+        training = self.training
+        if training.task.reference_pass is not ReferencePass.AFTER_GENERATION or not training.generates:
+            return False
+        outlives_a_step = self.samples_per_rank % self.trained_per_generation != 0
+        corrects_vllm = training.vllm != "none" and not training.has("trl_corrects_vllm_in_the_loss")
+        return training.task.always_scores_old_policy or outlives_a_step or corrects_vllm
+
+    @property
+    def gathers_whole_to_generate(self) -> bool:
+        """Whether ZeRO-3 gathers all of the weights for `generate`, and takes its hooks off meanwhile."""
+        layout = self.layout
+        uses_generate = self.training.generates and self.training.vllm == "none"
+        return uses_generate and layout.strategy.partitions_on_load and bool(layout.gather_for_generation)
 
     @property
     def generated_lengths(self) -> tuple[int, int]:

@@ -60,7 +60,9 @@ def draw(task, rng, models):
 
 def measured_and_estimated(folder, models, task, strategy, seed):
     settings, prompt, completion = draw(task, random.Random(f"{task} {strategy} {seed}"), models)
-    trl_tasks.write_data(folder, task, [prompt - 1], completion, rows=16 if task in ("kto", "dpo") else 64)
+    # Distillation pads its prompts only to each other.
+    prompts = [prompt, prompt - 1] if task == "distill" else [prompt - 1]
+    trl_tasks.write_data(folder, task, prompts, completion, rows=16 if task in ("kto", "dpo") else 64)
     (folder / "train.py").write_text(METERED + trl_tasks.script_file(task).read_text())
     job = ("--gpus", 2, "--strategy", strategy, "--seq-len", prompt + completion, "--padded", "true")
     Run(folder, *job, "--keep-script-settings", "train.py", *trl_tasks.arguments(task, models, **settings))
@@ -82,7 +84,7 @@ def measured_and_estimated(folder, models, task, strategy, seed):
 
 
 @pytest.mark.usefixtures("habits_variables")
-@pytest.mark.parametrize("seed", [0])
+@pytest.mark.parametrize("seed", [0, 1, 2, 3])
 @pytest.mark.parametrize(("task", "strategy"), CELLS)
 def test_each_phase_is_within_three_percent(task, strategy, seed, models, tmp_path):
     measured, formula, settings = measured_and_estimated(tmp_path, models, task, strategy, seed)

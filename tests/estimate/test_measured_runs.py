@@ -35,6 +35,7 @@ def test_the_recent_runs_with_what_else_is_known_of_them():
     rows, left_out = accuracy.score_each([accuracy.RECENT], amended=True)
     assert left_out == []
     assert median_errors(rows)["memory"] <= 0.03
+    assert accuracy.verdict_counts(rows, "oom")["fits"] == 0
 
 
 @pytest.mark.slow
@@ -67,8 +68,11 @@ def test_most_completed_runs_are_said_to_fit(rows):
 def test_the_verdicts_hold_their_bands(rows, recent):
     rows = rows + recent
     assert len(rows) == 300
-    failed, completed = accuracy.verdict_counts(rows, "oom"), accuracy.verdict_counts(rows, "ok")
-    assert failed["fits"] == 0 < failed.total()
+    approved = [
+        row.run["id"] for row in rows if row.run["outcome"] == "oom" and row.plan["verdict"] == "fits"
+    ]
+    assert approved == ["trlissue-grpo-4b"]  # its row leaves out that it ran on an older TRL
+    completed = accuracy.verdict_counts(rows, "ok")
     assert completed["no"] <= 0.05 * completed.total()
     assert completed["fits"] >= 0.70 * completed.total()
 

@@ -59,8 +59,9 @@ class Inference(NamedTuple):
 class Gathered(NamedTuple):
     """The trained model's weights that are whole on a rank outside the passes that train."""
 
-    first_pass: Inference = Inference()  # without gradients
-    later_passes: Inference = Inference()  # that follow it, as in generation
+    after_backward: Inference = Inference()  # in a pass without gradients that finds nothing gathered
+    first_pass: Inference = Inference()  # in one that follows another such pass
+    later_passes: Inference = Inference()  # in those that make each new token
     left: int = 0  # by such passes, until the next backward ends
     left_head: int = 0  # the part of that which a pass that trains would not hold all along
     whole_model: int = 0  # what gathering all of the weights at once adds

@@ -213,18 +213,19 @@ def _gathered(wrapping: Wrapping, one_pass: PassFootprint) -> Gathered:
     gathering, running = one_pass.before_forward.buffers, one_pass.forward.buffers
     head = wrapping.gathered[-1]
 
-    def from_unit(first: int) -> Inference:
+    def from_unit(first: int, found_whole: int) -> Inference:
         return Inference(
-            between_blocks=max(max(gathering[first:-1]) + head, gathering[-1]),
-            in_blocks=max(running[1:-1]) + head,
+            between_blocks=max(max(gathering[first:-1]) + found_whole, gathering[-1]),
+            in_blocks=max(running[1:-1]) + found_whole,
             at_head=running[-1],
         )
 
     # A root that holds the embeddings has a staging buffer as large, until the first block has been gathered.
     past_the_roots_buffer = 0 if wrapping.gathered[0] else min(2, len(gathering) - 2)
     return Gathered(
-        first_pass=from_unit(0),
-        later_passes=from_unit(past_the_roots_buffer),
+        after_backward=from_unit(0, 0),
+        first_pass=from_unit(0, head),
+        later_passes=from_unit(past_the_roots_buffer, head),
         left=wrapping.kept_gathered[-1] + head,
         left_head=head,
     )

@@ -13,7 +13,7 @@ from ckptlaunch.job.strategies import Strategy
 from ckptlaunch.job.tasks import ReferencePass
 from ckptlaunch.libraries.optimizers import Optimizer, find_optimizer
 from ckptlaunch.libraries.zero_settings import ZeroSettings, zero_settings
-from ckptlaunch.spec import Spec, Training
+from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import SINGLE, WIDTHS
 
 _UNLIKE_PASSES = 3  # a step's first, its last, and any between them
@@ -101,7 +101,7 @@ def settings_for(spec: Spec, recipe: Recipe, *, under_run: bool = True) -> Strat
         fsdp2_upcasts_on_one_rank=training.uses_accelerate and training.has("fsdp2_upcasts_on_one_rank"),
         zero_flattens_on_host=_zero_flattens_on_host(spec, recipe),
         zero3_reads_on_one_rank=training.has("zero3_reads_on_one_rank"),
-        zero3_loses_its_trace=layout.strategy.partitions_on_load and _runs_twice_in_a_pass(training),
+        zero3_loses_its_trace=layout.strategy.partitions_on_load and _loses_its_trace(spec),
         saves_shards=layout.checkpoint_format == "sharded",
         ddp_bucket_view=layout.ddp_bucket_view,
         fsdp_version=layout.fsdp_version,
@@ -131,10 +131,17 @@ def _zero_flattens_on_host(spec: Spec, recipe: Recipe) -> bool:
     return model_bytes(recipe, weights) + flat_buffer + margin.context(machine) > machine.gpu_memory
 
 
-def _runs_twice_in_a_pass(training: Training) -> bool:
+def _loses_its_trace(spec: Spec) -> bool:
+    """Whether no pass that trains ever finds ZeRO-3 knowing the order in which modules run."""
+    training = spec.training
     is_its_own_reference = (
         training.has_adapters and training.teacher is None and training.reference == "computed"
     )
+    if spec.gathers_whole_to_generate:
+        # It records the next pass anew. If that one has no backward, the first that trains throws the record away.
+        scores_first = spec.scores_old_policy or is_its_own_reference
+        passes_to_learn = 2 if scores_first else 1
+        return spec.trained_per_generation <= passes_to_learn * spec.layout.micro_batch
     in_the_loss = training.task.reference_pass is ReferencePass.IN_THE_LOSS
     return training.task.scores_mismatched_pairs or (is_its_own_reference and in_the_loss)
 

@@ -66,6 +66,7 @@ def footprint(settings: StrategySettings, weights: Weights) -> Footprint:
         step_temporaries=step_temporaries,
         idle=gradient_partition + bucket_buffer,
         gathered=Gathered(
+            after_backward=in_a_pass,
             first_pass=in_a_pass,
             later_passes=in_a_pass,
             whole_model=stored,
