@@ -174,9 +174,8 @@ def activations_of(
 def inference_of(workload: Workload) -> Inference:
     *blocks, head = (profile.forward_peak for profile in profiles_of(workload, 0, training=False))
     embedded = workload.hidden_bytes  # the model holds it until its forward ends
-    shared = (
-        _batch_and_rotary_bytes(workload) + _mask_bytes(workload) + embedded + _cached_casts(workload.recipe)
-    )
+    casts = 0 if workload.adapters_are_off else _cached_casts(workload.recipe)
+    shared = _batch_and_rotary_bytes(workload) + _mask_bytes(workload) + embedded + casts
     return Inference(
         between_blocks=shared + workload.hidden_bytes, in_blocks=shared + max(blocks), at_head=shared + head
     )

@@ -94,7 +94,8 @@ def _reference(spec: Spec, trained: Workload, shapes: Shapes) -> FrozenModel:
     if training.task.scores_mismatched_pairs:
         passes *= 2
     recipe = frozen_recipe(trained.recipe, named or shapes.trained) if has_own_weights else trained.recipe
-    return FrozenModel(_same_batch(spec, trained, recipe), Role.REFERENCE, timing, has_own_weights, passes)
+    workload = _same_batch(spec, trained, recipe)._replace(adapters_are_off=recipe.adapters is not None)
+    return FrozenModel(workload, Role.REFERENCE, timing, has_own_weights, passes)
 
 
 def _unwrapped_recipe(spec: Spec, trained: Workload, shapes: Shapes, name: str) -> Recipe:

@@ -26,6 +26,7 @@ class Generation(NamedTuple):
 
     prefill: Workload  # its batch is all the rows, and its length the prompt's
     completion: int
+    repeats_keys: bool  # and values, for each query head, whenever it attends to its cache
 
     @property
     def rows(self) -> int:
@@ -56,7 +57,8 @@ def generation_of(spec: Spec, trained: Workload, rows: int) -> Generation:
         keep_logits=False,
         compiled=False,
     )
-    return Generation(prefill, trained.completion)
+    packs_queries = trained.attention == "sdpa" and spec.training.has("sdpa_packs_one_query")
+    return Generation(prefill, trained.completion, repeats_keys=not packs_queries)
 
 
 def fullest_passes(generation: Generation) -> tuple[Held, Held]:
@@ -71,7 +73,7 @@ def fullest_passes(generation: Generation) -> tuple[Held, Held]:
 def _decoding(generation: Generation, length: int) -> Inference:
     workload = generation.prefill
     shape, widths = workload.recipe.shape, workload.recipe.widths
-    in_attention = max((_reading_the_cache(workload, each, length) for each in shape.attentions), default=0)
+    in_attention = max((_reading_the_cache(generation, each, length) for each in shape.attentions), default=0)
 
     logits = SINGLE if widths.autocast else widths.weights  # accelerate widens what autocast gives
     scratch = _NOISE + _TOP_P if workload.kernel_scratch else 0
@@ -94,8 +96,9 @@ def _one_token_each(generation: Generation) -> Workload:
     return generation.prefill._replace(batch=1, length=generation.rows, images=0, padded=False)
 
 
-def _reading_the_cache(workload: Workload, attention: SelfAttention, length: int) -> int:
+def _reading_the_cache(generation: Generation, attention: SelfAttention, length: int) -> int:
     """The copies that one layer makes of its keys and values, in order to attend to them."""
+    workload = generation.prefill
     heads, width = attention.heads, workload.recipe.stream_width
     positions = workload.batch * positions_kept(attention, length)
     appending = positions * heads.keys * heads.size * width  # `cat` makes the keys anew, and then the values
@@ -103,8 +106,9 @@ def _reading_the_cache(workload: Workload, attention: SelfAttention, length: int
     if workload.attention == "flash":
         cast = per_head * heads.keys * HALF if width == SINGLE else 0
         return max(appending, cast + per_head * heads.keys * HALF)  # the latter without its padding
-    repeated = per_head * heads.queries * width if 1 < heads.keys < heads.queries else 0
-    cast = per_head * heads.queries * HALF if workload.recipe.widths.autocast and width == SINGLE else 0
+    heads_read = heads.queries if generation.repeats_keys else heads.keys
+    repeated = per_head * heads_read * width if 1 < heads.keys < heads_read else 0
+    cast = per_head * heads_read * HALF if workload.recipe.widths.autocast and width == SINGLE else 0
     return max(appending, repeated + cast + positions * (BOOL + width))
 
 
@@ -119,7 +123,7 @@ def decoding_work(generation: Generation) -> Work:
     length = prefill.length + generation.completion // 2
     shape = prefill.recipe.shape
     copies = sum(
-        layers * _reading_the_cache(prefill, attention, length)
+        layers * _reading_the_cache(generation, attention, length)
         for block, layers in shape.layers_of_kind.items()
         for attention in block.attentions
     )

@@ -52,8 +52,9 @@ def generating(rank: Holdings, rows: int) -> Moment:
     in_passes = [in_prefill, gathered.later_passes]
     if spec.gathers_whole_to_generate:
         in_passes = [Inference.throughout(gathered.whole_model)] * 2
-    elif spec.training.has_adapters:  # PEFT goes round FSDP2's root, which frees the head's staging buffer
-        in_passes[1] = in_passes[1].beside(Inference(between_blocks=gathered.left_head))
+    elif spec.training.has_adapters:  # PEFT calls the inner model
+        between_blocks = max(gathered.later_passes.between_blocks, gathered.round_the_root)
+        in_passes[1] = gathered.later_passes._replace(between_blocks=between_blocks)
     passes = generation.fullest_passes(generation.generation_of(spec, rank.workload, rows))
     return max(
         _between_passes(rank, buffers=buffers, working=working, cache=held.cache)

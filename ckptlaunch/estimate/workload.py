@@ -60,6 +60,8 @@ class Workload(NamedTuple):
     always_expands_keys: bool  # SDPA got K and V repeated for each query head, even for the flash kernel
     caches_while_training: bool  # some families' q, k and v outlived their block, even under checkpointing
 
+    adapters_are_off: bool = False  # so that the model serves as its own reference
+
     @property
     def tokens(self) -> int:
         return self.batch * self.length

@@ -44,6 +44,7 @@ _SINCE = {
     "checkpoint_offload": ("transformers", "5.17"),
     "softcap_needs_eager": ("transformers", "5.20"),
     "activation_checkpointing_argument": ("transformers", "5.23"),  # was gradient_checkpointing
+    "sdpa_packs_one_query": ("transformers", "5.23"),  # decoding no longer repeats keys and values
     "hub_kernels_by_default": ("transformers", "5.25"),  # on a GPU, from_pretrained fetches them unasked
     "experts_unsort_before_weighting": ("transformers", "5.25"),  # and save their rows in both orders
     "experts_summed_in_chunks": ("transformers", "5.27"),

@@ -34,5 +34,5 @@ exec accelerate launch --config_file "$here/accelerate.yaml" \
 # Checksums, so that ckptlaunch never overwrites a file that you have edited.
 #   accelerate.yaml ead11f6a
 #   launch.sh 6351009f
-#   plan.json 3772e89e
+#   plan.json d70ee0e0
 #   training_args.yaml 136da785

@@ -31,6 +31,8 @@ def does_not_fit(launch: Launch) -> Faults:
         f"It needs {gib(memory.required_bytes)} on each GPU, and the {plan.spec.machine.gpu.name} has "
         f"{gib(memory.capacity_bytes)}."
     )
+    if memory.tensors_fit:
+        need += " Its tensors fit, but the allocator's usual waste does not, so such runs only sometimes complete."
     fix = _BETTER
     resident = memory.parts.get("weights", 0) + memory.parts.get("optimizer", 0)
     if resident > memory.capacity_bytes and not plan.spec.layout.strategy.shards_weights:

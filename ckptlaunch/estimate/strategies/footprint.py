@@ -64,6 +64,7 @@ class Gathered(NamedTuple):
     later_passes: Inference = Inference()  # in those that make each new token
     left: int = 0  # by such passes, until the next backward ends
     left_head: int = 0  # the part of that which a pass that trains would not hold all along
+    round_the_root: int = 0  # while the embeddings are gathered, if the last pass went round FSDP2's root
     whole_model: int = 0  # what gathering all of the weights at once adds
     one_weight: int = 0  # and gathering the largest
 

@@ -228,6 +228,7 @@ def _gathered(wrapping: Wrapping, one_pass: PassFootprint) -> Gathered:
         later_passes=from_unit(past_the_roots_buffer, head),
         left=wrapping.kept_gathered[-1] + head,
         left_head=head,
+        round_the_root=gathering[0] + 2 * head,  # only the root frees the head's staging buffer
     )
 
 

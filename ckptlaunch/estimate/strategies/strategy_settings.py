@@ -142,6 +142,8 @@ def _loses_its_trace(spec: Spec) -> bool:
         scores_first = spec.scores_old_policy or is_its_own_reference
         passes_to_learn = 2 if scores_first else 1
         return spec.trained_per_generation <= passes_to_learn * spec.layout.micro_batch
+    if training.reference == "precomputed" and training.teacher is None:
+        return True  # the engine that TRL wraps it in for that leaves its hooks, which know only a forward
     in_the_loss = training.task.reference_pass is ReferencePass.IN_THE_LOSS
     return training.task.scores_mismatched_pairs or (is_its_own_reference and in_the_loss)
 
