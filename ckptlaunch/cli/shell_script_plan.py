@@ -32,7 +32,7 @@ from ckptlaunch.planning.machine_defaults import ASSUMED_GPU
 from ckptlaunch.planning.plan import Plan
 from ckptlaunch.planning.planner import plan_without_estimate
 from ckptlaunch.planning.request import Request
-from ckptlaunch.rehearsal.script_planning import plan_as_described
+from ckptlaunch.rehearsal.script_planning import UndescribedError, plan_as_described
 from ckptlaunch.shell.unresolved import requoted
 
 _ASSUMED = {"mode": "full", "seq_len": 2048}  # where the script's own are unresolved
@@ -72,14 +72,23 @@ def plan_shell_job(job: ShellJob, asked: Request, options: Mapping[str, Any]) ->
     with contextlib.chdir(job.folder):
         commanded = with_command(there, job.command)
         request = for_slurm(commanded.request, options) if wants_slurm(options) else commanded.request
-        plan = plan_for(request) if commanded.is_whole else _plan_of_a_part(request)
+        plan = _plan_of_the_whole(request) if commanded.is_whole else _plan_of_a_part(request)
     given = [key for key, origin in asked.origins.items() if origin is Origin.FLAG]
     return ShellPlan(plan, job.folder, matching_options(commanded, plan, given), matching_command(commanded))
+
+
+def _plan_of_the_whole(request: Request) -> Plan:
+    """A shell script is often planned away from its data, where its Python script cannot be rehearsed."""
+    try:
+        return plan_for(request)
+    except UndescribedError:
+        return _plan_of_a_part(request)
 
 
 def _plan_of_a_part(request: Request) -> Plan:
     """Plans without a rehearsal, which would run the script with other arguments than its own."""
     assumed = {key: value for key, value in _ASSUMED.items() if key not in request.values}
+    request = replace(request, found_unknown=(*request.found_unknown, *request.undescribed))
     request = request.with_values(assumed, Origin.DEFAULT)
     if "model" not in request.values:
         return plan_without_estimate(request, "the script's model is not known. Give --model.")

@@ -74,7 +74,7 @@ class Rehearsed:
     trace: Trace | None = None
     kernel_packages: Sequence[str] = ()  # whose kernels had stand-ins in it
     containment: str | None = None  # None if the child never said
-    failure: str | None = None  # script, exit, weightless, refused, unprotected, library or limit
+    failure: str | None = None  # script, exit, empty, weightless, refused, unprotected, library or limit
     detail: str = ""
 
     def why_not(self) -> str:
@@ -86,6 +86,8 @@ class Rehearsed:
         heading = {
             "script": "The script raised an error:\n\n",
             "exit": "The script exited before its rehearsal was over:\n\n",
+            "empty": "The script's batches hold no tokens. transformers makes an empty tokenizer when it cannot "
+            "fetch a model's files, so check the network and `hf auth login`, and then the data.",
             "weightless": "This code cannot run on fake tensors, which have no values. It may be "
             "fine in a real run:\n\n",
             "refused": "The script was denied access to a file. The rehearsal's containment may be the cause, "

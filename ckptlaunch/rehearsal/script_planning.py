@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from ckptlaunch.libraries.script import Script
 
 
+class UndescribedError(InputError):
+    """The script's mode or length is known neither from its arguments nor from running it."""
+
+
 def needs_discovery(request: Request) -> bool:
     """Whether a run of the script would show something about its job that reading it does not."""
     doubts = request.doubts
@@ -58,7 +62,7 @@ def plan_as_described(request: Request, without_gpus: str, also_tried: str = "")
                 f"The script's {', '.join(missing)} cannot be read from its arguments{also_tried}. Give "
                 f"{', '.join(map(flag, missing))}."
             )
-            raise (CannotEstimateError if "model" in missing else InputError)(message)
+            raise (CannotEstimateError if "model" in missing else UndescribedError)(message)
         return plan_request(request, without_gpus=without_gpus)
     except CannotEstimateError as error:
         if "strategy" not in request.values and request.values.get("uses_accelerate", True):

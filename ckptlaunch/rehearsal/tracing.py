@@ -53,7 +53,7 @@ def _trace(plan: Plan, script: Script, limits: Limits, say: Say) -> tuple[Rehear
     rehearsed = rehearse_plan(nearest, words, steps=steps, kernel_packages=packages, limits=limits, say=say)
     if rehearsed.trace is not None and not rehearsed.failure:
         return rehearsed, rehearsed.trace
-    if rehearsed.failure in ("script", "exit", "library"):  # a real run may well fail the same way
+    if rehearsed.failure in ("script", "exit", "empty", "library"):  # a real run may well fail the same way
         raise InputError(rehearsed.why_not())
     training = plan.spec.training
     raise InputError(

@@ -41,6 +41,18 @@ JOBS = {
 TRAIN = (
     "train.py --model_name_or_path Qwen/Qwen3-8B --use_peft --max_length 256 --per_device_train_batch_size 1"
 )
+NEEDS_ITS_DATA = """\
+from dataclasses import dataclass
+from transformers import HfArgumentParser, Trainer, TrainingArguments
+
+@dataclass
+class Own:
+    model_name_or_path: str
+    max_length: int = 64
+
+own, arguments = HfArgumentParser((Own, TrainingArguments)).parse_args_into_dataclasses()
+Trainer(None, arguments, train_dataset=open("on-the-cluster.txt").readlines()).train()
+"""
 
 
 def files_in(folder):
@@ -158,6 +170,14 @@ def test_a_doubt_makes_the_verdict_unknown(text, name, project):
     plan = plan_json("--gpu-type", "h100-80gb", script(text))
     assert plan["verdict"] == "unknown"
     assert name in plan["not_understood"]
+
+
+def test_a_script_that_cannot_be_rehearsed_is_planned_from_its_arguments(project):
+    (project / "own.py").write_text(NEEDS_ITS_DATA)
+    words = "torchrun --nproc_per_node 4 own.py --model_name_or_path Qwen/Qwen3-8B --max_length 256"
+    plan = plan_json("--gpu-type", "h100-80gb", script(words))
+    assert described(plan["job"]) == ("Qwen/Qwen3-8B", "full", 256, 4, 32)
+    assert (plan["verdict"], plan["not_understood"]) == ("unknown", ["mode"])
 
 
 def test_flags_and_the_environment_settle_what_the_script_leaves_open(project, monkeypatch):

@@ -40,6 +40,14 @@ def test_a_script_with_flags_of_its_own_trains_and_keeps_its_global_batch(tiny, 
     assert len(run.losses) == 3
 
 
+def test_batches_with_no_tokens_are_named_as_the_cause(tiny, here):
+    with_the_tiny_model(tiny, here)
+    (here / "empty.py").write_text(MUCH_DATA.replace("[[5] * length for length in lengths]", "[[]] * 8"))
+    said = refusal("plan", "empty.py")
+    assert "batches hold no tokens" in said
+    assert "Traceback" not in said
+
+
 @pytest.mark.slow
 def test_what_is_not_understood_in_a_command_outlasts_discovery(tiny, here):
     with_the_tiny_model(tiny, here)

@@ -78,6 +78,10 @@ def stretched(batch: Any, old: int, new: int) -> Any:
     return [longer(value) for value in batch] if isinstance(batch, list | tuple) else longer(batch)
 
 
+class EmptyBatchError(Exception):
+    """A batch has no tokens, at which a model fails in ways that do not say so."""
+
+
 class Batches:
     """Stands between the script and its data loaders."""
 
@@ -138,6 +142,8 @@ class Batches:
             if ids is None:
                 yield batch
                 continue
+            if ids.shape[1] == 0:
+                raise EmptyBatchError
             if len(ids) < full_rows:  # an epoch's last batch
                 batch = full_batch
             else:

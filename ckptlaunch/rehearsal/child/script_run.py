@@ -25,6 +25,10 @@ _REFUSALS = (errno.EACCES, errno.EROFS, errno.EOVERFLOW, errno.EXDEV)  # how con
 
 def _failure(error: BaseException) -> dict[str, str]:
     """Says whose fault an error is, with the traceback that Python would print for the script alone."""
+    from ckptlaunch.rehearsal.child.batches import EmptyBatchError
+
+    if isinstance(error, EmptyBatchError):
+        return {"failure": "empty"}
     report = traceback.TracebackException.from_exception(error)
     _drop_our_frames(report)
     if isinstance(error, NeedsValuesError) or any(text in str(error) for text in _NO_GPU):
