@@ -7,6 +7,7 @@ from ckptlaunch.estimate.moment import Moment, moment_of
 from ckptlaunch.estimate.strategies import footprint_of
 from ckptlaunch.estimate.strategies.footprint import Inference
 from ckptlaunch.estimate.weights import weights_of
+from ckptlaunch.spec import Spec
 from ckptlaunch.spec.widths import SINGLE
 
 _MERGING_COPIES = 3  # for vLLM: the unpacked weight, its adapter's product, and their sum
@@ -29,7 +30,19 @@ def fullest_without_gradients(rank: Holdings, frozen: FrozenHoldings) -> tuple[i
         gathered = (
             rank.footprint.gathered.later_passes if has_generated else rank.footprint.gathered.first_pass
         )
-    return max(zip(gathered, frozen.tensors, strict=True), key=sum)
+    tensors = frozen.tensors.beside(_logits_of_the_last_pass(spec, frozen))
+    return max(zip(gathered, tensors, strict=True), key=sum)
+
+
+def _logits_of_the_last_pass(spec: Spec, frozen: FrozenHoldings) -> Inference:
+    """Before its fused head, TRL's loop kept one micro-batch's logits until the next one's were made."""
+    workload = frozen.model.workload
+    if workload.loss != "selective" or spec.generated_per_rank <= spec.layout.micro_batch:
+        return Inference()
+    widths = workload.recipe.widths
+    width = SINGLE if widths.autocast else widths.weights
+    logits = workload.batch * workload.completion * workload.recipe.shape.vocab * width
+    return Inference(between_blocks=logits, in_blocks=logits)
 
 
 def _between_passes(rank: Holdings, *, buffers: int = 0, working: int = 0, cache: int = 0) -> Moment:
