@@ -10,6 +10,7 @@ from ckptlaunch.common.tested import TESTED
 from ckptlaunch.libraries.versions import installed
 from ckptlaunch.models.catalogue import CATALOGUE
 from ckptlaunch.models.ship_traces import models_to_ship, settings_to_ship, traced_afresh
+from ckptlaunch.models.trace_process import end_trace_process
 from ckptlaunch.models.trace_protocol import Setting
 from ckptlaunch.models.tracer import SHIPPED, STRUCTURE, key_of, read_shipped, shipped_path
 
@@ -40,6 +41,7 @@ def test_each_model_has_a_trace_for_every_setting_and_no_file_is_left_over():
     ],
 )
 def test_a_fresh_trace_is_the_shipped_one(name):
+    end_trace_process()  # one that an earlier test forked has another hash seed
     config = CATALOGUE[name]
     shipped = read_shipped(config)
     fresh = traced_afresh(config, None)
