@@ -102,3 +102,5 @@ if __name__ == "__main__":
     except patching.MissingNameError as error:
         sys.exit(f"ckptlaunch: {error}")
     run_script(sys.argv[1:])
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()  # left to the interpreter's exit, gloo can abort
