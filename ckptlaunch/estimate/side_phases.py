@@ -42,7 +42,7 @@ def _logits_of_the_last_pass(spec: Spec, frozen: FrozenHoldings) -> Inference:
     widths = workload.recipe.widths
     width = SINGLE if widths.autocast else widths.weights
     logits = workload.batch * workload.completion * workload.recipe.shape.vocab * width
-    return Inference(between_blocks=logits, in_blocks=logits)
+    return Inference.throughout(logits)
 
 
 def _between_passes(rank: Holdings, *, buffers: int = 0, working: int = 0, cache: int = 0) -> Moment:

@@ -9,7 +9,6 @@ import torch
 from ckptlaunch.common import patching
 from ckptlaunch.estimate import vllm
 from ckptlaunch.job.origin import Origin
-from ckptlaunch.libraries import versions
 from ckptlaunch.libraries.task_arguments import (
     COLOCATE_ARGUMENTS,
     GENERATION_ARGUMENTS,
@@ -17,6 +16,7 @@ from ckptlaunch.libraries.task_arguments import (
     task_keys,
     vllm_switches,
 )
+from ckptlaunch.libraries.versions import in_use, installed_has
 from ckptlaunch.models.resolve import find_shapes
 from ckptlaunch.runtime.rank import Rank
 from ckptlaunch.runtime.recorder import Recorder
@@ -29,7 +29,7 @@ _SET_BY_ARGUMENTS = ("completion_len", "num_generations", "iterations", "gather_
 def planned_arguments(rank: Rank, args: Any) -> dict[str, Any]:
     """Those that settle the reference, generation and vLLM, for a config that TRL has yet to finish."""
     training = rank.spec.training
-    own = task_keys(vars(args), training.task, versions.in_use({}))
+    own = task_keys(vars(args), training.task, in_use({}))
     arguments: dict[str, Any] = {}
     if "reference" in own and hasattr(args, PRECOMPUTE):
         arguments[PRECOMPUTE] = _settled(rank, args, "reference", PRECOMPUTE, own) == "precomputed"
@@ -128,7 +128,7 @@ def follow_phases(during: During) -> None:
     patching.around(
         "trl:GRPOTrainer._generate_and_score_completions", "trl:RLOOTrainer._generate_and_score_completions"
     )(in_phase("generation"))
-    if versions.installed_has("trl_distils_on_policy"):
+    if installed_has("trl_distils_on_policy"):
         patching.around("trl:DistillationTrainer._generate_and_score_completions")(in_phase("generation"))
     patching.around("trl:GRPOTrainer._calculate_rewards", "trl:RLOOTrainer._calculate_rewards")(
         in_phase("rewards")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ckptlaunch.libraries.versions import installed_has
 from tests.support import trl_tasks
 from tests.support.commands import plan_json
 from tests.support.rehearsing import rehearsed, write_config
@@ -52,7 +53,10 @@ def test_the_traced_phases_are_the_formulas(script, task, strategy, more):
     )
     traced = report["memory"]["phases"]
     assert traced["generation"] != formula["generation"], "it was not traced"
-    assert traced == pytest.approx(formula, rel=0.03)
+    if installed_has("trl_fused_head"):
+        assert traced == pytest.approx(formula, rel=0.03)
+    else:  # the formula is that of the older releases that hold the most logits
+        assert [phase for phase in traced if traced[phase] > 1.03 * formula[phase]] == []
 
 
 @slow

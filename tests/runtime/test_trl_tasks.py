@@ -91,8 +91,8 @@ def test_the_rewards_losses_and_weights_are_those_of_plain_accelerate(task, stra
 
 def test_checkpointing_and_offload_survive_generation(models, tmp_path):
     """Every step offloads one block's input for each of its rows, though TRL switches its own off to generate."""
-    full_length = json.dumps({"min_new_tokens": 8})
-    words = script("grpo", models, tmp_path, pad_to_multiple_of=16, generation_kwargs=full_length)
+    (tmp_path / "full_length.yaml").write_text(json.dumps({"generation_kwargs": {"min_new_tokens": 8}}))
+    words = script("grpo", models, tmp_path, pad_to_multiple_of=16, config="full_length.yaml")
     run = Run(tmp_path, "--gpus", 1, "--seq-len", 40, *LEANER, *words)
     rows, tokens, hidden_bytes = 8, 16 + 16, 64 * 4
     assert run.each_rank("offloaded_bytes")[0] >= STEPS * rows * tokens * hidden_bytes

@@ -118,7 +118,7 @@ def selective(ops: Ops, logits: Tensor) -> Tensor:
     """Each generated token's log-probability, taken row by row from the logits less their last position."""
     tokens = logits.numel // ops.recipe.shape.vocab
     one_row = logits.numel // ops.workload.batch * logits.width
-    tempered = ops.scale(logits)
+    tempered = ops.scale(logits)  # a few releases divide in place, and need that much less
     # For fp32 logits `logsumexp` saves its input. For 16-bit ones `log_softmax` saves its output.
     saved = tempered if logits.width == SINGLE else ops.new(logits.numel, logits.width)
 
