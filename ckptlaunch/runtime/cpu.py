@@ -8,6 +8,7 @@ import contextlib
 import importlib.util
 import os
 import sys
+import time
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from ckptlaunch.common import patching
 from ckptlaunch.libraries.versions import installed_has
 from ckptlaunch.runtime.ring.on_cpu import use_ring_attention_on_cpu
 from ckptlaunch.runtime.user_script import run_script
+
+_SECONDS_FOR_GLOO = 1
 
 
 def use_cpu_ranks(with_transformers: bool = True) -> None:
@@ -96,11 +99,20 @@ def _divide_after_summing(shard: Any, *args: Any, **kwargs: Any) -> Any:
     return model
 
 
+def _let_gloo_finish() -> None:
+    """Its threads free the last collective's tensors after that has returned, and abort if Python is exiting by then.
+
+    Destroying the group does not wait for them while a library still refers to it.
+    """
+    if torch.distributed.is_initialized():
+        time.sleep(_SECONDS_FOR_GLOO)
+        torch.distributed.destroy_process_group()
+
+
 if __name__ == "__main__":
     try:
         use_cpu_ranks()
     except patching.MissingNameError as error:
         sys.exit(f"ckptlaunch: {error}")
     run_script(sys.argv[1:])
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()  # left to the interpreter's exit, gloo can abort
+    _let_gloo_finish()
