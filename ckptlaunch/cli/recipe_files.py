@@ -9,14 +9,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ckptlaunch.common.documents import DOCUMENT_SUFFIXES
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.job.job_files import read_job_file
 
 if TYPE_CHECKING:
     from ckptlaunch.check.config_files import ConfigFile
     from ckptlaunch.libraries.recipes.recipe_reading import Framework
-
-_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def recipe_in_place_of_a_job(options: Mapping[str, Any]) -> Path | None:
@@ -50,11 +49,11 @@ def recipe_to_plan(options: Mapping[str, Any], words: Sequence[str]) -> Path | N
     if not words:
         return recipe_in_place_of_a_job(options)
     first, last = Path(words[0]), Path(words[-1])
-    if len(words) > 1 and first.suffix in _SUFFIXES and _is_recipe(first):
+    if len(words) > 1 and first.suffix in DOCUMENT_SUFFIXES and _is_recipe(first):
         raise InputError(f"{first} is a recipe, and takes no arguments. Put the options before it.")
     if (
         options["job"]
-        or last.suffix not in _SUFFIXES
+        or last.suffix not in DOCUMENT_SUFFIXES
         or not (len(words) == 1 or _framework_started_by(words))
     ):
         return None
@@ -84,7 +83,7 @@ def refuse_other_trainers(options: Mapping[str, Any], words: Sequence[str]) -> N
             refuse_recipe_as_job({"job": recipe})
     if framework:
         name = shlex.quote(
-            str(recipe or next((word for word in words if word.endswith(_SUFFIXES)), "RECIPE.yaml"))
+            str(recipe or next((word for word in words if word.endswith(DOCUMENT_SUFFIXES)), "RECIPE.yaml"))
         )
         raise InputError(
             f"ckptlaunch does not launch {framework.name}'s trainer, which sets up its own training. Check the "

@@ -9,7 +9,7 @@ from ckptlaunch.check.config_files import ConfigFile, Kind, read_config_file
 from ckptlaunch.check.launch import COMMAND_LINE, Launch
 from ckptlaunch.commands.launchers import ACCELERATE
 from ckptlaunch.commands.training_command import Command, default_accelerate_config
-from ckptlaunch.common.documents import KeyPath, parse_document, typed
+from ckptlaunch.common.documents import DOCUMENT_SUFFIXES, KeyPath, parse_document, typed
 from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.common.mappings import json_mapping
 from ckptlaunch.libraries.configs.settings import Config, Setting
@@ -62,7 +62,7 @@ def _argument_layers(
     flags = files.flags(parse_flags(arguments))
     layers = [Config(str(script.file), script.literals)] if script else []
     pointer = flags.at("config").holding(arguments[0]) if is_one_file(arguments) else flags.at("config")
-    names_a_document = str(pointer.value).lower().endswith((".yaml", ".yml", ".json"))
+    names_a_document = str(pointer.value).lower().endswith(DOCUMENT_SUFFIXES)
     # Any other script's file is its own business.
     is_the_librarys = script is None or script.uses_library_parser
     if names_a_document and is_the_librarys and (file := files.arguments_file(pointer)):

@@ -24,8 +24,8 @@ from ckptlaunch.libraries.configs.uncovered import uncovered
 from ckptlaunch.libraries.name_lists import name_list
 from ckptlaunch.libraries.trainer_table import readable_job_keys, trainer_defaults
 from ckptlaunch.libraries.zero_settings import as_overrides
+from ckptlaunch.planning.pins import SPLIT_KEYS
 
-_SPLIT = ("micro_batch", "grad_accum")
 _FSDP_KEYS_OF_THE_JOB = name_list(
     """fsdp_version fsdp_sharding_strategy fsdp_reshard_after_forward fsdp_offload_params fsdp_cpu_offload
     fsdp_activation_checkpointing fsdp_activation_checkpointing_offload"""
@@ -172,7 +172,9 @@ class ConfigPins:
         taken += [config.at(name, "enabled") for name in ("bf16", "bfloat16", "fp16")]
         for device, old_switch in (offload_settings(config, "optimizer"), offload_settings(config, "param")):
             taken += [old_switch] if device.choice(("nvme",)) else [device, old_switch]
-        counts = {key: each for key, each in self.configs.counts.items() if key in ("global_batch", *_SPLIT)}
+        counts = {
+            key: each for key, each in self.configs.counts.items() if key in ("global_batch", *SPLIT_KEYS)
+        }
         is_loop = self.launch.trainer == "custom"  # whose accumulation DeepSpeed's own numbers decide
         taken += [setting for setting in counts.values() if not (is_loop and setting.positive)]
         for setting in taken:
@@ -195,7 +197,7 @@ class ConfigPins:
         keys = {}
         for key, setting in counts.items():
             number = setting.positive
-            is_stated = not self.stated.keys().isdisjoint(_SPLIT if key == "global_batch" else [key])
+            is_stated = not self.stated.keys().isdisjoint(SPLIT_KEYS if key == "global_batch" else [key])
             if number and (not is_stated or number == self.stated.get(key)):
                 keys[key] = parse_value(key, number)
             elif number:
@@ -205,7 +207,7 @@ class ConfigPins:
         own = {**trainer_defaults(self.launch.trainer), **self.stated}
         if "global_batch" not in keys and any(value != own.get(key) for key, value in keys.items()):
             # Together they make the global batch.
-            return {key: own[key] for key in _SPLIT if key in own} | keys
+            return {key: own[key] for key in SPLIT_KEYS if key in own} | keys
         return keys
 
     # FSDP

@@ -13,6 +13,7 @@ from ckptlaunch.commands.command_ranks import Ranks
 from ckptlaunch.commands.command_request import name_unresolved_options, resolved_script_words
 from ckptlaunch.commands.launchers import PYTHON, TORCHRUN
 from ckptlaunch.commands.training_command import Command
+from ckptlaunch.common.documents import DOCUMENT_SUFFIXES
 from ckptlaunch.common.errors import InputError
 from ckptlaunch.libraries.configs.settings import Config
 from ckptlaunch.libraries.script_arguments import long_flags, parse_flags
@@ -24,9 +25,7 @@ def recipe_launch(command: Command, base: Launch) -> tuple[Launch, dict[str, Any
     _, arguments, _ = resolved_script_words(command, base.flags)
     in_flags = {position for flag in long_flags(arguments) for position in flag.positions}
     loose = [word for position, word in enumerate(arguments) if position not in in_flags]
-    recipes = [
-        word for word in loose if word.lower().endswith((".yaml", ".yml", ".json")) and "=" not in word
-    ]
+    recipes = [word for word in loose if word.lower().endswith(DOCUMENT_SUFFIXES) and "=" not in word]
     if recipes and os.path.abspath(recipes[0]) in command.written:  # noqa: PTH100
         command.gaps[recipes[0]] = f"The script writes {recipes[0]} itself, so its content is not known."
     settings = {found[1]: found[2] for found in map(ASSIGNMENT.fullmatch, loose) if found} | parse_flags(

@@ -16,6 +16,7 @@ from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.common.secrets import learn_from
 from ckptlaunch.common.units import MIB
 
+DOCUMENT_SUFFIXES = (".yaml", ".yml", ".json")
 MAX_BYTES = 4 * MIB  # of a file, and of its text with every alias expanded
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # with every alias expanded

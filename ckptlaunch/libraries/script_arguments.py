@@ -8,7 +8,7 @@ from os.path import isfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptlaunch.common.documents import Document, read_document
+from ckptlaunch.common.documents import DOCUMENT_SUFFIXES, Document, read_document
 from ckptlaunch.common.errors import InputError, shown
 from ckptlaunch.libraries.argument_classes import CLASSED
 from ckptlaunch.libraries.trainer_table import TAKES_ONE_VALUE
@@ -80,7 +80,7 @@ def read_arguments_file(words: Sequence[str], *, has_library_parser: bool) -> Ar
     It may as well be the script's data, or a result that is still to be written, so nothing is refused.
     """
     name = words[0] if is_one_file(words) else parse_flags(words).get("config")
-    if not isinstance(name, str) or not name.lower().endswith((".yaml", ".yml", ".json")):
+    if not isinstance(name, str) or not name.lower().endswith(DOCUMENT_SUFFIXES):
         return ArgumentsFile()
     if not isfile(name):  # noqa: PTH113  Path.is_file raises on an overlong name, and reading would drain a pipe
         return ArgumentsFile(why_unread=f"There is no file {shown(name)}.")

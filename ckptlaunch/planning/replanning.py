@@ -19,8 +19,6 @@ from ckptlaunch.planning.request import Request
 from ckptlaunch.planning.stored_plans import BY_THE_SEARCH, planners_choices
 from ckptlaunch.spec.layout import REFORMULATION_KEYS, SEARCHED_KEYS
 
-_USERS_OWN = (Origin.FLAG, Origin.COMMAND, Origin.JOB_FILE)
-
 
 class Findings(NamedTuple):
     """What the ranks of one launch found. JSON can hold it."""
@@ -35,7 +33,7 @@ def as_found(plan: Plan, findings: Findings) -> Plan:
     """The plan as it really ran. A split that stood is the script's own from here on."""
     origins = dict(plan.origins)
     if findings.own_split_stood:
-        origins |= {key: Origin.SCRIPT for key in SPLIT_KEYS if origins[key] not in _USERS_OWN}
+        origins |= {key: Origin.SCRIPT for key in SPLIT_KEYS if not origins[key].is_named}
     not_understood = tuple(dict.fromkeys([*plan.not_understood, *findings.not_understood]))
     refused = dict.fromkeys(findings.in_force.keys() & REFORMULATION_KEYS, FOUND_BY_THE_RANKS)
     found = replace(

@@ -18,6 +18,7 @@ from ckptlaunch.libraries.script import Script
 from ckptlaunch.models.families import known_shape
 from ckptlaunch.models.resolve import find_shapes, shape_from_config
 from ckptlaunch.models.shape import ModelShape
+from ckptlaunch.planning.pins import SPLIT_KEYS
 from ckptlaunch.planning.request import contradiction
 from ckptlaunch.planning.search import Candidate, estimated
 from ckptlaunch.spec import Spec
@@ -73,8 +74,8 @@ class Rank:
     @property
     def split_is_allowed(self) -> bool:
         """Whether the user has named the split. That of a preset or a stored plan was chosen for no script."""
-        named_by = (Origin.FLAG, Origin.COMMAND, Origin.JOB_FILE, Origin.STAND_IN)
-        return any(self.origins[key] in named_by for key in ("micro_batch", "grad_accum"))
+        origins = (self.origins[key] for key in SPLIT_KEYS)
+        return any(origin.is_named or origin is Origin.STAND_IN for origin in origins)
 
     def settle(self, key: str, in_script: Any, explicit: bool) -> Any:
         """Chooses between the script's value of a key and the job's, where the job's can still be applied."""
